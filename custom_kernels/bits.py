@@ -1,0 +1,38 @@
+"""Boolean arrays as the kernels store them: one bit per element."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from custom_kernels.tiling import GROUP, TILE, Tiling
+
+
+class Bits(NamedTuple):
+    """Bit k of a word is that lane's value in row k of the word's group (see `Tiling`)."""
+
+    words: Array
+    tail: Array
+    """The elements past the last whole tile, not packed."""
+
+
+def _bit_positions() -> Array:
+    return jnp.arange(GROUP, dtype=jnp.uint16).reshape(1, GROUP, 1)
+
+
+def pack(values: Array) -> Bits:
+    """Pack a channels-last boolean array as a kernel would have written it."""
+    tiling = Tiling.of(values.size, values.shape[-1])
+    body, tail = values.ravel()[: tiling.tiles * TILE], values.ravel()[tiling.tiles * TILE :]
+    rows = jnp.pad(body, (0, tiling.words * GROUP - body.size)).reshape(tiling.groups, GROUP, -1)
+    words = (rows.astype(jnp.uint16) << _bit_positions()).sum(axis=1, dtype=jnp.uint16)
+    return Bits(words.ravel(), tail)
+
+
+def unpack(bits: Bits, shape: tuple[int, ...]) -> Array:
+    """Undo `pack`."""
+    size = math.prod(shape)
+    tiling = Tiling.of(size, shape[-1])
+    rows = (bits.words.reshape(tiling.groups, 1, -1) >> _bit_positions()) & 1 == 1
+    return jnp.concatenate([rows.ravel()[: tiling.tiles * TILE], bits.tail])[:size].reshape(shape)

@@ -1,0 +1,179 @@
+"""What one block of a sweep does on the GPU."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from custom_kernels.tiling import ALIGNMENT, GROUP, TILE, Tiling, ceil_div
+
+Ref = Any
+Formula = Callable[..., tuple[dict[str, Array], dict[str, Array]]]
+
+
+class Inputs(NamedTuple):
+    """A sweep's operands by name, as arrays outside the kernel and as flat refs inside."""
+
+    elements: dict[str, Ref]
+    bits: dict[str, Ref]
+    tables: dict[str, Ref]
+    """Per-channel values, repeated to `Tiling.table_size`."""
+    rows: dict[str, Ref]
+    """One value for each run of `Plan.row_length` elements."""
+
+
+class Outputs(NamedTuple):
+    elements: dict[str, Ref]
+    bits: dict[str, Ref]
+    sums: dict[str, Ref]
+    """One tile of lane sums for each block."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Everything about a launch that is fixed while tracing."""
+
+    formula: Formula
+    name: str
+    tiling: Tiling
+    groups_per_block: int
+    rows_per_step: int
+    row_length: int
+    reverse: bool
+    interpret: bool
+
+    @property
+    def blocks(self) -> int:
+        """The number of blocks for one example."""
+        return ceil_div(self.tiling.groups, self.groups_per_block) * self.tiling.columns
+
+
+class Block:
+    """One block's walk down part of a column of tiles. Runs while the kernel is traced."""
+
+    def __init__(self, plan: Plan, examples: int, inputs: Inputs, outputs: Outputs) -> None:
+        self.plan, self.examples, self.inputs, self.outputs = plan, examples, inputs, outputs
+        large = jax.tree.leaves([inputs.elements, inputs.bits, outputs.elements, outputs.bits])
+        self.vector = 16 // min(ref.dtype.itemsize for ref in large)
+        self.layout = plgpu.Layout.WG_STRIDED((TILE,), vec_size=self.vector)
+
+        block = lax.axis_index("block")
+        if plan.reverse:
+            block = examples * plan.blocks - 1 - block
+        self.example, self.index = _divmod(block, plan.blocks)
+        self.part, self.column = _divmod(self.index, plan.tiling.columns)
+        _, offset = _divmod(self.column * TILE, plan.tiling.period)
+        self.per_channel = {name: self.load(ref, offset) for name, ref in inputs.tables.items()}
+
+    def run(self) -> None:
+        first = self.part * self.plan.groups_per_block
+        stop = _at_most(first + self.plan.groups_per_block, self.plan.tiling.groups)
+        sums = lax.fori_loop(first, stop, self.sweep_group, self.zeros(self.outputs.sums))
+        self.store(self.outputs.sums, self.index * TILE, sums)
+
+    def sweep_group(self, group: Array, sums: dict[str, Array]) -> dict[str, Array]:
+        tiling, per_step = self.plan.tiling, self.plan.rows_per_step
+        word_offset = (group * tiling.columns + self.column) * TILE
+        words = {name: self.load(ref, word_offset) for name, ref in self.inputs.bits.items()}
+
+        def step(index: Array, carry: Any) -> Any:
+            rows = [index * per_step + i for i in range(per_step)]
+            tiles = [(group * GROUP + row) * tiling.columns + self.column for row in rows]
+            # All loads come before the first store, so that they are in flight together.
+            loaded = [self.load_operands(tile) for tile in tiles]
+            for row, tile, operands in zip(rows, tiles, loaded, strict=True):
+                bit = (1 << row).astype(jnp.uint16)
+                flags = {name: word & bit != 0 for name, word in words.items()}
+                carry = self.apply_formula(tile, bit, operands | flags, *carry)
+            return carry
+
+        steps = ceil_div(tiling.rows, per_step) - group * (GROUP // per_step)
+        carry = (sums, self.zeros(self.outputs.bits))
+        sums, written = lax.fori_loop(jnp.int32(0), _at_most(steps, GROUP // per_step), step, carry)
+        self.store(self.outputs.bits, word_offset, written)
+        return sums
+
+    @property
+    def overshoots(self) -> bool:
+        """Whether a last step can reach past the last tile. Accesses have no bounds check."""
+        tiling = self.plan.tiling
+        return tiling.tiles % (tiling.columns * self.plan.rows_per_step) != 0
+
+    def load_operands(self, tile: Array) -> dict[str, Array]:
+        offset = (_at_most(tile, self.plan.tiling.tiles - 1) if self.overshoots else tile) * TILE
+        return {name: self.load(ref, offset) for name, ref in self.inputs.elements.items()} | {
+            name: self.spread_rows(ref, offset) for name, ref in self.inputs.rows.items()
+        }
+
+    def apply_formula(
+        self,
+        tile: Array,
+        bit: Array,
+        operands: dict[str, Array],
+        sums: dict[str, Array],
+        words: dict[str, Array],
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        results, terms = self.plan.formula(**operands, **self.per_channel)
+        inside = tile < self.plan.tiling.tiles if self.overshoots else True
+        pl.when(inside)(lambda: self.store(self.outputs.elements, tile * TILE, results))
+        if self.overshoots:
+            terms = {name: jnp.where(inside, term, 0) for name, term in terms.items()}
+        return (
+            {name: total + terms[name] for name, total in sums.items()},
+            {name: jnp.where(results[name], word | bit, word) for name, word in words.items()},
+        )
+
+    def spread_rows(self, ref: Ref, offset: Array) -> Array:
+        """Give each lane its row's value. There is no gather, so select among the tile's rows."""
+        length = self.plan.row_length
+        first, position = _divmod(offset, length)
+        start, last = self.start_of(ref), ref.shape[0] // self.examples - 1
+        # Lanes that cannot straddle a row get equal indices, and the compiler merges their selects.
+        lane = self.in_layout(lax.iota(jnp.int32, TILE)) & -math.gcd(length, self.vector)
+
+        def value_of(row: Array) -> Array:
+            return jnp.full(TILE, ref[start + _at_most(row, last)].astype(jnp.float32))
+
+        def take_row(i: Array, values: Array) -> Array:
+            return jnp.where(lane >= i * length - position, value_of(first + i), values)
+
+        others = ceil_div(TILE - 1, length)
+        return lax.fori_loop(
+            jnp.int32(1),
+            jnp.int32(others + 1),
+            take_row,
+            self.in_layout(value_of(first)),
+            unroll=others <= 16,
+        )
+
+    def start_of(self, ref: Ref) -> Array:
+        return self.example * (ref.shape[0] // self.examples)
+
+    def load(self, ref: Ref, offset: Array) -> Array:
+        tile = ref.at[pl.ds(pl.multiple_of(self.start_of(ref) + offset, ALIGNMENT), TILE)]
+        return plgpu.load(tile, layout=self.layout, optimized=False)
+
+    def store(self, refs: dict[str, Ref], offset: Array, values: dict[str, Array]) -> None:
+        for name, ref in refs.items():
+            ref[pl.ds(self.start_of(ref) + offset, TILE)] = values[name]
+
+    def zeros(self, refs: dict[str, Ref]) -> dict[str, Array]:
+        return {name: self.in_layout(jnp.zeros(TILE, ref.dtype)) for name, ref in refs.items()}
+
+    def in_layout(self, values: Array) -> Array:
+        return plgpu.layout_cast(values, self.layout)
+
+
+def _divmod(a: Array, b: int) -> tuple[Array, Array]:
+    """Divide a non-negative index, without the sign corrections of `//` and `%`."""
+    return lax.div(a, jnp.int32(b)), lax.rem(a, jnp.int32(b))
+
+
+def _at_most(a: Array, limit: int) -> Array:
+    return lax.min(a, jnp.int32(limit))

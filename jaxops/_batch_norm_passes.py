@@ -1,0 +1,203 @@
+"""Batch norm's forward and backward passes, as sweeps that XLA or a kernel runs.
+
+Each sweep works on `x - shift`, with everything else folded into per-channel coefficients.
+"""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._activation_table import Activation, through_gate
+from jaxops._autodiff import differentiable
+from jaxops._dtypes import cast, compute_dtype, widen
+from jaxops._moments import Moments, batch_moments, centred, masked, pooled
+from jaxops._sweep import Formula, Results, Sweeper
+
+
+@dataclasses.dataclass(frozen=True)
+class Mode:
+    sweep: Sweeper
+    training: bool
+    axis_name: Hashable | None
+    activation: Activation | None = None
+    fork: bool = False
+
+
+class Kept(NamedTuple):
+    """What the backward pass reads."""
+
+    x: Array
+    scale: Array
+    shift: Array
+    correction: Array
+    inv_std: Array
+    count: Array
+    mask: Array | None
+    offset: Array | None = None
+    residual: Array | None = None
+    gate: Any = None
+
+
+def inverse_std(variance: Array, eps: Array) -> Array:
+    return 1 / jnp.sqrt(variance + cast(eps, variance.dtype))
+
+
+def _pre_activation(
+    deviation: Array, gain: Array, offset: Array, residual: Array | None, mask: Array | None
+) -> Array:
+    z = deviation * gain + offset
+    return z if residual is None else z + masked(cast(residual, z.dtype), mask)
+
+
+def _batch_norm_normalize(
+    x: Array,
+    shift: Array,
+    gain: Array,
+    offset: Array,
+    residual: Array | None = None,
+    mask: Array | None = None,
+    *,
+    activation: Activation | None,
+    keep_gate: bool,
+) -> Results:
+    z = _pre_activation(centred(x, shift, mask), gain, offset, residual, mask)
+    results = {"y": cast(masked(activation.value(z) if activation else z, mask), x.dtype)}
+    if keep_gate and activation and activation.gate:
+        results["gate"] = activation.gate(z)
+    return results, {}
+
+
+def _forward(
+    x: Array,
+    scale: Array,
+    bias: Array,
+    residual: Array | None,
+    eps: Array,
+    mask: Array | None,
+    running_mean: Array,
+    running_var: Array,
+    *,
+    mode: Mode,
+    keep_gate: bool = True,
+) -> tuple[tuple[Any, Moments], Kept]:
+    dtype = compute_dtype(x.dtype)
+    if mode.training:
+        moments = batch_moments(x, mask, mode.sweep, mode.axis_name)
+    else:
+        mean = running_mean.astype(dtype)
+        moments = Moments(
+            mean, jnp.zeros_like(mean), running_var.astype(dtype), jnp.ones((), dtype)
+        )
+    scale, inv_std = scale.astype(dtype), inverse_std(moments.variance, eps)
+    gain = scale * inv_std
+    offset = bias.astype(dtype) - moments.correction * gain
+    # Without a residual, the backward pass gets the gate for free from x, which it reads anyway.
+    keep_gate = keep_gate and residual is not None
+    results, _ = mode.sweep(
+        Formula.of(_batch_norm_normalize, activation=mode.activation, keep_gate=keep_gate),
+        {"x": x, "residual": residual, "mask": mask},
+        {"shift": moments.shift, "gain": gain, "offset": offset},
+        second=mode.training,
+    )
+    y, gate = results["y"], results.get("gate")
+    shift, correction, _, count = moments
+    kept = Kept(x, scale, shift, correction, inv_std, count, mask, offset, residual, gate)
+    return ((y, y) if mode.fork else y, moments), kept
+
+
+def _before_activation(
+    g: Array,
+    x: Array,
+    shift: Array,
+    gain: Array | None = None,
+    g_fork: Array | None = None,
+    offset: Array | None = None,
+    residual: Array | None = None,
+    gate: Array | None = None,
+    mask: Array | None = None,
+    *,
+    activation: Activation | None,
+) -> tuple[Array, Array]:
+    """Return the gradient at the activation's input, and `x - shift`."""
+    deviation = centred(x, shift, mask)
+    dz = cast(g if g_fork is None else (widen(g) + widen(g_fork)).astype(g.dtype), shift.dtype)
+    dz = masked(dz, mask)
+    if gate is not None:
+        dz = through_gate(gate, dz)
+    elif activation:
+        assert gain is not None and offset is not None
+        dz = activation.pull_back(dz, _pre_activation(deviation, gain, offset, residual, mask))
+    return dz, deviation
+
+
+def _batch_norm_gradient_sums(*, dz_dtype: Any, dx_dtype: Any, **operands: Any) -> Results:
+    dz, deviation = _before_activation(**operands)
+    results = {} if dz_dtype is None else {"dz": cast(dz, dz_dtype)}
+    if dx_dtype is not None:
+        results["dx"] = cast(dz * operands["gain"], dx_dtype)
+    return results, {"dz": dz, "dz_deviation": dz * deviation}
+
+
+def _batch_norm_input_gradient(slope: Array, intercept: Array, **operands: Any) -> Results:
+    dz, deviation = _before_activation(**operands)
+    dx = dz * operands["gain"] - (deviation * slope + intercept)
+    return {"dx": cast(masked(dx, operands.get("mask")), operands["x"].dtype)}, {}
+
+
+def _reread(x: Array, mode: Mode) -> Array:
+    """Stop XLA from storing what an earlier sweep computed from `x`, to save recomputing it."""
+    return lax.optimization_barrier(x) if mode.sweep.implementation == "xla" else x
+
+
+def gradients(kept: Kept, g: Any, mode: Mode) -> tuple[Array, Array, Array, Array | None]:
+    """Return the gradients of x, scale, bias and residual. Those per channel are not pooled."""
+    x, residual, activation = kept.x, kept.residual, mode.activation
+    g, g_fork = g if mode.fork else (g, None)
+    gain = kept.scale * kept.inv_std
+    recompute = activation is not None and kept.gate is None
+    elements = {"x": _reread(x, mode), "g": g, "g_fork": g_fork, "mask": kept.mask}
+    elements |= {"residual": residual} if recompute else {"gate": kept.gate}
+    per_channel = {"shift": kept.shift, "gain": gain, "offset": kept.offset if recompute else None}
+
+    # Unless the activation scales it, dz holds g's own values, and the second sweep can read it.
+    dz_dtype = None if residual is None else residual.dtype if recompute else g.dtype
+    formula = Formula.of(
+        _batch_norm_gradient_sums,
+        activation=activation,
+        dz_dtype=dz_dtype,
+        dx_dtype=None if mode.training else x.dtype,
+    )
+    results, sums = mode.sweep(formula, elements, per_channel)
+    dz, dbias = results.get("dz"), sums["dz"]
+    dscale = (sums["dz_deviation"] - kept.correction * dbias) * kept.inv_std
+    if not mode.training:
+        return results["dx"], dscale, dbias, dz
+
+    count = jnp.maximum(kept.count, 1)
+    slope = pooled(gain * dscale, mode.axis_name) * kept.inv_std / count
+    intercept = pooled(gain * dbias, mode.axis_name) / count - kept.correction * slope
+    if dz is not None and not recompute:
+        elements, activation = {"x": x, "g": dz, "mask": kept.mask}, None
+    results, _ = mode.sweep(
+        Formula.of(_batch_norm_input_gradient, activation=activation),
+        elements | {"x": _reread(elements["x"], mode)},
+        per_channel | {"slope": slope, "intercept": intercept},
+        second=True,
+    )
+    return results["dx"], dscale, dbias, dz
+
+
+def _batch_norm(*arrays: Any, mode: Mode) -> tuple[Any, Moments]:
+    return _forward(*arrays, mode=mode, keep_gate=False)[0]
+
+
+def _backward(kept: Kept, g: Any, *, mode: Mode) -> tuple[Array | None, ...]:
+    dx, dscale, dbias, dresidual = gradients(kept, g, mode)
+    deps = -0.5 * kept.inv_std * kept.inv_std * kept.scale * dscale
+    return dx, dscale, dbias, dresidual, deps, None, None, None
+
+
+normalize = differentiable(_batch_norm, _backward, forward=_forward, has_aux=True)

@@ -1,0 +1,115 @@
+"""Argument checks. Each message names the op, the argument, what was expected and what came."""
+
+import operator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxops._dtypes import is_float
+
+
+def array(op: str, name: str, value: ArrayLike) -> Array:
+    """Return `value` as a real array."""
+    if not (
+        isinstance(value, Array | np.ndarray | np.generic | int | float | complex)
+        or hasattr(value, "__jax_array__")
+    ):
+        raise TypeError(f"{op}: {name} must be an array or a scalar, got {type(value).__name__}")
+    x = jnp.asarray(value)
+    if not (is_float(x.dtype) or jnp.issubdtype(x.dtype, jnp.integer) or x.dtype == bool):
+        raise TypeError(f"{op}: {name} must be real, got {x.dtype}")
+    return x
+
+
+def floats(op: str, name: str, value: ArrayLike) -> Array:
+    x = array(op, name, value)
+    if not is_float(x.dtype):
+        raise TypeError(f"{op}: {name} must have a float dtype, got {x.dtype}; cast it with astype")
+    return x
+
+
+def scalar(op: str, name: str, value: ArrayLike) -> Array:
+    x = array(op, name, value)
+    if x.ndim:
+        raise ValueError(f"{op}: {name} must be a scalar, got shape {x.shape}")
+    return x
+
+
+def broadcastable(op: str, **values: ArrayLike) -> list[Array]:
+    """Return the values as arrays, having checked that they broadcast together."""
+    arrays = {name: array(op, name, value) for name, value in values.items()}
+    try:
+        jnp.broadcast_shapes(*(x.shape for x in arrays.values()))
+    except ValueError:
+        shapes = " and ".join(f"{name} of shape {x.shape}" for name, x in arrays.items())
+        raise ValueError(f"{op}: shapes must broadcast together, got {shapes}") from None
+    return list(arrays.values())
+
+
+def broadcasts_to(op: str, name: str, x: Array, shape: tuple[int, ...]) -> None:
+    pairs = zip(x.shape[::-1], shape[::-1], strict=False)
+    if x.ndim > len(shape) or any(have not in (1, want) for have, want in pairs):
+        raise ValueError(f"{op}: {name} must broadcast to shape {shape}, got {x.shape}")
+
+
+def has_shape(op: str, name: str, x: Array, shape: tuple[int, ...]) -> None:
+    if x.shape != shape:
+        raise ValueError(f"{op}: {name} must have shape {shape}, got {x.shape}")
+
+
+def has_rank(op: str, name: str, shape: tuple[int, ...], rank: int) -> None:
+    if len(shape) != rank:
+        raise ValueError(f"{op}: {name} must have rank {rank}, got shape {shape}")
+
+
+def integer(op: str, name: str, value: Any, minimum: int | None = None) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{op}: {name} must be a Python int, got {value!r}") from None
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{op}: {name} must be at least {minimum}, got {number}")
+    return number
+
+
+def flag(op: str, name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(
+            f"{op}: {name} must be a Python bool (under jit, list it in static_argnames), "
+            f"got {value!r}"
+        )
+    return bool(value)
+
+
+def axis(op: str, name: str, value: Any, shape: tuple[int, ...]) -> int:
+    """Return the axis as a non-negative number."""
+    number = integer(op, name, value)
+    if not -len(shape) <= number < len(shape):
+        raise ValueError(f"{op}: {name} must be an axis of an array of shape {shape}, got {value}")
+    return number % len(shape)
+
+
+def axes(op: str, value: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the axes that an `axis` argument selects: one, several, or all for `None`."""
+    if value is None:
+        return tuple(range(len(shape)))
+    listed = value if isinstance(value, tuple | list) else (value,)
+    found = tuple(sorted(axis(op, "axis", a, shape) for a in listed))
+    if len(set(found)) != len(found):
+        raise ValueError(f"{op}: axis must name each axis once, got {value}")
+    return found
+
+
+def per_channel(op: str, name: str, value: ArrayLike, x: Any, channel_axis: int) -> Array:
+    """Return one value per channel as `(C,)`. It may come with unit axes that line up with x."""
+    vector, channels = array(op, name, value), x.shape[channel_axis]
+    aligned = tuple(channels if i == channel_axis else 1 for i in range(x.ndim))
+    if vector.shape != (channels,) and (1,) * (x.ndim - vector.ndim) + vector.shape != aligned:
+        raise ValueError(
+            f"{op}: {name} must have shape ({channels},), one value for each channel on axis "
+            f"{channel_axis} of shape {x.shape}, got {vector.shape}"
+        )
+    return vector.reshape(channels)

@@ -1,0 +1,27 @@
+"""Explicit sharding, where an array's sharding is part of its type."""
+
+from typing import Any
+
+import jax
+from jax import Array
+
+
+def explicit_sharding(like: Any, *operands: Array) -> jax.NamedSharding | None:
+    """Return the sharding of the type `like`, for a result computed from `operands`.
+
+    It is `None` where none of them is explicitly sharded.
+    """
+    for sharding in (like.sharding, *(jax.typeof(x).sharding for x in operands)):
+        if any(sharding.spec):
+            return jax.NamedSharding(sharding.mesh, like.sharding.spec)
+    return None
+
+
+def reshard_like(x: Array, like: Any) -> Array:
+    """Give `x` the explicit sharding of the type `like`."""
+    sharding = explicit_sharding(like, x)
+    return x if sharding is None else jax.sharding.reshard(x, sharding)
+
+
+def replicated(x: Array) -> Array:
+    return reshard_like(x, jax.core.ShapedArray(x.shape, x.dtype))

@@ -1,0 +1,152 @@
+"""Running a per-element formula over large arrays, through XLA or through a kernel."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._compat import vary, varying_axes
+from jaxops._implementation import Choice, require_cuda
+from jaxops._tangents import jvp_of_perturbed
+
+Named = dict[str, Array]
+Results = tuple[Named, Named]
+"""What a formula returns: values to store for each element, and terms to sum for each channel."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    """A function with its options bound. Equal ones share a compiled kernel; partials would not."""
+
+    function: Callable[..., Results]
+    options: tuple[tuple[str, Any], ...]
+
+    @classmethod
+    def of(cls, function: Callable[..., Results], **options: Any) -> "Formula":
+        return cls(function, tuple(options.items()))
+
+    def __call__(self, **operands: Array) -> Results:
+        return self.function(**operands, **dict(self.options))
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweeper:
+    """Sweeps over the arrays of one call of one op."""
+
+    op: str
+    implementation: Choice
+    channel_axis: int | None
+    """Non-negative, or `None` for arrays without channels."""
+
+    def __call__(
+        self,
+        formula: Formula,
+        elements: dict[str, Any],
+        per_channel: dict[str, Any] | None = None,
+        per_row: Named | None = None,
+        *,
+        second: bool = False,
+    ) -> Results:
+        """Apply `formula`, and return its results and the per-channel sums of its terms.
+
+        Operands that are `None` are left out. The first of `elements` gives the shape. Boolean
+        results are only good as elements of another sweep, since a kernel packs them into bits.
+        `second` says that the previous sweep read the same arrays.
+        """
+        shape = next(iter(elements.values())).shape
+        operands = (_present(elements), _present(per_channel or {}), per_row or {})
+        if self.implementation == "xla" or 0 in shape:
+            return _xla_sweep(formula, shape, self.channel_axis, *operands)
+        if self.implementation == "pallas":
+            first = next(iter(elements))
+            operands[0][first] = require_cuda(elements[first], op=self.op)
+        return self._kernel_sweep(formula, shape, second, *operands)
+
+    def _kernel_sweep(
+        self, formula: Formula, shape: tuple[int, ...], second: bool, elements: Any, *others: Named
+    ) -> Results:
+        # Kernels are channels-last. Next to a GPU convolution, which is too, the transposes vanish.
+        axis = self.channel_axis
+
+        def to_kernel(a: Array) -> Array:
+            a = jnp.broadcast_to(a, shape)
+            return a.reshape(-1, 1) if axis is None else jnp.moveaxis(a, axis, -1)
+
+        def from_kernel(a: Array) -> Array:
+            return a.reshape(shape) if axis is None else jnp.moveaxis(a, -1, axis)
+
+        elements = _map_arrays(to_kernel, elements)
+        kernel = _kernel(formula, next(iter(elements.values())).shape, self.implementation, second)
+        results, sums = kernel(elements, *others)
+        return _map_arrays(from_kernel, results), sums
+
+
+def along(vector: Array, axis: int, ndim: int) -> Array:
+    """Shape a per-channel vector to broadcast against arrays with channels on `axis`."""
+    return jnp.expand_dims(vector, [i for i in range(ndim) if i != axis])
+
+
+def _xla_sweep(
+    formula: Formula,
+    shape: tuple[int, ...],
+    axis: int | None,
+    elements: Named,
+    per_channel: Named,
+    per_row: Named,
+) -> Results:
+    results, terms = formula(
+        **{name: jnp.broadcast_to(a, shape) for name, a in elements.items()},
+        **{name: along(a, axis or 0, len(shape)) for name, a in per_channel.items()},
+        **{name: a[..., None] for name, a in per_row.items()},
+    )
+    others = tuple(i for i in range(len(shape)) if i != axis)
+    return results, {name: term.sum(axis=others) for name, term in terms.items()}
+
+
+def _kernel(
+    formula: Formula, shape: tuple[int, ...], implementation: Choice, second: bool
+) -> Callable[..., Results]:
+    """Return the kernel, with XLA's version of it standing in wherever it is differentiated."""
+    import custom_kernels
+
+    def twin(elements: Any, *others: Named) -> Any:
+        plain = {
+            name: custom_kernels.unpack(a, shape) if isinstance(a, custom_kernels.Bits) else a
+            for name, a in elements.items()
+        }
+        results, sums = _xla_sweep(formula, shape, len(shape) - 1, plain, *others)
+        packed = _map_arrays(lambda a: custom_kernels.pack(a) if a.dtype == bool else a, results)
+        return vary((packed, sums), varying_axes((elements, others)))
+
+    def launch(*operands: Any) -> Any:
+        outputs = custom_kernels.sweep(
+            formula,
+            *operands,
+            shape=shape,
+            name=formula.function.__name__.lstrip("_"),
+            second=second,
+            interpret=implementation == "interpret",
+        )
+        return vary(outputs, varying_axes(operands))
+
+    @jax.custom_jvp
+    def kernel(*operands: Any) -> Any:
+        if implementation == "pallas_on_cuda":
+            return lax.platform_dependent(*operands, cuda=launch, default=twin)
+        return launch(*operands)
+
+    kernel.defjvp(functools.partial(jvp_of_perturbed, twin), symbolic_zeros=True)
+    return kernel
+
+
+def _present(operands: dict[str, Any]) -> dict[str, Any]:
+    return {name: a for name, a in operands.items() if a is not None}
+
+
+def _map_arrays(function: Callable[[Array], Any], named: dict[str, Any]) -> dict[str, Any]:
+    """Apply `function` to the arrays, and pass packed bits through."""
+    return {name: function(a) if isinstance(a, Array) else a for name, a in named.items()}

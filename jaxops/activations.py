@@ -1,0 +1,200 @@
+"""The six activations, alone or fused with a bias."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxops import _checks
+from jaxops._activation_table import ACTIVATIONS, Activation, lookup, through_gate
+from jaxops._autodiff import differentiable
+from jaxops._dtypes import cast, compute_dtype, float_result_type, is_float, widen
+from jaxops._implementation import Implementation, choose
+from jaxops._sweep import Formula, Results, Sweeper
+
+
+def relu(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:
+    """`max(x, 0)`, elementwise, for any shape.
+
+    Gradient: `g` where `x > 0`, else 0.
+
+    >>> print(jaxops.relu(jnp.array([-1.0, 0.0, 2.0])))
+    [0. 0. 2.]
+    """
+    return _alone("relu", x, implementation, keeps_integers=True)
+
+
+def sigmoid(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:
+    """`1 / (1 + exp(-x))`, elementwise, for any shape.
+
+    Gradient: `g * e / (1 + e)**2` with `e = exp(-|x|)`, which stays accurate where the value has
+    rounded to 1.
+
+    >>> print(f"{jax.grad(jaxops.sigmoid)(20.0):.2e}")
+    2.06e-09
+    """
+    return _alone("sigmoid", x, implementation)
+
+
+def tanh(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:
+    """The hyperbolic tangent, elementwise, for any shape.
+
+    Gradient: `4 * g * e / (1 + e)**2` with `e = exp(-2|x|)`, which stays accurate where the value
+    has rounded to 1.
+
+    >>> print(f"{jax.grad(jaxops.tanh)(10.0):.2e}")
+    8.24e-09
+    """
+    return _alone("tanh", x, implementation)
+
+
+def hard_tanh(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:
+    """`clip(x, -1, 1)`, elementwise, for any shape.
+
+    Gradient: `g` where `|x| < 1`, else 0.
+
+    >>> print(jaxops.hard_tanh(jnp.array([-3.0, 0.5, 3.0])))
+    [-1.   0.5  1. ]
+    """
+    return _alone("hard_tanh", x, implementation)
+
+
+def softplus(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:
+    """`log(1 + exp(x))` without overflow, elementwise, for any shape.
+
+    Gradient: `g * sigmoid(x)`.
+
+    >>> print(jaxops.softplus(100.0))
+    100.0
+    """
+    return _alone("softplus", x, implementation)
+
+
+def abs(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:
+    """`|x|`, elementwise, for any shape.
+
+    Gradient: `g * sign(x)`, which is 0 at 0.
+
+    >>> print(jaxops.abs(jnp.array([-2.0, 3.0])))
+    [2. 3.]
+    """
+    return _alone("abs", x, implementation, keeps_integers=True)
+
+
+def bias_activation(
+    x: ArrayLike,
+    bias: ArrayLike,
+    activation: str,
+    *,
+    channel_axis: int = -1,
+    implementation: Implementation | None = None,
+) -> Array:
+    """`activation(x + bias)` in one pass, rounded once.
+
+    `x` has any shape, with C channels on `channel_axis`, and `bias` is `(C,)`. `activation` is
+    "relu", "sigmoid", "tanh", "hard_tanh", "softplus" or "abs".
+
+    Gradient: `dx = g * slope(x + bias)`, and `dbias` is `dx` summed over the other axes.
+
+    >>> print(jaxops.bias_activation(jnp.array([[1.0, 1.0]]), jnp.array([-2.0, 2.0]), "relu"))
+    [[0. 3.]]
+    """
+    op = "bias_activation"
+    x = _checks.array(op, "x", x)
+    axis = _checks.axis(op, "channel_axis", channel_axis, x.shape)
+    bias = _checks.per_channel(op, "bias", bias, x, axis)
+    dtype = float_result_type(x, bias)
+    return _activate(
+        x if is_float(x.dtype) else x.astype(dtype),
+        bias,
+        activation=lookup(op, activation),
+        dtype=dtype,
+        sweep=Sweeper(op, choose(op, implementation, x, dtype), axis),
+    )
+
+
+def relu_backward(x: ArrayLike, g: ArrayLike) -> Array:
+    """The gradient of `relu` at `x`: `g` where `x > 0`, else 0. The shapes broadcast.
+
+    Gradient: the same selection for `g`, and 0 for `x`.
+
+    >>> print(jaxops.relu_backward(jnp.array([-1.0, 0.0, 2.0]), jnp.array([5.0, 6.0, 7.0])))
+    [0. 0. 7.]
+    """
+    x, g = _checks.broadcastable("relu_backward", x=x, g=g)
+    x, g = jnp.broadcast_arrays(x, cast(g, jnp.result_type(x, g)))
+    return ACTIVATIONS["relu"].pull_back(g, x)
+
+
+def _alone(
+    op: str, x: ArrayLike, implementation: Implementation | None, keeps_integers: bool = False
+) -> Array:
+    x = _checks.array(op, "x", x)
+    if not keeps_integers:
+        x = cast(x, float_result_type(x))
+    sweep = Sweeper(op, choose(op, implementation, x), None)
+    return _activate(x, None, activation=ACTIVATIONS[op], dtype=x.dtype, sweep=sweep)
+
+
+def _biased(x: Array, bias: Array | None) -> Array:
+    return widen(x) if bias is None else cast(x, bias.dtype) + bias
+
+
+def _activation_forward(
+    x: Array, bias: Array | None = None, *, activation: Activation, dtype: Any, keep_gate: bool
+) -> Results:
+    z = _biased(x, bias)
+    results = {"y": cast(activation.value(z), dtype)}
+    if keep_gate and activation.gate:
+        results["gate"] = activation.gate(z)
+    return results, {}
+
+
+def _activation_backward(
+    g: Array,
+    x: Array | None = None,
+    bias: Array | None = None,
+    gate: Array | None = None,
+    *,
+    activation: Activation,
+    dtype: Any,
+    has_bias: bool,
+) -> Results:
+    if gate is not None:
+        dz = through_gate(gate, widen(g))
+    else:
+        assert x is not None
+        dz = activation.pull_back(widen(g), _biased(x, bias))
+    return {"dx": cast(dz, dtype)}, {"dbias": dz} if has_bias else {}
+
+
+def _forward(
+    x: Array, bias: Array | None, *, sweep: Sweeper, keep_gate: bool = True, **options: Any
+) -> tuple[Array, Any]:
+    if bias is not None:
+        bias = cast(bias, compute_dtype(options["dtype"]))
+    formula = Formula.of(_activation_forward, keep_gate=keep_gate, **options)
+    results, _ = sweep(formula, {"x": x}, {"bias": bias})
+    return results["y"], (x, bias, results.get("gate"))
+
+
+def _value(x: Array, bias: Array | None, **options: Any) -> Array:
+    return _forward(x, bias, keep_gate=False, **options)[0]
+
+
+def _backward(
+    saved: Any, g: Array, *, activation: Activation, sweep: Sweeper, **_: Any
+) -> tuple[Array, Array | None]:
+    x, bias, gate = saved
+    formula = Formula.of(
+        _activation_backward, activation=activation, dtype=x.dtype, has_bias=bias is not None
+    )
+    if activation.gate:
+        results, sums = sweep(formula, {"g": g, "gate": gate})
+    else:
+        results, sums = sweep(formula, {"g": g, "x": x}, {"bias": bias})
+    return results["dx"], sums.get("dbias")
+
+
+_activate = differentiable(_value, _backward, forward=_forward)

@@ -1,0 +1,58 @@
+"""Making arrays."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops import _checks
+from jaxops._autodiff import differentiable
+from jaxops._dtypes import is_float
+
+
+def fill(value: ArrayLike, like: ArrayLike) -> Array:
+    """An array with the shape and dtype of `like`, every element of which is `value`.
+
+    `value` is a scalar or an array of one element.
+
+    Gradient: `dvalue = sum(g)`, and 0 for `like`.
+
+    >>> print(jaxops.fill(7.0, jnp.zeros(3)))
+    [7. 7. 7.]
+    """
+    value, like = _checks.array("fill", "value", value), _checks.array("fill", "like", like)
+    if value.size != 1:
+        raise ValueError(f"fill: value must have one element, got shape {value.shape}")
+    return _fill(value.reshape(()), like)
+
+
+def _full(value: Array, like: Array) -> Array:
+    return lax.full_like(like, value.astype(like.dtype))
+
+
+_fill = differentiable(_full, lambda _, g: (g, None))
+
+
+def rand(key: Array, shape: int | Sequence[int], dtype: DTypeLike = jnp.float32) -> Array:
+    """A uniform random array of `shape`: floats in `[0, 1)`, or integers over their whole type.
+
+    There is no gradient.
+
+    >>> x = jaxops.rand(jax.random.key(0), (2, 3))
+    >>> print(x.shape, bool(x.min() >= 0), bool(x.max() < 1))
+    (2, 3) True True
+    """
+    if not isinstance(key, Array) and not hasattr(key, "dtype"):
+        raise TypeError(f"rand: key must come from jax.random.key, got {type(key).__name__}")
+    shape = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+    if any(size < 0 for size in shape):
+        raise ValueError(f"rand: shape must have no negative size, got {shape}")
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    if is_float(dtype):
+        return jax.random.uniform(key, shape, dtype)
+    if not jnp.issubdtype(dtype, jnp.integer):
+        raise TypeError(f"rand: dtype must be a float or integer type, got {dtype}")
+    bits = jax.random.bits(key, shape, f"uint{jnp.iinfo(dtype).bits}")
+    return lax.bitcast_convert_type(bits, dtype)

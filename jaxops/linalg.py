@@ -1,0 +1,99 @@
+"""Matrix products and transposes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxops import _checks
+from jaxops._autodiff import differentiable
+from jaxops._dtypes import cast, compute_dtype, is_float
+from jaxops._sharding import explicit_sharding
+
+
+def matmul(a: ArrayLike, b: ArrayLike, *, precision: lax.PrecisionLike = None) -> Array:
+    """The matrix product `a @ b`: `(..., m, k)` times `(..., k, n)` gives `(..., m, n)`.
+
+    Leading axes broadcast, and either side may be a vector `(k,)`, as in `jnp.matmul`. Integers
+    narrower than 32 bits give int32, so int8 products do not wrap.
+
+    Gradient: `da = g @ b.T` and `db = a.T @ g`.
+
+    >>> print(jaxops.matmul(jnp.array([[100]], jnp.int8), jnp.array([100], jnp.int8)))
+    [10000]
+    """
+    a, b = _checks.array("matmul", "a", a), _checks.array("matmul", "b", b)
+    shapes = f"got shapes {a.shape} and {b.shape}"
+    if not a.ndim or not b.ndim:
+        raise ValueError(f"matmul: a and b must have rank 1 or more, {shapes}")
+    if a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
+        raise ValueError(f"matmul: a must have as many columns as b has rows, {shapes}")
+    try:
+        jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise ValueError(f"matmul: the leading axes of a and b must broadcast, {shapes}") from None
+    return _matmul(a, b, precision=precision)
+
+
+def transpose(x: ArrayLike) -> Array:
+    """The transpose of a matrix: `(m, n)` gives `(n, m)`.
+
+    Gradient: `g.T`.
+
+    >>> print(jaxops.transpose(jnp.array([[1.0, 2.0]])).shape)
+    (2, 1)
+    """
+    x = _checks.array("transpose", "x", x)
+    _checks.has_rank("transpose", "x", x.shape, 2)
+    return _transpose(x)
+
+
+_transpose = differentiable(jnp.transpose, lambda _, g: (g.T,))
+
+
+def _subscripts(a: Array, b: Array) -> tuple[str, str, str]:
+    """Return einsum's names for the axes of a, b and their product."""
+    rank = max(a.ndim, b.ndim, 2) - 2
+    batch = "".join(chr(ord("A") + i) for i in range(rank))
+    rows, columns = "m" * (a.ndim > 1), "n" * (b.ndim > 1)
+    return (
+        batch[rank - len(a.shape[:-2]) :] + rows + "k",
+        batch[rank - len(b.shape[:-2]) :] + "k" + columns,
+        batch + rows + columns,
+    )
+
+
+def _product(a: Array, b: Array, *, precision: Any) -> Array:
+    dtype = jnp.result_type(a, b)
+    narrow_integers = not is_float(dtype) and dtype.itemsize < 4
+    total = jnp.dtype(jnp.int32) if narrow_integers else compute_dtype(dtype)
+    product = jnp.einsum(
+        "{},{}->{}".format(*_subscripts(a, b)),
+        cast(a, dtype),
+        cast(b, dtype),
+        precision=precision,
+        preferred_element_type=total,
+    )
+    return product if narrow_integers else cast(product, dtype)
+
+
+def matmul_gradients(saved: Any, g: Array, *, precision: Any) -> tuple[Array, Array]:
+    a, b = saved
+    of_a, of_b, of_g = _subscripts(a, b)
+
+    def gradient(wanted: Array, of_wanted: str, other: Array, of_other: str) -> Array:
+        return jnp.einsum(
+            f"{of_g},{of_other}->{of_wanted}",
+            g,
+            cast(other, g.dtype),
+            precision=precision,
+            preferred_element_type=compute_dtype(g.dtype),
+            out_sharding=explicit_sharding(jax.typeof(wanted), g, other),
+        )
+
+    return gradient(a, of_a, b, of_b), gradient(b, of_b, a, of_a)
+
+
+_matmul = differentiable(_product, matmul_gradients)

@@ -1,0 +1,208 @@
+"""Max and average pooling, and their backward passes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxops import _checks
+from jaxops._autodiff import differentiable
+from jaxops._dtypes import cast, float_result_type, widen
+from jaxops._max_windows import maxima, route
+from jaxops._windows import Padding, Pair, Windows, image_channel_axis
+
+
+def max_pool(
+    x: ArrayLike,
+    window: Pair,
+    *,
+    stride: Pair | None = None,
+    padding: Padding = 0,
+    channel_axis: int = -1,
+) -> Array:
+    """The maximum of each window. Padding is ignored.
+
+    `x` is `(N, H, W, C)`, or `(N, C, H, W)` with `channel_axis=1`; the result has `(P, Q)` in place
+    of `(H, W)`. `window` and `stride` are an int or `(h, w)`, and the stride defaults to the
+    window. `padding` is that too, or "SAME" or "VALID".
+
+    Gradient: `max_pool_backward`.
+
+    >>> x = jnp.array([1.0, 3.0, 2.0]).reshape(1, 1, 3, 1)
+    >>> print(jaxops.max_pool(x, (1, 2), stride=1).ravel())
+    [3. 3.]
+    """
+    x, windows = _checked("max_pool", x, window, stride, padding, channel_axis)
+    return _max_pool(x, windows=windows, relu=False)
+
+
+def relu_max_pool(
+    x: ArrayLike,
+    window: Pair,
+    *,
+    stride: Pair | None = None,
+    padding: Padding = 0,
+    channel_axis: int = -1,
+) -> Array:
+    """`relu(max_pool(x))` in one pass, with `max_pool`'s shapes and options.
+
+    Gradient: `relu_max_pool_backward`.
+
+    >>> x = jnp.array([-1.0, -3.0, 2.0, 1.0]).reshape(1, 1, 4, 1)
+    >>> print(jaxops.relu_max_pool(x, (1, 2)).ravel())
+    [0. 2.]
+    """
+    x, windows = _checked("relu_max_pool", x, window, stride, padding, channel_axis)
+    return _max_pool(x, windows=windows, relu=True)
+
+
+def avg_pool(
+    x: ArrayLike,
+    window: Pair,
+    *,
+    stride: Pair | None = None,
+    padding: Padding = 0,
+    channel_axis: int = -1,
+) -> Array:
+    """Each window's sum over its area, padding included, with `max_pool`'s shapes and options.
+
+    Gradient: `avg_pool_backward`.
+
+    >>> print(jaxops.avg_pool(jnp.ones((1, 32, 32, 1), jnp.bfloat16), 32).item())
+    1.0
+    """
+    x, windows = _checked("avg_pool", x, window, stride, padding, channel_axis)
+    return _avg_pool(cast(x, float_result_type(x)), windows=windows)
+
+
+def max_pool_backward(
+    x: ArrayLike,
+    g: ArrayLike,
+    window: Pair,
+    *,
+    stride: Pair | None = None,
+    padding: Padding = 0,
+    channel_axis: int = -1,
+) -> Array:
+    """The gradient of `max_pool`: each `g` goes to its window's first maximum in row-major order.
+
+    Overlapping windows add. `g` has the shape of the pooled array, and the result has x's.
+
+    Gradient: the same routing, transposed, for `g`, and 0 for `x`.
+
+    >>> x, g = jnp.array([1.0, 3.0, 2.0]).reshape(1, 1, 3, 1), jnp.array([[[[10.0], [1.0]]]])
+    >>> print(jaxops.max_pool_backward(x, g, (1, 2), stride=1).ravel())
+    [ 0. 11.  0.]
+    """
+    x, windows = _checked("max_pool_backward", x, window, stride, padding, channel_axis)
+    g = _checked_gradient("max_pool_backward", x, g, windows)
+    return _explicit_max_backward(x, g, windows, False)
+
+
+def relu_max_pool_backward(
+    x: ArrayLike,
+    g: ArrayLike,
+    window: Pair,
+    *,
+    stride: Pair | None = None,
+    padding: Padding = 0,
+    channel_axis: int = -1,
+) -> Array:
+    """`max_pool_backward`, with the same shapes, but nothing from windows with no positive cell.
+
+    Gradient: the same routing, transposed, for `g`, and 0 for `x`.
+
+    >>> x = jnp.array([-1.0, -3.0, 2.0, 1.0]).reshape(1, 1, 4, 1)
+    >>> print(jaxops.relu_max_pool_backward(x, jnp.ones((1, 1, 2, 1)), (1, 2)).ravel())
+    [0. 0. 1. 0.]
+    """
+    x, windows = _checked("relu_max_pool_backward", x, window, stride, padding, channel_axis)
+    g = _checked_gradient("relu_max_pool_backward", x, g, windows)
+    return _explicit_max_backward(x, g, windows, True)
+
+
+def avg_pool_backward(
+    x: ArrayLike,
+    g: ArrayLike,
+    window: Pair,
+    *,
+    stride: Pair | None = None,
+    padding: Padding = 0,
+    channel_axis: int = -1,
+) -> Array:
+    """The gradient of `avg_pool`: every cell of a window gets `g` over the window's area.
+
+    `g` has the shape of the pooled array, and the result has x's. The values of `x` are not read.
+
+    Gradient: `avg_pool` for `g`, and 0 for `x`.
+
+    >>> print(jaxops.avg_pool_backward(jnp.ones((1, 1, 2, 1)), jnp.ones((1, 1, 1, 1)), (1, 2)).ravel())
+    [0.5 0.5]
+    """
+    x, windows = _checked("avg_pool_backward", x, window, stride, padding, channel_axis)
+    return _avg_pool_backward(
+        _checked_gradient("avg_pool_backward", x, g, windows), windows=windows
+    )
+
+
+def _checked(
+    op: str, x: ArrayLike, window: Pair, stride: Pair | None, padding: Padding, channel_axis: int
+) -> tuple[Array, Windows]:
+    x = _checks.array(op, "x", x)
+    if x.dtype == bool:
+        raise TypeError(f"{op}: x must hold numbers, got bool")
+    axis = image_channel_axis(op, "x", x.shape, channel_axis)
+    return x, Windows.checked(
+        op, x.shape, axis, window, window if stride is None else stride, padding
+    )
+
+
+def _checked_gradient(op: str, x: Array, g: ArrayLike, windows: Windows) -> Array:
+    g = _checks.array(op, "g", g)
+    _checks.has_shape(op, "g", g, windows.output_shape(x.shape[0], x.shape[windows.channel_axis]))
+    return cast(g, float_result_type(x, g))
+
+
+def _largest(x: Array, **options: Any) -> Array:
+    return maxima(x, **options)[0]
+
+
+def _max_backward(position: Array, g: Array, *, windows: Windows, **_: Any) -> tuple[Array]:
+    return (cast(route(position, g, windows), g.dtype),)
+
+
+def _find_and_route(x: Array, g: Array, windows: Windows, relu: bool) -> Array:
+    return _max_backward(maxima(x, windows, relu)[1], g, windows=windows)[0]
+
+
+_max_pool = differentiable(_largest, _max_backward, forward=maxima)
+_explicit_max_backward = jax.jit(_find_and_route, static_argnums=(2, 3))
+
+
+def _window_means(x: Array, windows: Windows, strides: Any, pads: Any) -> Array:
+    sizes = windows.arranged(1, windows.height.window, windows.width.window, 1)
+    padded = lax.pad(
+        widen(x), jnp.zeros((), widen(x).dtype), windows.arranged((0, 0, 0), *pads, (0, 0, 0))
+    )
+    total = lax.reduce_window(
+        padded, 0.0, lax.add, sizes, windows.arranged(1, *strides, 1), "VALID"
+    )
+    return cast(total / (windows.height.window * windows.width.window), x.dtype)
+
+
+def _average(x: Array, *, windows: Windows) -> Array:
+    slides = windows.slides
+    return _window_means(
+        x, windows, [s.stride for s in slides], [(s.before, s.after, 0) for s in slides]
+    )
+
+
+def _spread(g: Array, *, windows: Windows) -> Array:
+    pads = [(*s.transposed_padding, s.stride - 1) for s in windows.slides]
+    return _window_means(g, windows, (1, 1), pads)
+
+
+_avg_pool = differentiable(_average, lambda _, g, windows: (_spread(g, windows=windows),))
+_avg_pool_backward = differentiable(_spread, lambda _, h, windows: (_average(h, windows=windows),))
