@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from custom_kernels.kernel import Block, Inputs, Outputs, Plan
+from custom_kernels.kernel import Block, Formula, Inputs, Outputs, Plan
 from custom_kernels.tiling import ALIGNMENT, MAX_ELEMENTS, TILE, ceil_div
 
 
@@ -81,13 +81,16 @@ def _launch_examples(plan: Plan, inputs: Inputs) -> Outputs:
     )
 
 
-def _output_types(plan: Plan, inputs: Inputs) -> Outputs:
-    """Return the types of one example's outputs."""
+def formula_types(formula: Formula, inputs: Inputs) -> Any:
+    """Return the types of the results and the terms that `formula` gives for one tile."""
     dtypes = {name: a.dtype for name, a in (inputs.elements | inputs.tables).items()}
     dtypes |= dict.fromkeys(inputs.bits, jnp.bool_) | dict.fromkeys(inputs.rows, jnp.float32)
-    results, terms = jax.eval_shape(
-        plan.formula, **{name: _flat(TILE, dtype) for name, dtype in dtypes.items()}
-    )
+    return jax.eval_shape(formula, **{name: _flat(TILE, dtype) for name, dtype in dtypes.items()})
+
+
+def _output_types(plan: Plan, inputs: Inputs) -> Outputs:
+    """Return the types of one example's outputs."""
+    results, terms = formula_types(plan.formula, inputs)
     tiling = plan.tiling
     return Outputs(
         elements={n: _flat(tiling.size, r.dtype) for n, r in results.items() if r.dtype != bool},

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from custom_kernels.bits import Bits, pack
 from custom_kernels.kernel import Formula, Inputs, Plan
-from custom_kernels.launch import launch
+from custom_kernels.launch import formula_types, launch
 from custom_kernels.tiling import TILE, Tiling, current_tuning
 
 # A tile holds so many shorter rows that selecting among them costs more than a broadcast.
@@ -52,27 +52,24 @@ def sweep(
     rows = {n: a.ravel() for n, a in per_row.items()}
 
     tiling, tuning = Tiling.of(size, channels), current_tuning.value
-    plan = Plan(
-        formula,
-        name,
-        tiling,
-        tiling.groups_per_block(tuning),
-        tiling.rows_per_step(tuning, len(flat)),
-        row_length=channels if rows else 0,
-        reverse=second and tuning.reverse_second_sweeps,
-        interpret=interpret,
-    )
     inputs = Inputs(
         elements={n: jnp.pad(a, (0, tiling.size - size)) for n, a in flat.items()},
         bits={n: a.words for n, a in bits.items()},
         tables={n: jnp.resize(a, tiling.table_size) for n, a in per_channel.items()},
         rows=rows,
     )
+    plan = Plan(
+        formula,
+        name,
+        tiling,
+        tiling.groups_per_block(tuning, summing=bool(formula_types(formula, inputs)[1])),
+        tiling.rows_per_step(tuning, len(flat)),
+        row_length=channels if rows else 0,
+        reverse=second and tuning.reverse_second_sweeps,
+        interpret=interpret,
+    )
     stored, words, lane_sums = launch(plan, inputs)
-    sums = {
-        n: _by_channel(a.reshape(-1, tiling.columns * TILE).sum(axis=0)[:size], 0, channels)
-        for n, a in lane_sums.items()
-    }
+    sums = {n: _by_channel(a[:size], 0, channels) for n, a in lane_sums.items()}
 
     # The tail is written into the kernel's output in place; padding instead would copy the arrays.
     tails = dict.fromkeys(words, jnp.zeros(0, bool))

@@ -28,12 +28,12 @@ class Tuning:
 
     loads_in_flight: int = 8
     """Tiles that a block loads, over all of its inputs, before it computes on the first."""
-    tiles_per_block: int = 96
-    """A summing block writes 4 KB per sum, which 96 tiles make a 2% overhead in bfloat16."""
-    min_blocks: int = 256
+    tiles_per_block: int = 16
+    """The work of one block in a sweep without sums."""
+    tiles_per_summing_block: int = 128
+    """More, because each such block writes 4 KB for every sum, which XLA then reads."""
+    min_blocks: int = 224
     """Blocks get fewer tiles if there would be fewer blocks than this."""
-    max_blocks: int = 2048
-    """Blocks get more tiles if there would be more blocks than this."""
     reverse_second_sweeps: bool = True
     """Start where the previous sweep ended, since that data may still be in L2."""
 
@@ -87,10 +87,10 @@ class Tiling:
         """The length to which per-channel values are repeated, so that any tile can be loaded."""
         return min(self.columns * TILE, self.period + TILE)
 
-    def groups_per_block(self, tuning: Tuning) -> int:
-        total = self.groups * self.columns
-        wanted = min(ceil_div(tuning.tiles_per_block, GROUP), ceil_div(total, tuning.min_blocks))
-        return min(max(wanted, ceil_div(total, tuning.max_blocks)), self.groups)
+    def groups_per_block(self, tuning: Tuning, summing: bool) -> int:
+        tiles = tuning.tiles_per_summing_block if summing else tuning.tiles_per_block
+        blocks = max(ceil_div(self.tiles, tiles), tuning.min_blocks)
+        return ceil_div(self.groups, max(blocks // self.columns, 1))
 
     def rows_per_step(self, tuning: Tuning, inputs: int) -> int:
         """Return a power of two, so that steps fill a group exactly."""

@@ -8,9 +8,9 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxops._activation_table import Activation, through_gate
+from jaxops._activation_table import ACTIVATIONS, Activation, through_gate
 from jaxops._autodiff import differentiable
 from jaxops._dtypes import cast, compute_dtype, widen
 from jaxops._moments import Moments, batch_moments, centred, masked, pooled
@@ -103,9 +103,21 @@ def _forward(
         second=mode.training,
     )
     y, gate = results["y"], results.get("gate")
+    if gate is not None and _output_shows_gate(y, mode):
+        y = mode.sweep.stored(y)
+        gate = y > 0
+    elif residual is not None:
+        y, gate = mode.sweep.stored((y, gate))
     shift, correction, _, count = moments
     kept = Kept(x, scale, shift, correction, inv_std, count, mask, offset, residual, gate)
     return ((y, y) if mode.fork else y, moments), kept
+
+
+def _output_shows_gate(y: Array, mode: Mode) -> bool:
+    """XLA spends a byte on each boolean, whereas the next layer keeps `y` in any case."""
+    is_relu = mode.activation is ACTIVATIONS["relu"]
+    # float16 rounds small positive numbers to 0.
+    return is_relu and mode.sweep.implementation == "xla" and y.dtype != jnp.float16
 
 
 def _before_activation(
@@ -147,18 +159,13 @@ def _batch_norm_input_gradient(slope: Array, intercept: Array, **operands: Any) 
     return {"dx": cast(masked(dx, operands.get("mask")), operands["x"].dtype)}, {}
 
 
-def _reread(x: Array, mode: Mode) -> Array:
-    """Stop XLA from storing what an earlier sweep computed from `x`, to save recomputing it."""
-    return lax.optimization_barrier(x) if mode.sweep.implementation == "xla" else x
-
-
 def gradients(kept: Kept, g: Any, mode: Mode) -> tuple[Array, Array, Array, Array | None]:
     """Return the gradients of x, scale, bias and residual. Those per channel are not pooled."""
     x, residual, activation = kept.x, kept.residual, mode.activation
     g, g_fork = g if mode.fork else (g, None)
     gain = kept.scale * kept.inv_std
     recompute = activation is not None and kept.gate is None
-    elements = {"x": _reread(x, mode), "g": g, "g_fork": g_fork, "mask": kept.mask}
+    elements = {"x": mode.sweep.stored(x), "g": g, "g_fork": g_fork, "mask": kept.mask}
     elements |= {"residual": residual} if recompute else {"gate": kept.gate}
     per_channel = {"shift": kept.shift, "gain": gain, "offset": kept.offset if recompute else None}
 
@@ -172,6 +179,7 @@ def gradients(kept: Kept, g: Any, mode: Mode) -> tuple[Array, Array, Array, Arra
     )
     results, sums = mode.sweep(formula, elements, per_channel)
     dz, dbias = results.get("dz"), sums["dz"]
+    dz = dz if dz is None else mode.sweep.stored(dz)
     dscale = (sums["dz_deviation"] - kept.correction * dbias) * kept.inv_std
     if not mode.training:
         return results["dx"], dscale, dbias, dz
@@ -183,7 +191,7 @@ def gradients(kept: Kept, g: Any, mode: Mode) -> tuple[Array, Array, Array, Arra
         elements, activation = {"x": x, "g": dz, "mask": kept.mask}, None
     results, _ = mode.sweep(
         Formula.of(_batch_norm_input_gradient, activation=activation),
-        elements | {"x": _reread(elements["x"], mode)},
+        elements | {"x": mode.sweep.stored(elements["x"])},
         per_channel | {"slope": slope, "intercept": intercept},
         second=True,
     )

@@ -19,7 +19,7 @@ from jaxops._dtypes import cast, compute_dtype, widen
 from jaxops._sweep import Formula, Results, Sweeper, along
 
 _MAX_THINNING = 64
-_MIN_SAMPLE = 256  # With this many values, one outlier among them costs no digits.
+_MIN_SAMPLE = 64  # With this many values, one outlier among them costs no digits.
 
 
 class Moments(NamedTuple):
@@ -77,7 +77,7 @@ def _shift(
     x: Array, mask: Array | None, axes: tuple[int, ...], share: Array, axis_name: Hashable | None
 ) -> Array:
     """Estimate the mean. `share` is this device's part of all the values."""
-    # A mask might hide the whole of a sample, so it costs a pass over everything.
+    # A mask might hide the whole of a sample, so it costs passes over everything.
     sample = widen(_sample(x, axes) if mask is None else x)
     where = None if mask is None else jnp.broadcast_to(mask, x.shape)
     mean = sample.sum(axes, where=where) / jnp.maximum(_count(sample, mask, axes), 1)
@@ -85,7 +85,8 @@ def _shift(
     high = sample.max(axes, where=where, initial=-jnp.inf)
     if axis_name is not None:
         mean = lax.psum(mean * share, axis_name)
-        low, high = lax.pmin(low, axis_name), lax.pmax(high, axis_name)
+        high, minus_low = lax.pmax(jnp.stack([high, -low]), axis_name)
+        low = -minus_low
     # The clip makes the shift of a constant channel exact, so that it normalises to exactly 0.
     return jnp.where(low <= high, jnp.clip(mean, low, high), 0)
 
@@ -99,7 +100,7 @@ def _sample(x: Array, axes: tuple[int, ...]) -> Array:
         step = min(thinning, x.shape[axis])
         if step > 1 and spec[axis] is None:
             x = lax.slice_in_dim(x, step // 2, None, step, axis)
-            thinning //= step
+            thinning = -(-thinning // step)
     return x
 
 

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxops._compat import vary, varying_axes
 from jaxops._implementation import Choice, require_cuda
+from jaxops._sums import sum_together
 from jaxops._tangents import jvp_of_perturbed
 
 Named = dict[str, Array]
@@ -66,6 +67,14 @@ class Sweeper:
             operands[0][first] = require_cuda(elements[first], op=self.op)
         return self._kernel_sweep(formula, shape, second, *operands)
 
+    def stored(self, arrays: Any) -> Any:
+        """Make XLA write `arrays` and read them afresh, as a kernel would.
+
+        Left alone, it stores float32 values that two sweeps have in common, which are cheaper to
+        recompute, and recomputes chains of residual sums, which are cheaper to store.
+        """
+        return lax.optimization_barrier(arrays) if self.implementation == "xla" else arrays
+
     def _kernel_sweep(
         self, formula: Formula, shape: tuple[int, ...], second: bool, elements: Any, *others: Named
     ) -> Results:
@@ -104,7 +113,7 @@ def _xla_sweep(
         **{name: a[..., None] for name, a in per_row.items()},
     )
     others = tuple(i for i in range(len(shape)) if i != axis)
-    return results, {name: term.sum(axis=others) for name, term in terms.items()}
+    return results, sum_together(terms, others)
 
 
 def _kernel(

@@ -89,6 +89,14 @@ class Windows:
     def slides(self) -> tuple[Slide, Slide]:
         return self.height, self.width
 
+    @property
+    def cells(self) -> int:
+        return self.height.window * self.width.window
+
+    @property
+    def is_padded(self) -> bool:
+        return any(slide.before or slide.after for slide in self.slides)
+
     def arranged(self, batch: Any, height: Any, width: Any, channel: Any) -> tuple[Any, ...]:
         """Put one value per axis in the order of the images' axes."""
         if self.channel_axis == 3:

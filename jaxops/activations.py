@@ -193,7 +193,7 @@ def _backward(
     if activation.gate:
         results, sums = sweep(formula, {"g": g, "gate": gate})
     else:
-        results, sums = sweep(formula, {"g": g, "x": x}, {"bias": bias})
+        results, sums = sweep(formula, {"g": g, "x": sweep.stored(x)}, {"bias": bias})
     return results["dx"], sums.get("dbias")
 
 

@@ -35,7 +35,7 @@ def max_pool(
     [3. 3.]
     """
     x, windows = _checked("max_pool", x, window, stride, padding, channel_axis)
-    return _max_pool(x, windows=windows, relu=False)
+    return _max_pool(x, windows=windows, relu=False)[0]
 
 
 def relu_max_pool(
@@ -55,7 +55,7 @@ def relu_max_pool(
     [0. 2.]
     """
     x, windows = _checked("relu_max_pool", x, window, stride, padding, channel_axis)
-    return _max_pool(x, windows=windows, relu=True)
+    return _max_pool(x, windows=windows, relu=True)[0]
 
 
 def avg_pool(
@@ -165,8 +165,10 @@ def _checked_gradient(op: str, x: Array, g: ArrayLike, windows: Windows) -> Arra
     return cast(g, float_result_type(x, g))
 
 
-def _largest(x: Array, **options: Any) -> Array:
-    return maxima(x, **options)[0]
+def _max_forward(x: Array, **options: Any) -> tuple[tuple[Array, Array], Array]:
+    # Through the op, so that higher derivatives break ties as the first one does.
+    y, position = _max_pool(x, **options)
+    return (y, position), position
 
 
 def _max_backward(position: Array, g: Array, *, windows: Windows, **_: Any) -> tuple[Array]:
@@ -174,10 +176,10 @@ def _max_backward(position: Array, g: Array, *, windows: Windows, **_: Any) -> t
 
 
 def _find_and_route(x: Array, g: Array, windows: Windows, relu: bool) -> Array:
-    return _max_backward(maxima(x, windows, relu)[1], g, windows=windows)[0]
+    return _max_backward(_max_pool(x, windows=windows, relu=relu)[1], g, windows=windows)[0]
 
 
-_max_pool = differentiable(_largest, _max_backward, forward=maxima)
+_max_pool = differentiable(maxima, _max_backward, forward=_max_forward, has_aux=True)
 _explicit_max_backward = jax.jit(_find_and_route, static_argnums=(2, 3))
 
 
@@ -189,7 +191,7 @@ def _window_means(x: Array, windows: Windows, strides: Any, pads: Any) -> Array:
     total = lax.reduce_window(
         padded, 0.0, lax.add, sizes, windows.arranged(1, *strides, 1), "VALID"
     )
-    return cast(total / (windows.height.window * windows.width.window), x.dtype)
+    return cast(total / windows.cells, x.dtype)
 
 
 def _average(x: Array, *, windows: Windows) -> Array:

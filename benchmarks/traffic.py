@@ -1,0 +1,120 @@
+"""Counting the bytes that a compiled GPU program reads and writes.
+
+The count is a model, not a timing. It ignores the L2 cache, and it charges a custom call once for
+each operand, however often the kernel reads it.
+"""
+
+import math
+import re
+from typing import NamedTuple
+
+import jax
+
+
+class Launch(NamedTuple):
+    name: str
+    kind: str  # "fusion", "copy", ... or a custom call's target: "mosaic_gpu_v2" is Pallas
+    read: int
+    written: int
+
+
+class _Instruction(NamedTuple):
+    name: str
+    size: int
+    opcode: str
+    operands: list[str]
+    text: str
+
+
+_LINE = re.compile(r"\s*(?:ROOT )?(%[\w.\-]+) = (.*?) ([a-z][a-z\-]*)\((.*?)\)(?:,|$)")
+_FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element"}
+
+
+def _size(hlo_type: str) -> int:
+    arrays = re.findall(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", hlo_type)
+    return sum(
+        int(bits or 8) * math.prod(int(d) for d in dims.split(",") if d) // 8
+        for bits, dims in arrays
+    )
+
+
+def _computations(hlo: str) -> dict[str, list[_Instruction]]:
+    found: dict[str, list[_Instruction]] = {}
+    current: list[_Instruction] = []
+    for line in hlo.splitlines():
+        if line.startswith(("%", "ENTRY")) and line.endswith("{"):
+            current = found[line.split()[0]] = []
+        elif match := _LINE.match(line):
+            name, hlo_type, opcode, operands = match.groups()
+            names = re.findall(r"%[\w.\-]+", operands)
+            current.append(_Instruction(name, _size(hlo_type), opcode, names, line))
+    return found
+
+
+def _in_place(update: _Instruction, body: list[_Instruction]) -> bool:
+    """Tell whether a fusion's instruction overwrites part of one of the fusion's inputs."""
+    if update.opcode != "dynamic-update-slice":
+        return False
+    named = {i.name: i for i in body}
+    target = named[update.operands[0]]
+    while target.opcode == "bitcast":
+        target = named[target.operands[0]]
+    return target.opcode == "parameter"
+
+
+def _share_read(value: _Instruction, body: list[_Instruction]) -> float:
+    """Return the share of `value` that a fusion reads: less than 1 where it only slices it."""
+    users = [i for i in body if value.name in i.operands]
+    if not users or not value.size:
+        return 1.0
+    share = 0.0
+    for user in users:
+        if user.opcode in ("slice", "dynamic-slice") and user.operands[0] == value.name:
+            share += user.size / value.size
+        elif _in_place(user, body) and user.operands[0] == value.name:
+            continue
+        elif user.opcode in ("bitcast", "convert"):
+            share += _share_read(user, body)
+        else:
+            return 1.0
+    return min(share, 1.0)
+
+
+def _bytes_written(value: _Instruction, body: list[_Instruction]) -> int:
+    """Return the size of a result, or of just the update where it is written in place."""
+    named = {i.name: i for i in body}
+    if _in_place(value, body):
+        return named[value.operands[1]].size
+    if value.opcode in ("bitcast", "tuple"):
+        return sum(_bytes_written(named[name], body) for name in value.operands)
+    return value.size
+
+
+def launches(compiled: jax.stages.Compiled) -> list[Launch]:
+    """List the program's kernels in order. Loops and conditionals are refused, not guessed at."""
+    computations = _computations(compiled.as_text() or "")
+    sizes = {i.name: i.size for i in computations["ENTRY"]}
+    result = []
+    for i in computations["ENTRY"]:
+        if i.opcode in ("while", "conditional", "call"):
+            raise ValueError(f"cannot count the bytes inside {i.name}, a {i.opcode}")
+        target = re.search(r'custom_call_target="(.*?)"', i.text)
+        kind = target[1] if target else i.opcode
+        if i.opcode in _FREE or kind == "AllocateBuffer":
+            continue
+        written = sizes[i.operands[1]] if i.opcode == "dynamic-update-slice" else i.size
+        if i.opcode == "fusion":
+            body = computations[re.findall(r"calls=(%[\w.\-]+)", i.text)[0]]
+            read = sum(p.size * _share_read(p, body) for p in body if p.opcode == "parameter")
+            written = _bytes_written(body[-1], body)
+        elif i.opcode in ("slice", "dynamic-slice", "dynamic-update-slice"):
+            read = written
+        else:
+            read = sum(sizes[name] for name in set(i.operands))
+        result.append(Launch(i.name, kind, round(read), written))
+    return result
+
+
+def traffic(compiled: jax.stages.Compiled) -> int:
+    """Return the bytes read plus the bytes written by all of the program's kernels."""
+    return sum(launch.read + launch.written for launch in launches(compiled))

@@ -1,0 +1,144 @@
+"""Train a small convolutional network on scikit-learn's digits or on MNIST-format files."""
+
+import argparse
+import sys
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import P
+from tqdm import tqdm
+
+import image_data
+import jaxops
+import network
+from data_parallel import AXIS, Learner, make_counter, make_mesh, make_step, place
+from image_data import DataError, Split
+
+
+class Progress(NamedTuple):
+    """What a checkpoint holds."""
+
+    learner: Learner
+    epochs_done: int
+    curves: np.ndarray
+    """Each epoch's mean training loss and accuracy."""
+    settings: dict[str, int]
+    """What a resumed run must share with the first, to end as that would have."""
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--data", type=Path, metavar="DIR", help="folder of IDX files (default: the digits)")
+    add("--implementation", choices=["xla", "pallas", "interpret"])
+    add("--epochs", type=int, default=30)
+    add("--batch-size", type=int, default=128, help="over all devices together")
+    add("--seed", type=int, default=0)
+    add("--validate", action="store_true", help="for tuning: score on a tenth of the training set")
+    add("--plot", type=Path, metavar="FILE", help="save the training curves as an image")
+    add("--checkpoint", type=Path, metavar="FILE", help="save every epoch, and resume if it exists")
+    add("--coordinator", metavar="HOST:PORT", help="address of process 0, for several processes")
+    add("--processes", type=int, help="how many processes there are")
+    add("--process-id", type=int, help="this process's number, from 0")
+    args = parser.parse_args(argv)
+    if args.epochs < 1 or args.batch_size < 1 or args.seed < 0:
+        parser.error("--epochs and --batch-size must be at least 1, and --seed at least 0")
+    if args.plot and not (args.plot.parent.is_dir() and args.plot.suffix in (".png", ".svg", ".pdf")):
+        parser.error(f"--plot must be a .png, .svg or .pdf file in an existing folder, got {args.plot}")
+    return args
+
+
+def resumed(path: Path, fresh: Progress) -> Progress:
+    try:
+        progress = jaxops.load(path, fresh)
+    except ValueError as error:
+        raise DataError(f"cannot resume; are --data and --epochs as before? {error}") from None
+    if changed := [name for name, value in fresh.settings.items() if progress.settings[name] != value]:
+        raise DataError(f"cannot resume from {path}: it was saved with another {' and '.join(changed)}")
+    return progress
+
+
+def fit(args: argparse.Namespace, data: Split, classes: int, mesh: jax.sharding.Mesh) -> Progress:
+    steps = len(data.labels) // args.batch_size
+    if not steps or args.batch_size % mesh.size:
+        raise DataError(
+            f"--batch-size must be a multiple of the {mesh.size} devices and at most the "
+            f"{len(data.labels)} training images, got {args.batch_size}"
+        )
+    key, optimizer = jax.random.key(args.seed), network.make_optimizer(steps * args.epochs)
+    model = network.build(key, data.images.shape[1:], classes, args.implementation)
+    checksum = zlib.crc32(data.images.tobytes(), zlib.crc32(data.labels.tobytes()))
+    settings = {"seed": args.seed, "batch size": args.batch_size, "data set": checksum}
+    progress = Progress(Learner.init(model, optimizer), 0, np.zeros((args.epochs, 2)), settings)
+    if args.checkpoint and args.checkpoint.exists():
+        progress = resumed(args.checkpoint, progress)
+
+    step, learner = make_step(optimizer, mesh), place(progress.learner, mesh, P())
+    leads = jax.process_index() == 0
+    total, done = steps * args.epochs, steps * progress.epochs_done
+    with tqdm(total=total, initial=done, unit="step", disable=not leads) as bar:
+        for epoch in range(progress.epochs_done, args.epochs):
+            # Seeded by epoch, so that a resumed run sees the same batches.
+            rng, metrics = np.random.default_rng([args.seed, epoch]), []
+            for batch in image_data.shuffled_batches(data, args.batch_size, rng):
+                learner, batch_metrics = step(learner, *place(batch, mesh, P(AXIS)))
+                metrics.append(batch_metrics)
+                # Keep one step queued, so that the bar shows work done and not work sent.
+                jax.block_until_ready(metrics[-2:][0])
+                bar.update()
+            loss, accuracy = progress.curves[epoch] = np.mean(jax.device_get(metrics), axis=0)
+            bar.set_postfix_str(f"epoch {epoch + 1}, loss {loss:.4f}, accuracy {accuracy:.4f}")
+            if args.checkpoint and leads:
+                jaxops.save(args.checkpoint, progress._replace(learner=learner, epochs_done=epoch + 1))
+    return progress._replace(learner=learner, epochs_done=args.epochs)
+
+
+def accuracy_on(data: Split, model: Any, state: Any, mesh: jax.sharding.Mesh, size: int) -> float:
+    count = make_counter(mesh, size)
+    batches = (data.take(slice(start, start + size)) for start in range(0, len(data.labels), size))
+    return sum(count(model, state, *batch) for batch in batches) / len(data.labels)
+
+
+def plot(curves: np.ndarray, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.5), layout="constrained")
+    for axes, values, name in zip(figure.subplots(1, 2), curves.T, ("loss", "accuracy"), strict=True):
+        axes.plot(range(1, len(values) + 1), values, marker=".")
+        axes.set(xlabel="epoch", ylabel=f"training {name}")
+    figure.savefig(path)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_arguments(argv)
+    if args.coordinator:
+        jax.distributed.initialize(args.coordinator, args.processes, args.process_id)
+    train, test = image_data.load_idx_folder(args.data) if args.data else image_data.load_digits()
+    classes = int(max(train.labels.max(), test.labels.max())) + 1
+    if args.validate:
+        train, test = image_data.hold_out(train, 0.1)
+
+    mesh = make_mesh(jax.devices())
+    progress = fit(args, train, classes, mesh)
+    model, state, _ = progress.learner
+    int8_model = jax.jit(network.with_int8_dense_layers)(model)
+    int8, exact = (accuracy_on(test, m, state, mesh, args.batch_size) for m in (int8_model, model))
+    if jax.process_index() == 0:
+        if args.plot:
+            plot(progress.curves, args.plot)
+        held_out = "validation" if args.validate else "test"
+        print(f"devices: {mesh.size} x {jax.devices()[0].device_kind}")
+        print(f"final training loss: {progress.curves[-1, 0]:.6f}")
+        print(f"accuracy with int8 dense layers: {int8:.4f}")
+        print(f"{held_out} accuracy: {exact:.4f}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (DataError, ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
