@@ -4,15 +4,14 @@ import functools
 from typing import Any
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from benchmarks.workloads import Function, Shape, Work, norm_work
 
 
-def normalize(x: Array, scale: Array, bias: Array, **options: Any) -> Array:
-    layer = nn.BatchNorm(use_running_average=False, momentum=0.9, dtype=x.dtype, **options)
+def normalize(x: Array, scale: Array, bias: Array) -> Array:
+    layer = nn.BatchNorm(use_running_average=False, momentum=0.9, dtype=x.dtype)
     variables = {
         "params": {"scale": scale, "bias": bias},
         "batch_stats": {"mean": jnp.zeros_like(scale), "var": jnp.ones_like(scale)},
@@ -31,10 +30,14 @@ def batch_norm(shape: Shape, dtype: Any, residual: bool = False) -> Work:
 class ResNet50(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        norm = functools.partial(nn.BatchNorm, use_running_average=False, momentum=0.9, dtype=x.dtype)
+        norm = functools.partial(
+            nn.BatchNorm, use_running_average=False, momentum=0.9, dtype=x.dtype
+        )
 
         def unit(x: Array, outputs: int, window: int, stride: int = 1) -> Array:
-            conv = nn.Conv(outputs, (window, window), stride, window // 2, use_bias=False, dtype=x.dtype)
+            conv = nn.Conv(
+                outputs, (window, window), stride, window // 2, use_bias=False, dtype=x.dtype
+            )
             return norm()(conv(x))
 
         x = nn.max_pool(nn.relu(unit(x, 64, 7, 2)), (3, 3), (2, 2), ((1, 1), (1, 1)))
@@ -45,6 +48,21 @@ class ResNet50(nn.Module):
                 y = unit(y, 4 * width, 1)
                 x = nn.relu(y + (x if block else unit(x, 4 * width, 1, stride)))
         return nn.Dense(1000, dtype=x.dtype)(x.mean(axis=(1, 2)))
+
+
+class SmallNetwork(nn.Module):
+    """The main job's network."""
+
+    stages: tuple[tuple[int, bool], ...]
+    hidden: int
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        for channels, pooled in self.stages:
+            x = nn.Conv(channels, (3, 3), use_bias=False)(x)
+            x = nn.relu(nn.BatchNorm(use_running_average=False, momentum=0.9)(x))
+            x = nn.max_pool(x, (2, 2), (2, 2)) if pooled else x
+        return nn.Dense(10)(nn.relu(nn.Dense(self.hidden)(x.reshape(len(x), -1))))
 
 
 def init_and_apply(module: nn.Module, image_shape: Shape) -> tuple[Function, Function]:

@@ -1,20 +1,39 @@
 """Timing rivals against each other, and printing the results."""
 
+import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from benchmarks.workloads import Work, random_arguments
 
+_PAST_CACHE = 400 * 10**6  # Three times the largest L2, a B200's.
+_MOST_COPIES = 256
 
-def runner(work: Work, args: Any = None) -> Callable[[], Any]:
-    """Compile `work`, and return a call that starts it, on random arguments by default."""
+
+def runner(work: Work, args: Any = None, cold: bool = False) -> Callable[[], Any]:
+    """Compile `work`, and return a call that starts it, on random arguments by default.
+
+    With `cold`, calls take turns over enough copies of the arguments that none stays in a cache.
+    """
     args = random_arguments(work.args) if args is None else args
-    compiled = jax.jit(work.function).lower(*args).compile()
-    return lambda: compiled(*args)
+    more = copies_to_defeat_cache(sum(a.nbytes for a in jax.tree.leaves(args))) - 1 if cold else 0
+    copies = [args, *(jax.tree.map(jnp.copy, args) for _ in range(more))]
+    return rotating(jax.jit(work.function).lower(*args).compile(), copies)
+
+
+def copies_to_defeat_cache(size: int) -> int:
+    return min(math.ceil(_PAST_CACHE / size), _MOST_COPIES)
+
+
+def rotating(function: Callable[..., Any], arguments: Iterable[Any]) -> Callable[[], Any]:
+    turns = itertools.cycle(arguments)
+    return lambda: function(*next(turns))
 
 
 def race(
@@ -38,8 +57,8 @@ def race(
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def print_table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> None:
     """Print Markdown, each row as soon as it is ready."""
-    print("\n| " + " | ".join(header) + " |\n|" + "---|" * len(header))
+    print("\n| " + " | ".join(map(str, header)) + " |\n|" + "---|" * len(header))
     for row in rows:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -1,6 +1,7 @@
 """A classifier's training and evaluation steps, with each batch split over all devices."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 import optax
 from jax import Array, P, lax
 
+from image_data import Split
 from jaxops import nn
 
 AXIS = "batch"
@@ -36,7 +38,9 @@ def place(tree: Any, mesh: jax.sharding.Mesh, spec: P) -> Any:
 
     def put(whole: Any) -> Array:
         whole = np.asarray(whole)
-        return jax.make_array_from_callback(whole.shape, jax.NamedSharding(mesh, spec), whole.__getitem__)
+        return jax.make_array_from_callback(
+            whole.shape, jax.NamedSharding(mesh, spec), whole.__getitem__
+        )
 
     return jax.tree.map(put, tree)
 
@@ -66,20 +70,17 @@ def make_step(
     return jax.jit(jax.shard_map(step, mesh=mesh, in_specs=(P(), P(AXIS), P(AXIS)), out_specs=P()))
 
 
-def make_counter(mesh: jax.sharding.Mesh, size: int) -> Callable[..., int]:
-    """Return `count(model, state, images, labels)`: the right answers among `size` or fewer."""
-
+def accuracy_on(data: Split, model: Any, state: Any, mesh: jax.sharding.Mesh, batch: int) -> float:
     @jax.jit
-    @jax.shard_map(mesh=mesh, in_specs=(P(), P(), P(AXIS), P(AXIS)), out_specs=P())
-    def count_full(model: nn.Layer, state: Any, images: Array, labels: Array) -> Array:
-        logits, _ = model(images, state, training=False)
-        return lax.psum(jnp.sum(logits.argmax(axis=1) == labels), AXIS)
+    @functools.partial(jax.shard_map, mesh=mesh, in_specs=(P(), P(), P(AXIS)), out_specs=P())
+    def count_right(model: nn.Layer, state: Any, part: Split) -> Array:
+        logits, _ = model(jnp.asarray(part.images), state, training=False)
+        return lax.psum(jnp.sum(logits.argmax(axis=1) == part.labels), AXIS)
 
-    def count(model: nn.Layer, state: Any, images: np.ndarray, labels: np.ndarray) -> int:
-        # A short batch is filled up with a label that no answer matches.
-        missing = size - len(labels)
-        images = np.pad(images, ((0, missing), (0, 0), (0, 0), (0, 0)))
-        labels = np.pad(labels, (0, missing), constant_values=-1)
-        return int(count_full(model, state, *place((images, labels), mesh, P(AXIS))))
-
-    return count
+    # The last batch is filled up with a label that no answer matches.
+    missing = -len(data.labels) % batch
+    images = np.pad(data.images, ((0, missing), (0, 0), (0, 0), (0, 0)))
+    full = Split(images, np.pad(data.labels, (0, missing), constant_values=-1))
+    parts = (full.take(slice(start, start + batch)) for start in range(0, len(images), batch))
+    right = sum(int(count_right(model, state, place(part, mesh, P(AXIS)))) for part in parts)
+    return right / len(data.labels)

@@ -19,7 +19,7 @@ class DataError(Exception):
 
 class Split(NamedTuple):
     images: np.ndarray
-    """float32 `(N, H, W, 1)`, from 0 to 1."""
+    """`(N, H, W, C)`: float32 from 0 to 1 for the sets in this file."""
     labels: np.ndarray
 
     def take(self, indices: np.ndarray | slice) -> "Split":
@@ -54,7 +54,10 @@ def load_idx_folder(folder: Path) -> tuple[Split, Split]:
 
 
 def _load_split(folder: Path, prefix: str) -> Split:
-    image_path, label_path = _find(folder, f"{prefix}-images", 3), _find(folder, f"{prefix}-labels", 1)
+    image_path, label_path = (
+        _find(folder, f"{prefix}-images", 3),
+        _find(folder, f"{prefix}-labels", 1),
+    )
     images, labels = read_idx(image_path, 3), read_idx(label_path, 1)
     if len(images) != len(labels) or not len(labels):
         raise DataError(
@@ -105,5 +108,7 @@ def shuffled_batches(data: Split, size: int, rng: np.random.Generator) -> Iterat
         images, labels = data.take(order[start : start + size])
         padded = np.pad(images, ((0, 0), (reach, reach), (reach, reach), (0, 0)))
         corners = rng.integers(2 * reach + 1, size=(size, 2))
-        moved = [a[y : y + height, x : x + width] for a, (y, x) in zip(padded, corners, strict=True)]
+        moved = [
+            a[y : y + height, x : x + width] for a, (y, x) in zip(padded, corners, strict=True)
+        ]
         yield Split(np.stack(moved), labels)

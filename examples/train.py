@@ -5,7 +5,7 @@ import sys
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from tqdm import tqdm
 import image_data
 import jaxops
 import network
-from data_parallel import AXIS, Learner, make_counter, make_mesh, make_step, place
+from data_parallel import AXIS, Learner, accuracy_on, make_mesh, make_step, place
 from image_data import DataError, Split
 
 
@@ -47,8 +47,12 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if args.epochs < 1 or args.batch_size < 1 or args.seed < 0:
         parser.error("--epochs and --batch-size must be at least 1, and --seed at least 0")
-    if args.plot and not (args.plot.parent.is_dir() and args.plot.suffix in (".png", ".svg", ".pdf")):
-        parser.error(f"--plot must be a .png, .svg or .pdf file in an existing folder, got {args.plot}")
+    if args.plot and not (
+        args.plot.parent.is_dir() and args.plot.suffix in (".png", ".svg", ".pdf")
+    ):
+        parser.error(
+            f"--plot must be a .png, .svg or .pdf file in an existing folder, got {args.plot}"
+        )
     return args
 
 
@@ -57,8 +61,12 @@ def resumed(path: Path, fresh: Progress) -> Progress:
         progress = jaxops.load(path, fresh)
     except ValueError as error:
         raise DataError(f"cannot resume; are --data and --epochs as before? {error}") from None
-    if changed := [name for name, value in fresh.settings.items() if progress.settings[name] != value]:
-        raise DataError(f"cannot resume from {path}: it was saved with another {' and '.join(changed)}")
+    if changed := [
+        name for name, value in fresh.settings.items() if progress.settings[name] != value
+    ]:
+        raise DataError(
+            f"cannot resume from {path}: it was saved with another {' and '.join(changed)}"
+        )
     return progress
 
 
@@ -93,21 +101,19 @@ def fit(args: argparse.Namespace, data: Split, classes: int, mesh: jax.sharding.
             loss, accuracy = progress.curves[epoch] = np.mean(jax.device_get(metrics), axis=0)
             bar.set_postfix_str(f"epoch {epoch + 1}, loss {loss:.4f}, accuracy {accuracy:.4f}")
             if args.checkpoint and leads:
-                jaxops.save(args.checkpoint, progress._replace(learner=learner, epochs_done=epoch + 1))
+                jaxops.save(
+                    args.checkpoint, progress._replace(learner=learner, epochs_done=epoch + 1)
+                )
     return progress._replace(learner=learner, epochs_done=args.epochs)
-
-
-def accuracy_on(data: Split, model: Any, state: Any, mesh: jax.sharding.Mesh, size: int) -> float:
-    count = make_counter(mesh, size)
-    batches = (data.take(slice(start, start + size)) for start in range(0, len(data.labels), size))
-    return sum(count(model, state, *batch) for batch in batches) / len(data.labels)
 
 
 def plot(curves: np.ndarray, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3.5), layout="constrained")
-    for axes, values, name in zip(figure.subplots(1, 2), curves.T, ("loss", "accuracy"), strict=True):
+    for axes, values, name in zip(
+        figure.subplots(1, 2), curves.T, ("loss", "accuracy"), strict=True
+    ):
         axes.plot(range(1, len(values) + 1), values, marker=".")
         axes.set(xlabel="epoch", ylabel=f"training {name}")
     figure.savefig(path)

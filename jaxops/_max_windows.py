@@ -73,7 +73,9 @@ def _in_two_separate_passes(x: Array, windows: Windows) -> tuple[Array, Array]:
 def _in_one_pass(x: Array, windows: Windows) -> tuple[Array, Array]:
     """A joint reduction is the one way to get two results from one loop on the CPU."""
     cells = [lax.broadcast(_cell(x, windows, i), (windows.cells,)) for i in range(windows.cells)]
-    index = jnp.zeros_like(cells[0], jnp.uint8) + np.arange(windows.cells, dtype=np.uint8).reshape(-1, 1, 1, 1, 1)
+    index = jnp.zeros_like(cells[0], jnp.uint8) + np.arange(windows.cells, dtype=np.uint8).reshape(
+        -1, 1, 1, 1, 1
+    )
     values = cells[0]
     for i in range(1, windows.cells):
         values = jnp.where(index == i, cells[i], values)
@@ -170,14 +172,18 @@ def _take(
         # One slice and then one pad fuse into their consumer; a padded input would be copied.
         begins, ends, steps, pads = [0] * 4, list(x.shape), [1] * 4, [(0, 0, 0)] * 4
         for axis, start, count, stride in zip(axes, starts, counts, strides, strict=True):
-            inside = [at for at in range(start, start + count * stride, stride) if 0 <= at < ends[axis]]
+            inside = [
+                at for at in range(start, start + count * stride, stride) if 0 <= at < ends[axis]
+            ]
             begins[axis], ends[axis] = (inside[0], inside[-1] + 1) if inside else (0, 0)
             before = (inside[0] - start) // stride if inside else 0
             steps[axis], pads[axis] = stride, (before, count - before - len(inside), 0)
         return lax.pad(lax.slice(x, begins, ends, steps), filler, pads)
     for axis, start, count, stride in zip(axes, starts, counts, strides, strict=True):
         at = start + stride * jnp.arange(count, dtype=jnp.int32)
-        found = lax.expand_dims((at >= 0) & (at < x.shape[axis]), [i for i in range(4) if i != axis])
+        found = lax.expand_dims(
+            (at >= 0) & (at < x.shape[axis]), [i for i in range(4) if i != axis]
+        )
         x = jnp.where(found, jnp.take(x, at, axis, mode="clip"), filler)
     return x
 

@@ -32,10 +32,10 @@ def load_timm_resnet(
     Returns the model and its running statistics, in float32. The depth and the number of classes
     come from the file. The model takes NHWC images, normalised as the weights were trained.
 
-    ```python
-    path = huggingface_hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
-    model, state = jaxops.nn.load_timm_resnet(path)
-    ```
+    >>> path = huggingface_hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    >>> model, state = jaxops.nn.load_timm_resnet(path)
+    >>> print(model.head.weight.shape)
+    (512, 1000)
     """
     stored, _ = read_tensors("load_timm_resnet", path)
     # DataParallel and torch.compile put their own names in front of every key.

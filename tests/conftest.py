@@ -1,0 +1,33 @@
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_default_matmul_precision", "highest")
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=12,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+from support import KERNELS  # noqa: E402  (it starts the backend, which the settings must precede)
+
+
+@pytest.fixture(params=["xla", *KERNELS])
+def implementation(request, capfd):
+    yield request.param
+    # JAX 0.11 only prints the races that it finds.
+    assert "RACE DETECTED" not in "".join(capfd.readouterr())
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _drop_compiled_programs():
+    """Thousands of live programs exhaust the memory mappings that a process may have."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,139 @@
+"""Compilations for a GPU that is not there. Each runs in its own process: see `test_offline.py`."""
+
+import functools
+import json
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax import ShapeDtypeStruct
+
+import jaxops
+from benchmarks import offline, workloads
+
+ACTIVATIONS = ["relu", "sigmoid", "tanh", "hard_tanh", "softplus", "abs"]
+DTYPES = ["bfloat16", "float16", "float32"]
+
+
+def kernel_count(compiled):
+    return compiled.as_text().count('custom_call_target="mosaic_gpu')
+
+
+def every_kernel(card):
+    """Return how many kernels each program has, and each kernel's PTX and ptxas report."""
+    folder = tempfile.TemporaryDirectory()
+    os.environ["MOSAIC_GPU_DUMP_TO"] = folder.name
+    shapes = [(64, 28, 28, 64), (4001, 1000), (7, 111, 111, 3)]
+    works = {}
+    for i, activation in enumerate(ACTIVATIONS):
+        works[activation] = workloads.bias_activation(
+            shapes[i // 2], DTYPES[i % 3], "pallas", activation
+        )
+    for shape, dtype in zip(shapes, DTYPES, strict=True):
+        works[f"scale factor {dtype}"] = workloads.scale_factor(shape, dtype, "pallas")
+        works[f"batch norm {dtype}"] = workloads.batch_norm(
+            shape, dtype, "pallas", dtype != "float16"
+        )
+
+    def masked(x, scale, bias, residual):
+        options = {"mask": residual > 0, "residual": residual, "implementation": "pallas"}
+        stats = jaxops.RunningStats(bias, scale)
+        return jaxops.batch_norm(
+            x, scale, bias, stats, training=False, activation="softplus", **options
+        )[0]
+
+    works["masked evaluation"] = workloads.norm_work(masked, shapes[0], "bfloat16", residual=True)
+    counts = {
+        n: kernel_count(offline.compile_for(card, w.function, *w.args)) for n, w in works.items()
+    }
+    dumps = {
+        path.name: path.read_text(errors="replace")
+        for path in Path(folder.name).iterdir()
+        if path.suffix in (".ptx", ".ptxas")
+    }
+    return {"counts": counts, "dumps": dumps}
+
+
+def transformed_kernels():
+    tanh = functools.partial(jaxops.tanh, implementation="pallas")
+    norm = workloads.batch_norm((8, 1000, 3), "bfloat16", "pallas", residual=True)
+
+    def count(function, *shapes):
+        args = [ShapeDtypeStruct(shape, "bfloat16") for shape in shapes]
+        return kernel_count(offline.compile_for("h100", function, *args))
+
+    both = workloads.forward_and_backward
+    odd = [(5, *a.shape) for a in norm.args]
+    return {
+        "nested vmap": count(both(jax.vmap(jax.vmap(tanh))), *[(4, 65536, 64)] * 2),
+        "vmap past int32": count(jax.vmap(tanh), (4, 2**30)),
+        "vmap of odd sizes": count(jax.vmap(norm.function), *odd),
+        "checkpoint": count(both(jax.checkpoint(tanh)), *[(129,)] * 2),
+    }
+
+
+def main_job_step():
+    import network
+    from data_parallel import Learner, make_mesh, make_step
+
+    mesh, optimizer = make_mesh(offline.devices("h100")), network.make_optimizer(100)
+    learner = jax.eval_shape(
+        lambda: Learner.init(network.build(jax.random.key(0), (28, 28, 1), 10, "pallas"), optimizer)
+    )
+    batch = (ShapeDtypeStruct((128, 28, 28, 1), jnp.float32), ShapeDtypeStruct((128,), jnp.int32))
+    args = offline.placed((learner, *batch), jax.NamedSharding(mesh, jax.P()))
+    return kernel_count(make_step(optimizer, mesh).lower(*args).compile(offline.OPTIONS))
+
+
+def four_gpus():
+    from sharded_steps import MODES, mesh_for, sharded_step, small_model
+
+    devices, found = offline.devices("h100", 4), {}
+    for mode, implementation in [*((mode, None) for mode in MODES), ("shard_map", "pallas")]:
+        model, mesh = small_model(implementation), mesh_for(mode, devices)
+        batch = (
+            ShapeDtypeStruct((256, 32, 32, 3), jnp.float32),
+            ShapeDtypeStruct((256,), jnp.int32),
+        )
+        args = (model, model.init_state(), *batch)
+        function, shardings = sharded_step(mode, mesh)
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            compiled = function.lower(*map(offline.placed, args, shardings)).compile(
+                offline.OPTIONS
+            )
+        collectives = set(
+            re.findall(r" (all-gather|all-reduce|all-to-all)[-a-z]*\(", compiled.as_text())
+        )
+        found[f"{mode} {implementation}"] = [sorted(collectives), kernel_count(compiled) > 0]
+    return found
+
+
+def op_passes():
+    from benchmarks import bytes_moved
+
+    wanted = [("batch norm + ReLU", "xla")]
+    return {
+        str(shape): {
+            f"{name} {i}": bytes_moved.passes(work)
+            for name, works in bytes_moved.op_works(shape).items()
+            for i, work in works.items()
+            if i == "pallas" or (name, i) in wanted
+        }
+        for shape in bytes_moved.SHAPES
+    }
+
+
+def resnet50_steps():
+    from benchmarks import bytes_moved
+
+    return {name: bytes_moved.resnet50_step(name)._asdict() for name in ("flax", "xla", "pallas")}
+
+
+if __name__ == "__main__":
+    job, *arguments = sys.argv[1:]
+    offline.devices(*arguments or ["h100"])
+    print(json.dumps(globals()[job](*arguments)))

@@ -1,0 +1,94 @@
+"""Which implementation runs, and what is said when a kernel cannot."""
+
+import functools
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import ShapeDtypeStruct, export
+from support import needs_kernels, run_python, x64
+
+import jaxops
+from jaxops import _compat, _implementation
+
+relu_kernel = functools.partial(jaxops.relu, implementation="pallas")
+
+
+def has_kernel(function, *args):
+    lowered = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",))
+    return "mosaic_gpu" in lowered.as_text()
+
+
+def test_old_jax_is_named(monkeypatch):
+    monkeypatch.setattr(_compat, "OLDEST_WITH_KERNELS", (99, 0, 0))
+    with pytest.raises(ValueError, match=r'relu: .* needs JAX 99.0.0 or newer.*upgrade.*"xla"'):
+        relu_kernel(jnp.ones(3))
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    "transform", [lambda f: f, jax.jit, jax.vmap, jax.jacrev, jax.jacfwd, jax.hessian]
+)
+def test_a_cpu_is_refused(transform):
+    x = jax.device_put(np.ones(3, np.float32), jax.devices("cpu")[0])
+    with pytest.raises(
+        ValueError, match=r"relu: .* needs an NVIDIA GPU.*compiled for cpu.*interpret"
+    ):
+        transform(relu_kernel)(x)
+
+
+@needs_kernels
+def test_other_obstacles_are_named():
+    def refused(message, x):
+        with pytest.raises(ValueError, match=f'relu: .*{message}.*implementation="xla"'):
+            jax.eval_shape(relu_kernel, x)
+
+    with x64():
+        refused("takes float32, bfloat16 or float16, got float64", np.ones(3))
+    refused("at most 2,146,435,072 elements", ShapeDtypeStruct((2**23 + 16, 256), jnp.bfloat16))
+    refused("needs a fixed shape", ShapeDtypeStruct(export.symbolic_shape("b"), jnp.float32))
+    mesh = jax.make_mesh(
+        (4,), ("batch",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")
+    )
+    with jax.set_mesh(mesh):
+        refused(
+            "call it inside jax.shard_map", jax.device_put(np.ones(4, np.float32), jax.P("batch"))
+        )
+
+
+@needs_kernels
+def test_the_default_is_xla_until_a_timing_is_recorded(monkeypatch):
+    monkeypatch.setattr(_implementation, "KERNEL_WINS_FROM", {})
+    assert not has_kernel(lambda x: jaxops.relu(x), ShapeDtypeStruct((1 << 26,), jnp.float32))
+
+
+@needs_kernels
+def test_a_recorded_win_is_used_only_where_it_is_safe(monkeypatch):
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), ("batch",))
+    monkeypatch.setattr(_implementation, "KERNEL_WINS_FROM", {("9.0", "relu"): 4096})
+    monkeypatch.setattr(jax, "devices", lambda: [SimpleNamespace(compute_capability="9.0")])
+    monkeypatch.setattr(jax, "device_count", lambda: 4)
+    x = np.linspace(-1, 1, 4096, dtype=np.float32)
+    per_device = jax.shard_map(
+        jaxops.relu, mesh=mesh, in_specs=jax.P("batch"), out_specs=jax.P("batch")
+    )
+    assert has_kernel(per_device, x)
+    assert not has_kernel(per_device, x[:2048])
+    assert not has_kernel(lambda x: jaxops.relu(x), x)
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    assert has_kernel(lambda x: jaxops.relu(x), x)
+    assert not has_kernel(lambda x: jaxops.tanh(x), x)
+    # Compiled for the CPU after all, it gives way to XLA.
+    np.testing.assert_array_equal(jax.jit(jax.grad(lambda x: per_device(x).sum()))(x), x > 0)
+
+
+def test_importing_starts_no_backend_and_loads_no_kernel_or_peer():
+    script = """
+import sys, jaxops, jax
+jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started.
+jaxops.relu(1.0)
+print([m for m in sys.modules if m.startswith(("jax.experimental.pallas", "custom_kernels", "flax", "torch", "equinox"))])
+"""
+    assert run_python("-c", script).strip() == "[]"

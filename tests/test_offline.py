@@ -1,0 +1,91 @@
+"""The kernels, compiled to machine code for GPUs that are not there."""
+
+import importlib.util
+import json
+import os
+import re
+
+import pytest
+from support import ROOT, run_python
+
+from benchmarks.offline import CARDS
+
+HAS_PLUGIN = any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13))
+
+pytestmark = [
+    pytest.mark.kernel,
+    pytest.mark.skipif(
+        not HAS_PLUGIN and not os.environ.get("JAXOPS_REQUIRE_CUDA_PLUGIN"),
+        reason="needs JAX's CUDA plugin: see docs/compatibility.md",
+    ),
+]
+
+
+def offline(job, *arguments):
+    path = os.pathsep.join([str(ROOT), str(ROOT / "examples")])
+    return json.loads(run_python("tests/offline_jobs.py", job, *arguments, PYTHONPATH=path))
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_every_kernel_compiles_with_wide_accesses_and_no_spills_or_atomics(card):
+    result = offline("every_kernel", card)
+    for name, count in result["counts"].items():
+        assert count == {"scale": 1, "batch": 4}.get(name.split()[0], 2), name
+    ptx = {name: text for name, text in result["dumps"].items() if name.endswith(".ptx")}
+    reports = [text for name, text in result["dumps"].items() if name.endswith(".ptxas")]
+    assert len(ptx) == len(reports) == sum(result["counts"].values())
+    for report in reports:
+        assert " 0 bytes spill stores, 0 bytes spill loads" in report
+    for name, text in ptx.items():
+        assert f".target sm_{CARDS[card].major}{CARDS[card].minor}" in text
+        assert not re.search(r"\b(atom|red)\.", text)
+        accesses = re.findall(r"\b(ld|st)\.global[.\w]*?(?:\.v(\d))?\.[a-z]+(\d+)\s", text)
+        narrow = {kind for kind, lanes, bits in accesses if int(lanes or 1) * int(bits) < 128}
+        # One scale serves a whole row, and is loaded alone.
+        assert accesses and narrow <= ({"ld"} if "scale_factor" in text else set()), name
+        assert any(
+            kind == "ld" and int(lanes or 1) * int(bits) >= 128 for kind, lanes, bits in accesses
+        )
+
+
+def test_kernels_compile_under_transformations():
+    want = {"nested vmap": 2, "vmap past int32": 1, "vmap of odd sizes": 4, "checkpoint": 2}
+    assert offline("transformed_kernels") == want
+
+
+def test_the_main_job_compiles_with_its_kernels():
+    # Four sweeps for each of three batch norms, and two for the hidden layer.
+    assert offline("main_job_step") == 14
+
+
+def test_four_gpus_gather_nothing():
+    for setting, (collectives, has_kernels) in offline("four_gpus").items():
+        assert collectives == ["all-reduce"], setting
+        assert has_kernels == ("pallas" in setting)
+
+
+MOST_PASSES = {
+    "batch norm + ReLU xla": 8.2,
+    "batch norm + ReLU pallas": 8.2,
+    "batch norm + add + ReLU pallas": 10.4,
+    "bias + relu pallas": 4.3,
+    "bias + hard_tanh pallas": 4.3,
+    "bias + tanh pallas": 5.2,
+    "scale factor, forward pallas": 3.02,  # int32 in, bfloat16 out, and the scales.
+}
+
+
+def test_passes_over_memory():
+    by_shape = offline("op_passes")
+    for shape, passes in by_shape.items():
+        for name, limit in MOST_PASSES.items():
+            assert limit - 0.4 < passes[name] <= limit, (shape, name)
+    ragged, aligned = by_shape["(250, 55, 55, 96)"], by_shape["(256, 56, 56, 64)"]
+    assert ragged == pytest.approx(aligned, rel=0.03)
+
+
+def test_a_resnet50_step_moves_fewer_bytes_than_flax():
+    cost = offline("resnet50_steps")
+    assert cost["pallas"]["moved"] <= 0.92 * cost["flax"]["moved"]
+    assert cost["pallas"]["scratch"] <= 1.05 * cost["flax"]["scratch"]
+    assert cost["xla"]["moved"] <= cost["flax"]["moved"]
