@@ -4,6 +4,7 @@ python -m benchmarks.cpu
 """
 
 import functools
+import importlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,13 +15,15 @@ import jax.numpy as jnp
 import jaxops
 from benchmarks import flax_peer, timing, torch_peer, workloads
 from benchmarks.workloads import Function, Shape, Work
-from examples import network
+
+# The examples are scripts, which know this module by its bare name.
+network = importlib.import_module("examples.network")
 
 REPEATS = 41
 SHAPES = [(128, 28, 28, 32), (32, 14, 14, 256), (32, 56, 56, 64)]
 IMAGES = (128, 28, 28, 1)
 
-ELEMENTWISE: dict[str, tuple[Function, int]] = {
+ELEMENTWISE: dict[str, Any] = {
     "scalar_mul": (lambda x, s: x * s, 0),
     "add": (jnp.add, 2),
     "subtract": (jnp.subtract, 2),
@@ -97,7 +100,8 @@ def against_peers() -> Iterator[list[Any]]:
         yield row("main job's step", IMAGES, peer, seconds["jaxops"], seconds[peer])
 
     for name, (function, count) in ELEMENTWISE.items():
-        shapes = [SHAPES[0]] * count or [SHAPES[0], ()]
+        shapes: list[Shape] = [SHAPES[0]] * count
+        shapes = shapes or [SHAPES[0], ()]
         works = (work_of(f, *shapes) for f in (getattr(jaxops, name), function))
         yield row(name, SHAPES[0], "JAX", **duel(*works))
 

@@ -61,7 +61,9 @@ def torch_norm(x: Any) -> Any:
 
 
 def libraries(ours: Function, flax: Function, equinox: Function, pytorch: Function) -> list[Any]:
-    paths = [functools.partial(ours, implementation=i) for i in ("xla", "interpret")]
+    paths: list[Function] = [
+        functools.partial(ours, implementation=i) for i in ("xla", "interpret")
+    ]
     return [*map(in_jax, [*paths, flax, equinox]), in_torch(pytorch)]
 
 
@@ -85,14 +87,15 @@ def rows() -> Iterator[list[str]]:
         equinox_norm,
         torch_norm,
     )
-    for name, x in {
+    inputs: dict[str, Any] = {
         "batch norm of 10000 to 10003": np.float32([[10000], [10001], [10002], [10003]]),
         "batch norm of unit noise on 1e4": offset,
         "the same with an outlier of 1e3": outlier,
         "batch norm of a constant 100.1": np.full(shape, 100.1, np.float32),
         "batch norm of float16 noise times 300": (300 * rng.normal(size=shape)).astype(np.float16),
-    }.items():
-        g = rng.normal(size=x.shape).astype(x.dtype)
+    }
+    for name, x in inputs.items():
+        g = np.asarray(rng.normal(size=x.shape), x.dtype)
         y, (dx, *_) = reference.batch_norm(g, x, 1, 0)
         yield from compare(name, norms, x, g, (y, dx))
 

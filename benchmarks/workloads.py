@@ -1,4 +1,4 @@
-"""The work that the benchmarks measure, in jaxops and in plain JAX. Needs neither Flax nor a GPU."""
+"""The work that the benchmarks measure, in jaxops and in plain JAX."""
 
 import functools
 from collections.abc import Callable
@@ -32,10 +32,10 @@ RESNET50_NORMS = {
 
 
 class Work(NamedTuple):
-    """A function, and the types of its arguments. The first is as large as any."""
+    """A function, and the types of its arguments. For an op, the first has x's shape."""
 
     function: Function
-    args: tuple[ShapeDtypeStruct, ...]
+    args: tuple[Any, ...]
 
 
 def forward_and_backward(function: Function) -> Function:
@@ -115,7 +115,7 @@ def random_arguments(types: Any) -> Any:
             else (1000 * noise).astype(like.dtype)
         )
 
-    return tree.unflatten(draw(seed, like) for seed, like in enumerate(leaves))
+    return jax.tree.unflatten(tree, [draw(seed, like) for seed, like in enumerate(leaves)])
 
 
 SGD = optax.sgd(0.1, momentum=0.9)

@@ -60,7 +60,7 @@ def _launch_examples(plan: Plan, inputs: Inputs) -> Outputs:
     types, tree = jax.tree.flatten(_output_types(plan, inputs))
 
     def body(input_refs: Inputs, *output_refs: Any) -> None:
-        Block(plan, examples, input_refs, tree.unflatten(output_refs)).run()
+        Block(plan, examples, input_refs, jax.tree.unflatten(tree, output_refs)).run()
 
     outputs = plgpu.kernel(
         body,
@@ -76,8 +76,8 @@ def _launch_examples(plan: Plan, inputs: Inputs) -> Outputs:
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
     )(jax.tree.map(flatten, inputs))
-    return tree.unflatten(
-        a.reshape(examples, -1)[:, : t.size] for a, t in zip(outputs, types, strict=True)
+    return jax.tree.unflatten(
+        tree, [a.reshape(examples, -1)[:, : t.size] for a, t in zip(outputs, types, strict=True)]
     )
 
 

@@ -55,7 +55,7 @@ def sweep(
     inputs = Inputs(
         elements={n: jnp.pad(a, (0, tiling.size - size)) for n, a in flat.items()},
         bits={n: a.words for n, a in bits.items()},
-        tables={n: jnp.resize(a, tiling.table_size) for n, a in per_channel.items()},
+        tables={n: jnp.resize(a, (tiling.table_size,)) for n, a in per_channel.items()},
         rows=rows,
     )
     plan = Plan(

@@ -26,7 +26,7 @@ class Learner(NamedTuple):
 
     @classmethod
     def init(cls, model: nn.Layer, optimizer: optax.GradientTransformation) -> "Learner":
-        return cls(model, model.init_state(), optimizer.init(model))  # type: ignore[arg-type]
+        return cls(model, model.init_state(), optimizer.init(model))
 
 
 def make_mesh(devices: Sequence[Any]) -> jax.sharding.Mesh:

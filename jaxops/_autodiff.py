@@ -71,12 +71,13 @@ def _with_forward_mode(op: Callable[..., Any], has_aux: bool) -> Callable[..., A
         function, points, directions = restrict_to_perturbed(paired, primals, tangents)
         out, pullback, aux = jax.vjp(function, *points, has_aux=True)
         leaves, tree = jax.tree.flatten(out)
-        out_tangent = tree.unflatten(
+        out_tangent = jax.tree.unflatten(
+            tree,
             push_forward(
-                lambda *g: pullback(tree.unflatten(g)),
+                lambda *g: pullback(jax.tree.unflatten(tree, g)),
                 directions,
                 [jax.typeof(leaf).to_tangent_aval() for leaf in leaves],
-            )
+            ),
         )
         if has_aux:
             return (out, aux), (out_tangent, zero_from_primal(aux, symbolic_zeros=True))

@@ -34,7 +34,7 @@ class Kept(NamedTuple):
     shift: Array
     correction: Array
     inv_std: Array
-    count: Array
+    n_values: Array
     mask: Array | None
     offset: Array | None = None
     residual: Array | None = None
@@ -184,7 +184,7 @@ def gradients(kept: Kept, g: Any, mode: Mode) -> tuple[Array, Array, Array, Arra
     if not mode.training:
         return results["dx"], dscale, dbias, dz
 
-    count = jnp.maximum(kept.count, 1)
+    count = jnp.maximum(kept.n_values, 1)
     slope = pooled(gain * dscale, mode.axis_name) * kept.inv_std / count
     intercept = pooled(gain * dbias, mode.axis_name) / count - kept.correction * slope
     if dz is not None and not recompute:

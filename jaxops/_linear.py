@@ -58,7 +58,7 @@ def _evaluate(*args: Array, pullback: ClosedJaxpr, residuals: int) -> list[Array
 
 def _transpose(
     cotangents: Sequence[Any], *args: Any, pullback: ClosedJaxpr, residuals: int
-) -> list[Array | None]:
+) -> Sequence[Array | None]:
     grads = jaxpr_as_fun(pullback)(*args[:residuals], *map(ad.instantiate_zeros, cotangents))
     pairs = zip(args[residuals:], grads, strict=True)
     return [None] * residuals + [g if ad.is_undefined_primal(arg) else None for arg, g in pairs]

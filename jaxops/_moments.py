@@ -28,7 +28,7 @@ class Moments(NamedTuple):
     shift: Array
     correction: Array
     variance: Array
-    count: Array
+    n_values: Array
 
 
 def pooled(values: Array, axis_name: Hashable | None) -> Array:
@@ -123,6 +123,6 @@ def _moment_tangents(axis: int, axis_name: Hashable | None, primals: Any, tangen
 
     def mean(values: Array) -> Array:
         total = values.sum([i for i in range(x.ndim) if i != axis])
-        return pooled(total, axis_name) / jnp.maximum(moments.count, 1)
+        return pooled(total, axis_name) / jnp.maximum(moments.n_values, 1)
 
     return (correction, variance), (mean(dx), 2 * mean(deviation * dx))

@@ -11,6 +11,10 @@ from jax.interpreters import ad
 from jaxops._dtypes import is_float
 
 
+def _is_zero(tangent: Any) -> bool:
+    return isinstance(tangent, SymbolicZero | ad.Zero)
+
+
 def restrict_to_perturbed(
     function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]
 ) -> tuple[Callable[..., Any], list[Array], list[Array]]:
@@ -18,13 +22,13 @@ def restrict_to_perturbed(
     leaves, tree = jax.tree.flatten(primals)
     moving = {
         i: tangent
-        for i, tangent in enumerate(tree.flatten_up_to(tangents))
-        if not isinstance(tangent, SymbolicZero | ad.Zero) and is_float(tangent.dtype)
+        for i, tangent in enumerate(jax.tree.leaves(tangents, is_leaf=_is_zero))
+        if not _is_zero(tangent) and is_float(tangent.dtype)
     }
 
     def restricted(*values: Array) -> Any:
         new = dict(zip(moving, values, strict=True))
-        return function(*tree.unflatten(new.get(i, leaf) for i, leaf in enumerate(leaves)))
+        return function(*jax.tree.unflatten(tree, [new.get(i, x) for i, x in enumerate(leaves)]))
 
     return restricted, [leaves[i] for i in moving], list(moving.values())
 

@@ -27,7 +27,7 @@ def conv2d(
     channel_axis: int = -1,
     precision: lax.PrecisionLike = None,
 ) -> Array:
-    """Zero-padded cross-correlation: `y[n, p, q, k] = sum(window(x, n, p, q) * w[..., k]) + bias[k]`.
+    """Zero-padded cross-correlation: `y[..., k] = sum(window of x * w[..., k]) + bias[k]`.
 
     With `channel_axis=-1`, `x` is `(N, H, W, C)`, `w` is `(R, S, C / groups, K)` and the result
     `(N, P, Q, K)`. With `channel_axis=1` they are `(N, C, H, W)`, `(K, C / groups, R, S)` and
@@ -129,9 +129,9 @@ def _checked(
     size = dict(zip(layout, w_shape, strict=True))
     if size["I"] * groups != x_shape[axis] or size["O"] % groups or 0 in w_shape:
         raise ValueError(
-            f"{op}: {names[1]} must be a non-empty {layout} filter for the {x_shape[axis]} channels "
-            f"of an input of shape {x_shape}, with I = channels / groups and O a multiple of "
-            f"groups={groups}, got shape {w_shape}"
+            f"{op}: {names[1]} must be a non-empty {layout} filter for the {x_shape[axis]} "
+            f"channels of an input of shape {x_shape}, with I = channels / groups and O a multiple "
+            f"of groups={groups}, got shape {w_shape}"
         )
     windows = Windows.checked(op, x_shape, axis, (size["H"], size["W"]), stride, padding, dilation)
     y_shape = windows.output_shape(x_shape[0], size["O"])

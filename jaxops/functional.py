@@ -88,7 +88,7 @@ def _operands(op: str, arrays: tuple[ArrayLike, ...]) -> list[Array]:
     if not arrays:
         raise TypeError(f"{op}: arrays must be one or more arrays, got none")
     named = {f"arrays[{i}]": x for i, x in enumerate(arrays)}
-    return jnp.broadcast_arrays(*_checks.broadcastable(op, **named))
+    return list(jnp.broadcast_arrays(*_checks.broadcastable(op, **named)))
 
 
 def _scalar_result(op: str, fn: Callable[..., ArrayLike], *operands: Array) -> Any:

@@ -61,8 +61,9 @@ def batch_norm(
     implementation: Implementation | None = None,
     fork: bool = False,
 ) -> tuple[Any, RunningStats]:
-    """`y = activation(scale * x_hat + bias + residual)`, with `x_hat = (x - mean) / sqrt(var + eps)`.
+    """`y = activation(scale * x_hat + bias + residual)`.
 
+    Here `x_hat = (x - mean) / sqrt(var + eps)`, with the mean and variance of each channel.
     `x` has rank 2 or more, with C channels on `channel_axis`; `scale` and `bias` are `(C,)`.
     Returns `y`, with x's shape and dtype, and the new statistics, which carry no gradient.
 
@@ -172,8 +173,15 @@ def batch_norm_backward(
     vector = _channel_vector(op, "scale", scale, x, mode)
     _channel_vector(op, "saved.mean", saved.mean, x, mode)
     dtype = compute_dtype(x.dtype)
-    floats = (vector, saved.mean, saved.correction, saved.inv_std, saved.count)
-    kept = Kept(x, *(cast(a, dtype) for a in floats), _checked_mask(op, saved.mask, x))  # type: ignore[arg-type, call-arg]
+    kept = Kept(
+        x,
+        scale=cast(vector, dtype),
+        shift=cast(saved.mean, dtype),
+        correction=cast(saved.correction, dtype),
+        inv_std=cast(saved.inv_std, dtype),
+        n_values=cast(saved.count, dtype),
+        mask=_checked_mask(op, saved.mask, x),
+    )
     dx, dscale, dbias, _ = _jitted_gradients(kept, cast(g, dtype) if g.itemsize > 4 else g, mode)
     # As under jax.grad, a parameter that shard_map replicates gets the sum over the shards.
     if shards := tuple(sorted(varying_axes(dscale) - varying_axes(vector), key=str)):
@@ -252,4 +260,4 @@ def _run(
     if mode.training:
         return y, updated_stats(stats, moments, rate, unbiased), moments
     mean, var = (cast(a, compute_dtype(x.dtype)) for a in stats)
-    return y, stats, Moments(mean, jnp.zeros_like(mean), var, moments.count)
+    return y, stats, Moments(mean, jnp.zeros_like(mean), var, moments.n_values)

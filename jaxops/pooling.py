@@ -138,7 +138,8 @@ def avg_pool_backward(
 
     Gradient: `avg_pool` for `g`, and 0 for `x`.
 
-    >>> print(jaxops.avg_pool_backward(jnp.ones((1, 1, 2, 1)), jnp.ones((1, 1, 1, 1)), (1, 2)).ravel())
+    >>> x, g = jnp.ones((1, 1, 2, 1)), jnp.ones((1, 1, 1, 1))
+    >>> print(jaxops.avg_pool_backward(x, g, (1, 2)).ravel())
     [0.5 0.5]
     """
     x, windows = _checked("avg_pool_backward", x, window, stride, padding, channel_axis)
@@ -186,10 +187,12 @@ _explicit_max_backward = jax.jit(_find_and_route, static_argnums=(2, 3))
 def _window_means(x: Array, windows: Windows, strides: Any, pads: Any) -> Array:
     sizes = windows.arranged(1, windows.height.window, windows.width.window, 1)
     padded = lax.pad(
-        widen(x), jnp.zeros((), widen(x).dtype), windows.arranged((0, 0, 0), *pads, (0, 0, 0))
+        widen(x),
+        jnp.zeros((), widen(x).dtype),
+        windows.arranged((0, 0, 0), pads[0], pads[1], (0, 0, 0)),
     )
     total = lax.reduce_window(
-        padded, 0.0, lax.add, sizes, windows.arranged(1, *strides, 1), "VALID"
+        padded, 0.0, lax.add, sizes, windows.arranged(1, strides[0], strides[1], 1), "VALID"
     )
     return cast(total / windows.cells, x.dtype)
 

@@ -134,7 +134,7 @@ def test_one_unmasked_value_has_no_unbiased_variance():
 def test_parts_are_weighted_by_their_counts(norm):
     x = jnp.array([[1, 2, 3], [10, np.nan, np.nan]])[..., None]
     pooled = functools.partial(norm, axis_name="parts", decay=0.0)
-    _, stats = jax.vmap(lambda x: pooled(x, mask=x == x), axis_name="parts")(x)
+    _, stats = jax.jit(jax.vmap(lambda x: pooled(x, mask=x == x), axis_name="parts"))(x)
     assert_allclose(np.ravel(stats), [4, 4, 12.5, 12.5], rtol=1e-6)
 
 

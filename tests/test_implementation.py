@@ -89,6 +89,7 @@ def test_importing_starts_no_backend_and_loads_no_kernel_or_peer():
 import sys, jaxops, jax
 jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started.
 jaxops.relu(1.0)
-print([m for m in sys.modules if m.startswith(("jax.experimental.pallas", "custom_kernels", "flax", "torch", "equinox"))])
+unwanted = ("jax.experimental.pallas", "custom_kernels", "flax", "torch", "equinox")
+print([name for name in sys.modules if name.startswith(unwanted)])
 """
     assert run_python("-c", script).strip() == "[]"

@@ -200,7 +200,8 @@ from custom_kernels.kernel import Block
 store = Block.store
 Block.store = lambda self, refs, offset, values: store(self, refs, 0 * offset, values)
 try:
-    jaxops.bias_activation(jnp.ones((1024, 3)), jnp.ones(3), "tanh", implementation="interpret").block_until_ready()
+    x = jnp.ones((1024, 3))
+    jaxops.bias_activation(x, x[0], "tanh", implementation="interpret").block_until_ready()
 except Exception as error:
     print(error)
 """

@@ -97,7 +97,7 @@ def test_matmul(shapes, dtype):
 
 
 def by_probing(multilinear, g, *args):
-    """Return the value, and the gradients of a function linear in each argument, one unit at a time."""
+    """Return the value and gradients of a function that is linear in each argument."""
     args = [f64(a) for a in args]
 
     def gradient(i):
@@ -204,7 +204,7 @@ def test_quantize_matches_numpy_bit_for_bit(shape, axis, dtype):
 def test_quantize_rounds_ties_to_even_and_zeros_to_zero():
     halves = np.arange(-126.5, 127, dtype=np.float32)
     steps = np.array([[1], [3], [7], [41], [0]], np.float32)
-    q = jaxops.quantize(steps * np.append(halves, 127))
+    q = jaxops.quantize(steps * np.float32([*halves, 127]))
     np.testing.assert_array_equal(q.values[:, :-1], np.rint(halves) * (steps > 0))
     np.testing.assert_array_equal(q.scale, steps)
 

@@ -166,7 +166,7 @@ class Dense(Stateless):
 
 
 class BatchNorm(Layer):
-    """`batch_norm`, whose state is a `RunningStats`. The call also takes `residual`, `mask`, `fork`.
+    """`batch_norm` with a `RunningStats` as state. Calls also take `residual`, `mask`, `fork`.
 
     >>> layer = jaxops.nn.BatchNorm.init(1, activation="relu")
     >>> y, state = layer(jnp.array([[1.0], [3.0]]), layer.init_state(), training=True)
