@@ -1,4 +1,4 @@
-"""Write api.md from the docstrings: `python docs/build_api.py`."""
+"""Write api.md from the docstrings: `python -m docs.build_api`."""
 
 import inspect
 import itertools
@@ -11,7 +11,7 @@ import jaxops
 PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """# API reference
 
-Built from the docstrings by `docs/build_api.py`. The [rules for every op](gradients.md) apply
+Built from the docstrings by `python -m docs.build_api`. The [rules for every op](gradients.md) apply
 throughout. The examples assume `import huggingface_hub, jax, jax.numpy as jnp, jaxops`, and that
 `folder` is a `pathlib.Path`.
 """
