@@ -25,7 +25,9 @@ def differentiable(
 ) -> Callable[..., Any]:
     """Return `op(*arrays, **options)`, whose gradient is `backward`, in both modes.
 
-    Arrays may be `None`. Options are hashable and fixed while tracing.
+    Arrays may be `None`. Options are hashable and fixed while tracing. Pass an array that the
+    result does not depend on through `stop_gradient`: under vmap, JAX miscounts a tangent that is
+    mapped where its value is not.
 
     Args:
         value: `value(*arrays, **options)` gives the result.

@@ -119,9 +119,10 @@ def route(position: Array, g: Array, windows: Windows) -> Array:
         return jnp.where(chosen == cell.astype(position.dtype), widen(shifted), 0)
 
     total = _fold(lambda i, total: total + share(i + 1), share(0), len(ups) * len(lefts) - 1)
-    sizes = (blocks[0] * height.stride, blocks[1] * width.stride)
-    image = total.reshape(windows.arranged(g.shape[0], *sizes, g.shape[windows.channel_axis]))
-    return _take(image, windows, (0, 0), (height.size, width.size))
+    # One axis at a time, since explicit sharding refuses a reshape that merges two.
+    for axis in (column_axis, row_axis):
+        total = lax.collapse(total, axis - 1, axis + 1)
+    return _take(total, windows, (0, 0), (height.size, width.size))
 
 
 def _lowest(x: Array) -> float:

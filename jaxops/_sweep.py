@@ -129,7 +129,9 @@ def _kernel(
         }
         results, sums = _xla_sweep(formula, shape, len(shape) - 1, plain, *others)
         packed = _map_arrays(lambda a: custom_kernels.pack(a) if a.dtype == bool else a, results)
-        return vary((packed, sums), varying_axes((elements, others)))
+        operands = (elements, others)
+        outputs = jax.tree.map(lambda a: _mapped_with(operands, a), (packed, sums))
+        return vary(outputs, varying_axes(operands))
 
     def launch(*operands: Any) -> Any:
         outputs = custom_kernels.sweep(
@@ -140,6 +142,8 @@ def _kernel(
             second=second,
             interpret=implementation == "interpret",
         )
+        # Only the unpacked tails of booleans do not come out of the kernel.
+        outputs = jax.tree.map(lambda a: _mapped_with(operands, a) if a.dtype == bool else a, outputs)
         return vary(outputs, varying_axes(operands))
 
     @jax.custom_jvp
@@ -150,6 +154,15 @@ def _kernel(
 
     kernel.defjvp(functools.partial(jvp_of_perturbed, twin), symbolic_zeros=True)
     return kernel
+
+
+def _mapped_with(operands: Any, result: Array) -> Array:
+    """Have vmap map `result` if it maps any operand, as it does for a kernel's outputs.
+
+    A `custom_jvp` whose function and rule disagree about that goes wrong without an error.
+    """
+    nothing = [a.ravel()[:0].astype(bool) for a in jax.tree.leaves(operands)]
+    return jnp.where(jnp.concatenate(nothing).all(), result, jnp.zeros_like(result))
 
 
 def _present(operands: dict[str, Any]) -> dict[str, Any]:

@@ -127,8 +127,9 @@ def _restored(subject: str, stored: Any, template: Any) -> Any:
         raise ValueError(
             f"{subject} is {dtype}, which needs jax_enable_x64 or a NumPy leaf in like"
         )
-    if getattr(template, "weak_type", False) and not shape:
-        stored = stored.item()
+    if getattr(template, "weak_type", False):
+        # Losing a weak type would change promotion, and make jit trace again.
+        stored = jnp.full(shape, dtype.type(0).item()).at[...].set(stored)
     return jax.device_put(
         stored, template.sharding if getattr(template, "committed", True) else None
     )

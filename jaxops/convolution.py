@@ -159,7 +159,7 @@ def _data_gradient(w: Array, g: Array, *, conv: Convolution) -> Array:
 
 def _data_gradient_backward(saved: Any, h: Array, *, conv: Convolution) -> tuple[Array, Array]:
     w, g = saved
-    return conv.filter_gradient(h, g, like=w), conv.apply(h, w)
+    return _backward_filter(h, g, conv=conv), _conv2d(h, w, None, conv=conv)
 
 
 def _filter_gradient(x: Array, g: Array, *, conv: Convolution) -> Array:
@@ -168,7 +168,7 @@ def _filter_gradient(x: Array, g: Array, *, conv: Convolution) -> Array:
 
 def _filter_gradient_backward(saved: Any, h: Array, *, conv: Convolution) -> tuple[Array, Array]:
     x, g = saved
-    return conv.data_gradient(h, g, like=x), conv.apply(x, h)
+    return _backward_data(h, g, conv=conv), _conv2d(x, h, None, conv=conv)
 
 
 _conv2d = differentiable(_value, _gradients)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.lax import stop_gradient
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks
@@ -25,7 +26,7 @@ def fill(value: ArrayLike, like: ArrayLike) -> Array:
     value, like = _checks.array("fill", "value", value), _checks.array("fill", "like", like)
     if value.size != 1:
         raise ValueError(f"fill: value must have one element, got shape {value.shape}")
-    return _fill(value.reshape(()), like)
+    return _fill(value.reshape(()), stop_gradient(like))
 
 
 def _full(value: Array, like: Array) -> Array:

@@ -186,4 +186,9 @@ def _straight_through(saved: Any, g: Array, **_: Any) -> tuple[Array, Array | No
     return dx, None, (dweights * values).sum(axis=0)
 
 
-_int8_product = differentiable(_product, _straight_through)
+def _product_forward(*arrays: Any, **options: Any) -> tuple[Array, Any]:
+    # Through the op, so that higher derivatives go straight through the rounding as well.
+    return _int8_product(*arrays, **options), arrays
+
+
+_int8_product = differentiable(_product, _straight_through, forward=_product_forward)

@@ -49,8 +49,15 @@ def batch_norm(x, scale, bias, residual, **options):
     return jaxops.batch_norm(x, scale, bias, STATS, residual=residual, **options)[0]
 
 
-def both_batch_norm_passes(x, g, scale, **options):
-    saved = jaxops.batch_norm_forward(x, scale, scale, STATS, training=True, **options)[2]
+def batch_norm_forward(x, scale, bias, **options):
+    # Training ignores the statistics, however they are mapped or perturbed.
+    return jaxops.batch_norm_forward(x, scale, bias, (bias, bias), training=True, **options)[0]
+
+
+def both_batch_norm_passes(x, g, scale, axis_name=None, **options):
+    _, _, saved = jaxops.batch_norm_forward(
+        x, scale, scale, STATS, training=True, axis_name=axis_name, **options
+    )
     dx, dscale, dbias = jaxops.batch_norm_backward(x, g, scale, saved, **options)
     return dx + (dscale * dbias)[None]
 
@@ -93,12 +100,7 @@ WITH_KERNELS = {
         functools.partial(batch_norm, training=False, activation="sigmoid"),
         (MATRIX, VECTOR, VECTOR, VECTOR),
     ),
-    "batch_norm_forward": Row(
-        lambda *args, **options: jaxops.batch_norm_forward(*args, STATS, training=True, **options)[
-            0
-        ],
-        (MATRIX, VECTOR, VECTOR),
-    ),
+    "batch_norm_forward": Row(batch_norm_forward, (MATRIX, VECTOR, VECTOR)),
     "batch_norm_backward": Row(both_batch_norm_passes, (MATRIX, MATRIX, VECTOR)),
     "hybrid_dense": Row(
         jaxops.hybrid_dense, (MATRIX, (3, 2), (2,)), stand_in=lambda x, w, bias: x @ w + bias[None]

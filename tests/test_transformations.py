@@ -19,7 +19,6 @@ from support import KERNELS, assert_close, needs_kernels, x64
 import jaxops
 
 every_op = pytest.mark.parametrize("row", TABLE.values(), ids=TABLE)
-every_kernel_op = pytest.mark.parametrize("row", WITH_KERNELS.values(), ids=WITH_KERNELS)
 assert_same = functools.partial(chex.assert_trees_all_close, rtol=2e-4, atol=2e-4)
 
 
@@ -196,9 +195,17 @@ def test_kernels_under_transformations(kernel, name):
     assert_same(results(function, args, tangents), results(row.function, args, tangents))
 
 
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_second_derivatives_of_a_kernel_that_maps_more_than_xla_would(kernel):
+    row = TABLE["batch_norm_backward"]
+    function = functools.partial(row.function, implementation=kernel)
+    assert_vmaps_agree(function, row, [(True, False, False)])
+
+
 @needs_kernels
-@every_kernel_op
-def test_kernels_lower_under_transformations_and_stay_in_the_gradient(row):
+@pytest.mark.parametrize("name", WITH_KERNELS)
+def test_kernels_lower_under_transformations_and_stay_in_the_gradient(name):
+    row = TABLE[name]
     function = functools.partial(row.function, implementation="pallas")
     args = row.arguments()
 
@@ -207,12 +214,11 @@ def test_kernels_lower_under_transformations_and_stay_in_the_gradient(row):
         return lowered.as_text().count("custom_call @mosaic_gpu")
 
     forward = kernels_in(function)
-    backward = forward + (
-        row
-        not in [TABLE[n] for n in ("multiply_scale_factor", "hybrid_dense", "batch_norm_backward")]
-    )
+    # The int8 gradients are matrix products, and a backward op's is a second derivative.
+    least = {"multiply_scale_factor": 1, "hybrid_dense": 1, "batch_norm_backward": 1}
     for wrapped in (function, jax.checkpoint(function), scanned(nested(function, len(args)))):
-        assert kernels_in(jax.value_and_grad(loss_of(wrapped))) >= backward > 0
+        assert kernels_in(jax.value_and_grad(loss_of(wrapped))) >= least.get(name, forward + 1)
+    assert forward
     kernels_in(lambda *args: derivatives(function, list(args), list(args)))
     checks = [export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
     exported = export.export(jax.jit(function), platforms=["cuda"], disabled_checks=checks)(*args)
