@@ -143,7 +143,9 @@ def _kernel(
             interpret=implementation == "interpret",
         )
         # Only the unpacked tails of booleans do not come out of the kernel.
-        outputs = jax.tree.map(lambda a: _mapped_with(operands, a) if a.dtype == bool else a, outputs)
+        outputs = jax.tree.map(
+            lambda a: _mapped_with(operands, a) if a.dtype == bool else a, outputs
+        )
         return vary(outputs, varying_axes(operands))
 
     @jax.custom_jvp

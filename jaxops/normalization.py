@@ -87,8 +87,9 @@ def batch_norm(
 
     >>> x, stats = jnp.array([[1.0], [2.0], [3.0], [4.0]]), jaxops.RunningStats.init(1)
     >>> y, stats = jaxops.batch_norm(x, jnp.ones(1), jnp.zeros(1), stats, training=True)
-    >>> print(y.ravel().round(2), stats.mean.round(3), stats.var.round(3))
-    [-1.34 -0.45  0.45  1.34] [0.25] [1.025]
+    >>> with jnp.printoptions(precision=3):
+    ...     print(y.ravel(), stats.mean, stats.var)
+    [-1.342 -0.447  0.447  1.342] [0.25] [1.025]
     """
     op = "batch_norm"
     x, mode = _input_and_mode(op, x, training, channel_axis, axis_name, implementation)

@@ -51,7 +51,9 @@ def test_snippets_run_in_order(page, tmp_path, monkeypatch):
 
 
 def test_the_api_reference_is_up_to_date():
-    assert build_api.PAGE.read_text(encoding="utf-8") == build_api.render(), "python -m docs.build_api"
+    assert build_api.PAGE.read_text(encoding="utf-8") == build_api.render(), (
+        "python -m docs.build_api"
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

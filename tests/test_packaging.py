@@ -57,11 +57,11 @@ def test_an_install_trains_from_another_folder(checkout, tmp_path, source):
 def test_the_notebook_runs(checkout, tmp_path, monkeypatch):
     site = tmp_path / "site"
     site.mkdir()
-    for name, value in {"PIP_TARGET": site, "PIP_NO_DEPS": 1, "PYTHONPATH": site}.items():
-        monkeypatch.setenv(name, str(value))
+    monkeypatch.setenv("PYTHONPATH", str(site))
     notebook = nbformat.read(checkout / "examples" / "colab.ipynb", as_version=4)
     # Only jaxops itself is installed afresh; the other packages are the test environment's.
-    notebook.cells[2].source = notebook.cells[2].source.removesuffix(" scikit-learn matplotlib")
+    install = notebook.cells[2]
+    install.source = install.source.replace("scikit-learn matplotlib", f"--no-deps --target {site}")
     nbclient.NotebookClient(
         notebook, resources={"metadata": {"path": checkout / "examples"}}
     ).execute()
