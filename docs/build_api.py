@@ -11,9 +11,9 @@ import jaxops
 PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """# API reference
 
-Built from the docstrings by `python -m docs.build_api`. The [rules for every op](gradients.md) apply
-throughout. The examples assume `import huggingface_hub, jax, jax.numpy as jnp, jaxops`, and that
-`folder` is a `pathlib.Path`.
+Built from the docstrings by `python -m docs.build_api`. The [rules for every op](gradients.md)
+apply throughout. The examples assume `import huggingface_hub, jax, jax.numpy as jnp, jaxops`, and
+that `folder` is a `pathlib.Path`.
 """
 
 

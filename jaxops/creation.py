@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops import _checks
 from jaxops._autodiff import differentiable
 from jaxops._dtypes import is_float
+from jaxops._sharding import reshard_like
 
 
 def fill(value: ArrayLike, like: ArrayLike) -> Array:
@@ -30,7 +31,7 @@ def fill(value: ArrayLike, like: ArrayLike) -> Array:
 
 
 def _full(value: Array, like: Array) -> Array:
-    return lax.full_like(like, value.astype(like.dtype))
+    return reshard_like(jnp.broadcast_to(value.astype(like.dtype), like.shape), jax.typeof(like))
 
 
 _fill = differentiable(_full, lambda _, g: (g, None))

@@ -31,3 +31,11 @@ def _drop_compiled_programs():
     """Thousands of live programs exhaust the memory mappings that a process may have."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(scope="module")
+def quick_compiles():
+    """For tests of tracing, which would spend most of their time optimising tiny programs."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

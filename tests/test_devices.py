@@ -15,6 +15,7 @@ from support import KERNELS, assert_close, normal
 import jaxops
 from benchmarks import reference
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 CPUS = jax.devices("cpu")
 assert_same = functools.partial(chex.assert_trees_all_close, rtol=1e-4, atol=1e-5)
 

@@ -18,6 +18,7 @@ from support import KERNELS, assert_close, needs_kernels, x64
 
 import jaxops
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 every_op = pytest.mark.parametrize("row", TABLE.values(), ids=TABLE)
 assert_same = functools.partial(chex.assert_trees_all_close, rtol=2e-4, atol=2e-4)
 
@@ -233,4 +234,6 @@ def test_no_grad_detaches():
 @pytest.mark.parametrize("name", ["sigmoid", "tanh", "softplus"])
 def test_higher_derivatives_hold_at_zero(name):
     with x64():
-        chex.assert_numerical_grads(getattr(jaxops, name), [np.zeros(())], order=3)
+        curvature = jax.jit(jax.grad(jax.grad(getattr(jaxops, name))))
+        chex.assert_numerical_grads(getattr(jaxops, name), [np.zeros(())], order=2)
+        chex.assert_numerical_grads(curvature, [np.zeros(())], order=1)
