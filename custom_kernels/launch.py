@@ -72,7 +72,7 @@ def _launch_examples(plan: Plan, inputs: Inputs) -> Outputs:
         compiler_params=plgpu.CompilerParams(
             # No sweep reads what it writes, so the barriers around stores guard nothing.
             unsafe_no_auto_barriers=True,
-            # Every layout is given, and inferring them anyway triples the time to lower.
+            # Every layout is given, so there is no need to spend time inferring them.
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
     )(jax.tree.map(flatten, inputs))

@@ -1,0 +1,54 @@
+"""Draw the chart of `docs/performance.md` from that page's tables, so that the two agree.
+
+python -m benchmarks.chart
+"""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+
+
+def table(first_heading: str) -> list[list[str]]:
+    """Return the rows of one table, its headings first."""
+    text = PAGE.read_text(encoding="utf-8").replace("`", "")
+    lines = itertools.takewhile(bool, text[text.index(f"| {first_heading} |") :].splitlines())
+    return [line.strip("| ").split(" | ") for line in lines if "---" not in line]
+
+
+def grouped_bars(axes: Any, labels: list[str], series: dict[str, list[str]]) -> None:
+    height = 0.8 / len(series)
+    for i, (name, cells) in enumerate(series.items()):
+        places = np.arange(len(labels)) - 0.4 + (i + 0.5) * height
+        bars = axes.barh(places, list(map(float, cells)), height, label=name)
+        axes.bar_label(bars, cells, padding=2, fontsize=8)
+    axes.set_yticks(range(len(labels)), labels, fontsize=9)
+    axes.invert_yaxis()
+    axes.margins(x=0.1, y=0.02)
+    axes.legend(loc="lower right")
+
+
+def main() -> None:
+    figure = Figure(figsize=(13, 6.5), layout="constrained")
+    left, right = figure.subplots(1, 2)
+
+    headings, *rows = table("passes")
+    series = {headings[i]: [row[i] for row in rows] for i in (1, 2, 3)}
+    grouped_bars(left, [row[0] for row in rows], series)
+    left.set_title("Passes over memory, counted for an H100 (fewer is better)", fontsize=11)
+
+    headings, *rows = table("speed-up")
+    rows = [row for row in rows if row[2] != "JAX" or row[0] in ("add", "sigmoid", "tanh")]
+    series = {headings[i]: [row[i] for row in rows] for i in (3, 5)}
+    grouped_bars(right, [f"{row[0]}, over {row[2]}\n{row[1]}" for row in rows], series)
+    right.axvline(1, color="black", linewidth=0.8)
+    right.set_title("Speed-up, timed on a CPU (below 1 is a loss)", fontsize=11)
+    figure.savefig(PAGE.with_suffix(".png"), dpi=90)
+
+
+if __name__ == "__main__":
+    main()
