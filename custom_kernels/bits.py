@@ -13,8 +13,11 @@ class Bits(NamedTuple):
     """Bit k of a word is that lane's value in row k of the word's group (see `Tiling`)."""
 
     words: Array
-    tail: Array
-    """The elements past the last whole tile, not packed."""
+    tail: Array | None
+    """The elements past the last whole tile, not packed.
+
+    It is `None` and never empty, since an empty residual of `shard_map` crashes JAX 0.11.
+    """
 
 
 def _bit_positions() -> Array:
@@ -27,7 +30,7 @@ def pack(values: Array) -> Bits:
     body, tail = values.ravel()[: tiling.tiles * TILE], values.ravel()[tiling.tiles * TILE :]
     rows = jnp.pad(body, (0, tiling.words * GROUP - body.size)).reshape(tiling.groups, GROUP, -1)
     words = (rows.astype(jnp.uint16) << _bit_positions()).sum(axis=1, dtype=jnp.uint16)
-    return Bits(words.ravel(), tail)
+    return Bits(words.ravel(), tail if tail.size else None)
 
 
 def unpack(bits: Bits, shape: tuple[int, ...]) -> Array:
@@ -35,4 +38,5 @@ def unpack(bits: Bits, shape: tuple[int, ...]) -> Array:
     size = math.prod(shape)
     tiling = Tiling.of(size, shape[-1])
     rows = (bits.words.reshape(tiling.groups, 1, -1) >> _bit_positions()) & 1 == 1
-    return jnp.concatenate([rows.ravel()[: tiling.tiles * TILE], bits.tail])[:size].reshape(shape)
+    body = rows.ravel()[: tiling.tiles * TILE]
+    return (body[:size] if bits.tail is None else jnp.append(body, bits.tail)).reshape(shape)

@@ -72,7 +72,7 @@ def sweep(
     sums = {n: _by_channel(a[:size], 0, channels) for n, a in lane_sums.items()}
 
     # The tail is written into the kernel's output in place; padding instead would copy the arrays.
-    tails = dict.fromkeys(words, jnp.zeros(0, bool))
+    tails: dict[str, Array] = {}
     if (start := tiling.tiles * TILE) < size:
         row, channel = np.divmod(np.arange(start, size, dtype=np.int32), channels)
         tails, terms = formula(
@@ -85,7 +85,7 @@ def sweep(
         sums = {n: a + _by_channel(terms[n], start, channels) for n, a in sums.items()}
 
     results: dict[str, Array | Bits] = {n: a[:size].reshape(shape) for n, a in stored.items()}
-    return results | {n: Bits(a, tails[n]) for n, a in words.items()}, sums
+    return results | {n: Bits(a, tails.get(n)) for n, a in words.items()}, sums
 
 
 def _is_boolean(a: Array | Bits) -> bool:

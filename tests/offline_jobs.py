@@ -101,10 +101,9 @@ def four_gpus():
         )
         args = (model, model.init_state(), *batch)
         function, shardings = sharded_step(mode, mesh)
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            compiled = function.lower(*map(offline.placed, args, shardings)).compile(
-                offline.OPTIONS
-            )
+        with jax.set_mesh(mesh):
+            traced = function.trace(*map(offline.placed, args, shardings))
+            compiled = traced.lower(lowering_platforms=("cuda",)).compile(offline.OPTIONS)
         collectives = set(
             re.findall(r" (all-gather|all-reduce|all-to-all)[-a-z]*\(", compiled.as_text())
         )
