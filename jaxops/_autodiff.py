@@ -33,7 +33,8 @@ def differentiable(
         value: `value(*arrays, **options)` gives the result.
         backward: `backward(saved, g, **options)` gives one gradient, or `None`, per array. Each is
             then summed over broadcast axes and given its argument's dtype and sharding. Whatever
-            in `saved` the wanted gradients do not read is dropped.
+            in `saved` the wanted gradients do not read is dropped. Widen `g` first, and once:
+            forward mode runs the rule backwards, and rounds where it widens.
         forward: `forward(*arrays, **options)` gives the result and `saved`. Without it, `saved`
             is the arrays.
         has_aux: The result is a pair whose second part has no gradient.

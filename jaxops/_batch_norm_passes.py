@@ -4,9 +4,11 @@ Each sweep works on `x - shift`, with everything else folded into per-channel co
 """
 
 import dataclasses
+import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -15,6 +17,9 @@ from jaxops._autodiff import differentiable
 from jaxops._dtypes import cast, compute_dtype, widen
 from jaxops._moments import Moments, batch_moments, centred, masked, pooled
 from jaxops._sweep import Formula, Results, Sweeper
+from jaxops._tangents import jvp_of_perturbed
+
+Gradients = tuple[Array, Array, Array, Array | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,22 +164,39 @@ def _batch_norm_input_gradient(slope: Array, intercept: Array, **operands: Any) 
     return {"dx": cast(masked(dx, operands.get("mask")), operands["x"].dtype)}, {}
 
 
-def gradients(kept: Kept, g: Any, mode: Mode) -> tuple[Array, Array, Array, Array | None]:
+def gradients(kept: Kept, g: Any, mode: Mode) -> Gradients:
     """Return the gradients of x, scale, bias and residual. Those per channel are not pooled."""
+    is_half = jax.tree.leaves(g)[0].dtype.itemsize < 4
+    return _half_gradients(mode, kept, g) if is_half else _gradients(mode, kept, g)
+
+
+def _recomputes_slope(kept: Kept, mode: Mode) -> bool:
+    return mode.activation is not None and kept.gate is None
+
+
+def _dz_dtype(kept: Kept, g: Array, mode: Mode) -> Any:
+    """Return the narrowest type in which to store the residual's gradient."""
+    if kept.residual is None:
+        return None
+    if not _recomputes_slope(kept, mode):
+        return g.dtype  # dz holds g's own values, and the second sweep can read it.
+    is_summed = kept.residual.shape != kept.x.shape
+    return compute_dtype(kept.x.dtype) if is_summed else kept.residual.dtype
+
+
+def _gradients(mode: Mode, kept: Kept, g: Any) -> Gradients:
     x, residual, activation = kept.x, kept.residual, mode.activation
     g, g_fork = g if mode.fork else (g, None)
     gain = kept.scale * kept.inv_std
-    recompute = activation is not None and kept.gate is None
+    recompute = _recomputes_slope(kept, mode)
     elements = {"x": mode.sweep.stored(x), "g": g, "g_fork": g_fork, "mask": kept.mask}
     elements |= {"residual": residual} if recompute else {"gate": kept.gate}
     per_channel = {"shift": kept.shift, "gain": gain, "offset": kept.offset if recompute else None}
 
-    # Unless the activation scales it, dz holds g's own values, and the second sweep can read it.
-    dz_dtype = None if residual is None else residual.dtype if recompute else g.dtype
     formula = Formula.of(
         _batch_norm_gradient_sums,
         activation=activation,
-        dz_dtype=dz_dtype,
+        dz_dtype=_dz_dtype(kept, g, mode),
         dx_dtype=None if mode.training else x.dtype,
     )
     results, sums = mode.sweep(formula, elements, per_channel)
@@ -196,6 +218,21 @@ def gradients(kept: Kept, g: Any, mode: Mode) -> tuple[Array, Array, Array, Arra
         second=True,
     )
     return results["dx"], dscale, dbias, dz
+
+
+_half_gradients = jax.custom_jvp(_gradients, nondiff_argnums=(0,))
+
+
+@functools.partial(_half_gradients.defjvp, symbolic_zeros=True)
+def _widened_once(mode: Mode, primals: Any, tangents: Any) -> Any:
+    """Forward mode transposes both sweeps, whose terms must cancel before they are rounded."""
+
+    def in_float32(kept: Kept, g: Any) -> Gradients:
+        dx, dscale, dbias, dz = _gradients(mode, kept, jax.tree.map(widen, g))
+        dtype = _dz_dtype(kept, jax.tree.leaves(g)[0], mode)
+        return dx, dscale, dbias, None if dz is None else cast(dz, dtype)
+
+    return jvp_of_perturbed(in_float32, primals, tangents)
 
 
 def _batch_norm(*arrays: Any, mode: Mode) -> tuple[Any, Moments]:

@@ -1,11 +1,12 @@
 """Argument checks. Each message names the op, the argument, what was expected and what came."""
 
+import math
 import operator
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, export
 from jax.typing import ArrayLike
 
 from jaxops._dtypes import is_float
@@ -35,6 +36,15 @@ def scalar(op: str, name: str, value: ArrayLike) -> Array:
     x = array(op, name, value)
     if x.ndim:
         raise ValueError(f"{op}: {name} must be a scalar, got shape {x.shape}")
+    return x
+
+
+def bounded(op: str, name: str, value: ArrayLike, most: float = math.inf) -> Array:
+    """Return a scalar from 0 to `most`. A JAX array may be traced, so its value goes unchecked."""
+    x = scalar(op, name, value)
+    if not isinstance(value, Array) and not 0 <= np.asarray(value, float) <= most:
+        wanted = "at least 0" if most == math.inf else f"between 0 and {most}"
+        raise ValueError(f"{op}: {name} must be {wanted}, got {value}")
     return x
 
 
@@ -73,6 +83,12 @@ def integer(op: str, name: str, value: Any, minimum: int | None = None) -> int:
     if minimum is not None and number < minimum:
         raise ValueError(f"{op}: {name} must be at least {minimum}, got {number}")
     return number
+
+
+def shape(op: str, name: str, value: Any) -> tuple[Any, ...]:
+    """Return one size, or a sequence of them, as a tuple. Sizes may be symbolic."""
+    sizes = value if np.iterable(value) else (value,)
+    return tuple(n if export.is_symbolic_dim(n) else integer(op, name, n, 0) for n in sizes)
 
 
 def flag(op: str, name: str, value: Any) -> bool:

@@ -15,7 +15,7 @@ Choice = Implementation | Literal["pallas_on_cuda"]
 """The extra choice is a kernel that gives way to XLA if the program is not compiled for CUDA."""
 
 KERNEL_WINS_FROM: dict[tuple[str, str], int] = {}
-"""By compute capability and op, the size in bytes from which the kernel was timed faster.
+"""By compute capability and work, the size in bytes from which the kernel was timed faster.
 
 `python -m benchmarks.gpu` prints the rows for the card that it runs on.
 """
@@ -23,12 +23,24 @@ KERNEL_WINS_FROM: dict[tuple[str, str], int] = {}
 _WAY_OUT = 'use implementation="xla" or leave it unset'
 
 
-def choose(op: str, requested: Implementation | None, x: Array, dtype: Any = None) -> Choice:
-    """Resolve an `implementation` argument, for a sweep over `x` with results in `dtype`."""
+def choose(
+    op: str,
+    requested: Implementation | None,
+    x: Array,
+    dtype: Any = None,
+    *,
+    variant: str = "",
+    channel_axis: int = -1,
+) -> Choice:
+    """Resolve an `implementation` argument, for a sweep over `x` with results in `dtype`.
+
+    A timing counts only for the same `variant` of the op, and only with the channels last.
+    """
     check_name(op, requested)
     dtype = x.dtype if dtype is None else dtype
     if requested is None:
-        wins = _is_timed_faster(op, x) and not _may_be_auto_sharded() and not _obstacle(x, dtype)
+        timed = channel_axis in (-1, x.ndim - 1) and _is_timed_faster(f"{op} {variant}".strip(), x)
+        wins = timed and not _may_be_auto_sharded() and not _obstacle(x, dtype)
         return "pallas_on_cuda" if wins else "xla"
     if requested != "xla" and (obstacle := _obstacle(x, dtype)):
         raise ValueError(f"{op}: implementation={requested!r} {obstacle}, or {_WAY_OUT}")
@@ -64,12 +76,12 @@ def _obstacle(x: Array, dtype: Any) -> str | None:
     return None
 
 
-def _is_timed_faster(op: str, x: Array) -> bool:
+def _is_timed_faster(work: str, x: Array) -> bool:
     if not KERNEL_WINS_FROM or any(map(export.is_symbolic_dim, x.shape)):
         return False
     device = jax.config.jax_default_device or jax.devices()[0]
     generation = str(getattr(device, "compute_capability", ""))
-    return x.size * x.dtype.itemsize >= KERNEL_WINS_FROM.get((generation, op), math.inf)
+    return x.size * x.dtype.itemsize >= KERNEL_WINS_FROM.get((generation, work), math.inf)
 
 
 def _may_be_auto_sharded() -> bool:

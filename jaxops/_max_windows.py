@@ -22,6 +22,7 @@ _MAX_UNROLLED = 64
 def maxima(x: Array, *, windows: Windows, relu: bool) -> tuple[Array, Array]:
     """Return each window's maximum, and the row-major position in the window of its first one.
 
+    NaN counts as the largest.
     Where no cell wins, because of `relu` or padding, the position is one past the last cell.
     """
     joint = not windows.is_padded and windows.cells <= _MAX_JOINT
@@ -50,7 +51,8 @@ def _nowhere(y: Array, windows: Windows) -> Array:
 def _search(x: Array, y: Array, windows: Windows) -> Array:
     def earlier(countdown: Any, position: Array) -> Array:
         index = windows.cells - 1 - countdown
-        wins = ~(_cell(x, windows, index) < y)
+        cell = _cell(x, windows, index)
+        wins = (cell == y) | (cell != cell)
         if windows.is_padded:
             wins &= _is_inside(windows, *divmod(index, windows.width.window))
         return jnp.where(wins, jnp.asarray(index, position.dtype), position)
@@ -81,8 +83,10 @@ def _in_one_pass(x: Array, windows: Windows) -> tuple[Array, Array]:
         values = jnp.where(index == i, cells[i], values)
 
     def first_largest(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        takes_b = (b[0] > a[0]) | (b[0] == a[0]) & (b[1] < a[1])
-        return lax.max(a[0], b[0]), lax.select(takes_b | (b[0] != b[0]), b[1], a[1])
+        b_first = b[1] < a[1]
+        takes_b = (b[0] > a[0]) | (b[0] == a[0]) & b_first
+        takes_b |= (b[0] != b[0]) & ((a[0] == a[0]) | b_first)
+        return lax.max(a[0], b[0]), lax.select(takes_b, b[1], a[1])
 
     start = (np.array(_lowest(x), x.dtype), np.uint8(windows.cells))
     return lax.reduce((values, index), start, first_largest, (0,))

@@ -62,6 +62,8 @@ def batch_moments(
     variance = second - first * first
     # An overflowed variance would quietly normalise everything to zero.
     variance = jnp.where(variance == jnp.inf, jnp.nan, jnp.where(variance < 0, 0, variance))
+    if mask is not None:
+        variance = jnp.where(count == 0, 1, variance)  # With eps = 0 it would be divided by.
     return Moments(shift, first, variance, count)
 
 

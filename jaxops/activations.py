@@ -4,6 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
 from jaxops import _checks
@@ -105,12 +106,14 @@ def bias_activation(
     axis = _checks.axis(op, "channel_axis", channel_axis, x.shape)
     bias = _checks.per_channel(op, "bias", bias, x, axis)
     dtype = float_result_type(x, bias)
+    row = lookup(op, activation)
+    choice = choose(op, implementation, x, dtype, variant=activation, channel_axis=axis)
     return _activate(
         x if is_float(x.dtype) else x.astype(dtype),
         bias,
-        activation=lookup(op, activation),
+        activation=row,
         dtype=dtype,
-        sweep=Sweeper(op, choose(op, implementation, x, dtype), axis),
+        sweep=Sweeper(op, choice, axis),
     )
 
 
@@ -123,16 +126,25 @@ def relu_backward(x: ArrayLike, g: ArrayLike) -> Array:
     [0. 0. 7.]
     """
     x, g = _checks.broadcastable("relu_backward", x=x, g=g)
+    return _relu_backward(stop_gradient(x), g)
+
+
+def _where_positive(x: Array, g: Array) -> Array:
     x, g = jnp.broadcast_arrays(x, cast(g, jnp.result_type(x, g)))
     return ACTIVATIONS["relu"].pull_back(g, x)
+
+
+_relu_backward = differentiable(
+    _where_positive, lambda saved, h: (None, _where_positive(saved[0], h))
+)
 
 
 def _alone(
     op: str, x: ArrayLike, implementation: Implementation | None, keeps_integers: bool = False
 ) -> Array:
     x = _checks.array(op, "x", x)
-    if not keeps_integers:
-        x = cast(x, float_result_type(x))
+    if not keeps_integers and not is_float(x.dtype):
+        x = x * 1.0 if x.weak_type else cast(x, float_result_type(x))
     sweep = Sweeper(op, choose(op, implementation, x), None)
     return _activate(x, None, activation=ACTIVATIONS[op], dtype=x.dtype, sweep=sweep)
 

@@ -4,13 +4,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops import _checks
 from jaxops._autodiff import differentiable
-from jaxops._dtypes import cast, compute_dtype, float_result_type
+from jaxops._dtypes import cast, compute_dtype, float_result_type, is_float
 from jaxops._sweep import along
 
 
@@ -23,6 +24,9 @@ def _elementwise(
 
     def prepared(arrays: Sequence[Array]) -> list[Array]:
         dtype, rank = compute_dtype(result_type(*arrays)), max(x.ndim for x in arrays)
+        if is_float(dtype) and jax.dtypes.result_type(*arrays, return_weak_type_flag=True)[1]:
+            # A cast would give a strong type, which later promotes half precision to float32.
+            arrays = [x if is_float(x.dtype) else x * 1.0 for x in arrays]
         return [jnp.expand_dims(cast(x, dtype), range(rank - x.ndim)) for x in arrays]
 
     @functools.wraps(value)
@@ -39,7 +43,7 @@ _add = _elementwise(lambda a, b: a + b, lambda g, a, b: (g, g))
 _subtract = _elementwise(lambda a, b: a - b, lambda g, a, b: (g, -g))
 _multiply = _elementwise(lambda a, b: a * b, lambda g, a, b: (g * b, g * a))
 _divide = _elementwise(
-    lambda a, b: a / b, lambda g, a, b: (g / b, -g * _over(a / b, b)), float_result_type
+    lambda a, b: a / b, lambda g, a, b: (g / b, -_over(g, b) * (a / b)), float_result_type
 )
 _log = _elementwise(lambda x: jnp.log(x), lambda g, x: (g / x,), float_result_type)
 _axpy = _elementwise(lambda a, x, y: a * x + y, lambda g, a, x, y: (g * x, g * a, g))
@@ -48,9 +52,9 @@ _axpby = _elementwise(
 )
 
 
-def _over(quotient: Array, b: Array) -> Array:
-    """Divide again. XLA turns `(a / b) / b` into `a / (b * b)`, which under- or overflows."""
-    return quotient * (1 / b)
+def _over(g: Array, b: Array) -> Array:
+    """Transposed, `g / b` divides `a / b` again, and XLA would turn that into `a / (b * b)`."""
+    return g * (1 / b)
 
 
 def scalar_mul(x: ArrayLike, scalar: ArrayLike) -> Array:
@@ -101,7 +105,7 @@ def hadamard(a: ArrayLike, b: ArrayLike) -> Array:
 def divide(a: ArrayLike, b: ArrayLike) -> Array:
     """`a / b`, elementwise. The shapes broadcast.
 
-    Gradient: `da = g / b` and `db = -g * (a / b) / b`, which never forms `b**2`.
+    Gradient: `da = g / b` and `db = -(g / b) * (a / b)`, which never forms `b**2`.
 
     >>> print(f"{jax.grad(jaxops.divide, argnums=1)(1e-25, 1e-25):.1e}")
     -1.0e+25

@@ -74,8 +74,9 @@ def conv2d_backward_data(
     """
     op = "conv2d_backward_data"
     w, g = _checks.array(op, "w", w), _checks.array(op, "g", g)
+    input_shape = _checks.shape(op, "input_shape", input_shape)
     options = (stride, padding, dilation, groups, channel_axis, precision)
-    conv = _checked(op, tuple(input_shape), w.shape, *options, names=("input_shape", "w"))
+    conv = _checked(op, input_shape, w.shape, *options, names=("input_shape", "w"))
     _checks.has_shape(op, "g", g, conv.y_shape)
     return _backward_data(w, g, conv=conv)
 
@@ -104,8 +105,9 @@ def conv2d_backward_filter(
     """
     op = "conv2d_backward_filter"
     x, g = _checks.array(op, "x", x), _checks.array(op, "g", g)
+    filter_shape = _checks.shape(op, "filter_shape", filter_shape)
     options = (stride, padding, dilation, groups, channel_axis, precision)
-    conv = _checked(op, x.shape, tuple(filter_shape), *options, names=("x", "filter_shape"))
+    conv = _checked(op, x.shape, filter_shape, *options, names=("x", "filter_shape"))
     _checks.has_shape(op, "g", g, conv.y_shape)
     return _backward_filter(x, g, conv=conv)
 

@@ -27,6 +27,7 @@ def fill(value: ArrayLike, like: ArrayLike) -> Array:
     value, like = _checks.array("fill", "value", value), _checks.array("fill", "like", like)
     if value.size != 1:
         raise ValueError(f"fill: value must have one element, got shape {value.shape}")
+    value = value if is_float(like.dtype) else stop_gradient(value)
     return _fill(value.reshape(()), stop_gradient(like))
 
 
@@ -48,9 +49,7 @@ def rand(key: Array, shape: int | Sequence[int], dtype: DTypeLike = jnp.float32)
     """
     if not isinstance(key, Array) and not hasattr(key, "dtype"):
         raise TypeError(f"rand: key must come from jax.random.key, got {type(key).__name__}")
-    shape = tuple(shape) if isinstance(shape, Sequence) else (shape,)
-    if any(size < 0 for size in shape):
-        raise ValueError(f"rand: shape must have no negative size, got {shape}")
+    shape = _checks.shape("rand", "shape", shape)
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     if is_float(dtype):
         return jax.random.uniform(key, shape, dtype)

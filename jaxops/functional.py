@@ -31,10 +31,11 @@ def transform(fn: Callable[..., ArrayLike], *arrays: ArrayLike) -> Array:
     """
     operands = _operands("transform", arrays)
     dtype = _scalar_result("transform", fn, *operands).dtype
+    operands = _spread(operands)
     mapped: Callable[..., Any] = fn
     for _ in operands[0].shape:
         mapped = jax.vmap(mapped)
-    return cast(jnp.asarray(mapped(*map(widen, operands))), dtype)
+    return cast(jnp.asarray(mapped(*operands)), dtype)
 
 
 def reduce(fn: Callable[..., ArrayLike], *arrays: ArrayLike, init: ArrayLike) -> Array:
@@ -57,9 +58,9 @@ def reduce(fn: Callable[..., ArrayLike], *arrays: ArrayLike, init: ArrayLike) ->
     axes = varying_axes((init, operands))
 
     def step(acc: Array, values: list[Array]) -> tuple[Array, None]:
-        return vary(jnp.asarray(fn(*map(widen, values), acc)).astype(running), axes), None
+        return vary(jnp.asarray(fn(*values, acc)).astype(running), axes), None
 
-    flat = [replicated(x).ravel() for x in operands]
+    flat = [replicated(x).ravel() for x in _spread(operands)]
     return cast(lax.scan(step, vary(init.astype(running), axes), flat)[0], dtype)
 
 
@@ -88,7 +89,12 @@ def _operands(op: str, arrays: tuple[ArrayLike, ...]) -> list[Array]:
     if not arrays:
         raise TypeError(f"{op}: arrays must be one or more arrays, got none")
     named = {f"arrays[{i}]": x for i, x in enumerate(arrays)}
-    return list(jnp.broadcast_arrays(*_checks.broadcastable(op, **named)))
+    return _checks.broadcastable(op, **named)
+
+
+def _spread(operands: list[Array]) -> list[Array]:
+    """Widen before broadcasting, so that a broadcast operand's gradient is summed in float32."""
+    return list(jnp.broadcast_arrays(*map(widen, operands)))
 
 
 def _scalar_result(op: str, fn: Callable[..., ArrayLike], *operands: Array) -> Any:

@@ -208,7 +208,7 @@ def _input_and_mode(
     axis = _checks.axis(op, "channel_axis", channel_axis, x.shape)
     training = _checks.flag(op, "training", training)
     if training:
-        count = 1 if axis_name is None else lax.axis_size(axis_name)
+        count = _parts(op, axis_name)
         for size in x.shape[:axis] + x.shape[axis + 1 :]:
             count *= size
         if not export.is_symbolic_dim(count) and count < 2:
@@ -216,7 +216,18 @@ def _input_and_mode(
                 f"{op}: training needs more than one value per channel in x, got shape {x.shape} "
                 f"with channels on axis {axis}; use a larger batch, axis_name, or training=False"
             )
-    return x, Mode(Sweeper(op, choose(op, implementation, x), axis), training, axis_name)
+    variant = "training" if training else "evaluation"
+    choice = choose(op, implementation, x, variant=variant, channel_axis=axis)
+    return x, Mode(Sweeper(op, choice, axis), training, axis_name)
+
+
+def _parts(op: str, axis_name: Hashable | None) -> int:
+    try:
+        return 1 if axis_name is None else lax.axis_size(axis_name)
+    except NameError:
+        raise ValueError(
+            f"{op}: axis_name must name an axis of a vmap or shard_map, got {axis_name!r}"
+        ) from None
 
 
 def _checked_mask(op: str, mask: ArrayLike | None, x: Array) -> Array | None:
@@ -253,9 +264,7 @@ def _run(
     stats = checked_stats(op, stats, scale.shape)
     unbiased = _checks.flag(op, "unbiased", unbiased)
     rate = update_rate(op, decay)
-    if isinstance(eps, int | float) and not eps >= 0:
-        raise ValueError(f"{op}: eps must be at least 0, got {eps}")
-    eps = _checks.scalar(op, "eps", eps)
+    eps = _checks.bounded(op, "eps", eps)
 
     y, moments = normalize(x, scale, bias, residual, eps, mask, *stats, mode=mode)
     if mode.training:

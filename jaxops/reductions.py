@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks
 from jaxops._autodiff import differentiable
-from jaxops._dtypes import cast, compute_dtype, is_float, widen
+from jaxops._dtypes import cast, is_float, widen
 
 Axis = int | Sequence[int] | None
 
@@ -57,13 +57,11 @@ def equals(a: ArrayLike, b: ArrayLike, tol: ArrayLike) -> Array:
     True
     """
     a, b = _checks.broadcastable("equals", a=a, b=b)
-    if isinstance(tol, int | float) and not tol >= 0:
-        raise ValueError(f"equals: tol must be at least 0, got {tol}")
-    tol = _checks.scalar("equals", "tol", tol)
-    dtype = compute_dtype(jnp.result_type(a, b))
-    a, b = jnp.broadcast_arrays(cast(a, dtype), cast(b, dtype))
+    tol = _checks.bounded("equals", "tol", tol)
+    dtype = jnp.result_type(a, b)
+    a, b = jnp.broadcast_arrays(widen(cast(a, dtype)), widen(cast(b, dtype)))
     if is_float(dtype):
-        return jnp.all((a == b) | (jnp.abs(a - b) <= cast(tol, dtype)))
+        return jnp.all((a == b) | (jnp.abs(a - b) <= cast(tol, a.dtype)))
     # The distance between two integers always fits the unsigned type of their width.
     unsigned = jnp.dtype("uint64" if dtype.itemsize == 8 else "uint32")
     distance = jnp.maximum(a, b).astype(unsigned) - jnp.minimum(a, b).astype(unsigned)
@@ -76,7 +74,7 @@ def _total(x: Array, *, axes: tuple[int, ...]) -> Array:
 
 
 def _sum_backward(saved: Any, g: Array, *, axes: tuple[int, ...]) -> tuple[Array]:
-    return (jnp.broadcast_to(lax.expand_dims(g, axes), saved[0].shape),)
+    return (jnp.broadcast_to(lax.expand_dims(widen(g), axes), saved[0].shape),)
 
 
 _sum = differentiable(_total, _sum_backward)

@@ -33,12 +33,9 @@ class RunningStats(NamedTuple):
 
 def update_rate(op: str, decay: ArrayLike) -> Array:
     """Return `1 - decay`."""
-    if not isinstance(decay, int | float):
-        return 1 - widen(_checks.scalar(op, "decay", decay))
-    if not 0 <= decay <= 1:
-        raise ValueError(f"{op}: decay must be between 0 and 1, got {decay}")
+    checked = _checks.bounded(op, "decay", decay, 1)
     # Subtracted before rounding: in float32, 1 - 0.9999 keeps only three digits.
-    return jnp.asarray(1.0 - decay)
+    return jnp.asarray(1.0 - decay) if isinstance(decay, int | float) else 1 - widen(checked)
 
 
 def checked_stats(op: str, stats: RunningStats, shape: tuple[int, ...]) -> RunningStats:

@@ -67,7 +67,8 @@ def test_the_default_is_xla_until_a_timing_is_recorded(monkeypatch):
 @needs_kernels
 def test_a_recorded_win_is_used_only_where_it_is_safe(monkeypatch):
     mesh = jax.sharding.Mesh(jax.devices("cpu"), ("batch",))
-    monkeypatch.setattr(_implementation, "KERNEL_WINS_FROM", {("9.0", "relu"): 4096})
+    wins = {("9.0", "relu"): 4096, ("9.0", "bias_activation relu"): 4096}
+    monkeypatch.setattr(_implementation, "KERNEL_WINS_FROM", wins)
     monkeypatch.setattr(jax, "devices", lambda: [SimpleNamespace(compute_capability="9.0")])
     monkeypatch.setattr(jax, "device_count", lambda: 4)
     x = np.linspace(-1, 1, 4096, dtype=np.float32)
@@ -80,6 +81,10 @@ def test_a_recorded_win_is_used_only_where_it_is_safe(monkeypatch):
     monkeypatch.setattr(jax, "device_count", lambda: 1)
     assert has_kernel(lambda x: jaxops.relu(x), x)
     assert not has_kernel(lambda x: jaxops.tanh(x), x)
+    square, bias = x.reshape(64, 64), x[:64]
+    assert has_kernel(lambda x: jaxops.bias_activation(x, bias, "relu"), square)
+    assert not has_kernel(lambda x: jaxops.bias_activation(x, bias, "tanh"), square)
+    assert not has_kernel(lambda x: jaxops.bias_activation(x, bias, "relu", channel_axis=0), square)
     # Compiled for the CPU after all, it gives way to XLA.
     np.testing.assert_array_equal(jax.jit(jax.grad(lambda x: per_device(x).sum()))(x), x > 0)
 
