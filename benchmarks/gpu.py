@@ -1,8 +1,9 @@
 """Check and time the kernels on this machine's GPU, beside XLA, Flax and PyTorch.
 
-python -m benchmarks.gpu          # everything but the tuning
-python -m benchmarks.gpu tune     # try other kernel settings
-python -m benchmarks.gpu --toy    # a dry run under the interpreter, whose times mean nothing
+python -m benchmarks.gpu                # errors, sweeps and defaults
+python -m benchmarks.gpu resnet peers   # beside Flax and PyTorch, which compile for minutes
+python -m benchmarks.gpu tune           # try other kernel settings
+python -m benchmarks.gpu --toy          # a dry run under the interpreter, whose times mean nothing
 """
 
 import argparse
@@ -11,6 +12,7 @@ import functools
 import itertools
 import math
 import os
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -119,7 +121,7 @@ def peers(setup: Setup) -> Rows:
     """Batch norm + ReLU, forward and backward, on ResNet-50's shapes, in milliseconds."""
     from benchmarks import flax_peer, torch_peer
 
-    yield ["shape", "pallas", "xla", "Flax", "PyTorch", "torch.compile"]
+    yield ["shape", "pallas", "xla", "Flax", "PyTorch cuDNN", "torch.compile"]
     totals: dict[str, float] = {}
     device = "cuda" if setup is REAL else "cpu"
     for shape, layers in setup.norms.items():
@@ -155,13 +157,19 @@ def defaults(setup: Setup) -> Rows:
     generation = getattr(jax.devices()[0], "compute_capability", "none")
     shapes = [(rows, 256) for rows in setup.row_counts]
     yield ["op", *shapes, "row"]
-    for name in ("multiply_scale_factor", "bias_activation relu", "batch_norm"):
+    for name in (
+        "multiply_scale_factor",
+        "bias_activation relu",
+        "bias_activation hard_tanh",
+        "batch_norm",
+    ):
         works = [setup.both(functools.partial(OPS[name].make, shape, DTYPE)) for shape in shapes]
         gains = [seconds["xla"] / seconds["pallas"] for seconds in map(setup.race, works)]
         # A kernel also stops fusion with its neighbours, so a tie is not a win.
         wins = [w for i, w in enumerate(works) if min(gains[i:]) > 1.05]
         sizes = [math.prod(x.shape) * x.dtype.itemsize for x in (w["xla"].args[0] for w in wins)]
-        row = f'("{generation}", "{name.split()[0]}"): {sizes[0]},' if sizes else "none"
+        work = name.replace("batch_norm", "batch_norm training")
+        row = f'("{generation}", "{work}"): {sizes[0]},' if sizes else "none"
         yield [name, *(f"{gain:.2f}" for gain in gains), row]
 
 
@@ -215,10 +223,12 @@ def main() -> None:
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, bfloat16")
     if args.toy:
         print("A dry run under the interpreter: the times mean nothing.")
-    for name in args.sections or [name for name in SECTIONS if name != "tune"]:
+    for name in args.sections or ["errors", "sweeps", "defaults"]:
+        start = time.perf_counter()
         print(f"\n## {name}\n\n{SECTIONS[name].__doc__}")
         rows = SECTIONS[name](TOY if args.toy else REAL)
         timing.print_table(next(rows), rows)
+        print(f"\nThis section took {time.perf_counter() - start:.0f} s.")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,9 @@ def _batch_norm_relu(x: Any, mean: Any, var: Any, scale: Any, bias: Any) -> Any:
 
 
 def batch_norm(shape: Shape, device: str, compiled: bool) -> Callable[[], Any]:
-    """Return a call that runs batch norm and ReLU, forward and backward, in bfloat16."""
+    """Return a call that runs batch norm and ReLU, forward and backward, in half precision."""
+    # PyTorch gives cuDNN float16 but not bfloat16. The bytes are the same.
+    dtype = torch.bfloat16 if compiled else torch.float16
     function: Any = _batch_norm_relu
     if compiled:
         torch.compiler.reset()  # Past eight shapes, PyTorch would quietly stop compiling.
@@ -37,7 +39,7 @@ def batch_norm(shape: Shape, device: str, compiled: bool) -> Callable[[], Any]:
         return torch.autograd.grad(function(x, mean, var, scale, bias), (x, scale, bias), g)
 
     def draw() -> tuple[Any, Any]:
-        x, g = (_images(shape, device=device, dtype=torch.bfloat16) for _ in range(2))
+        x, g = (_images(shape, device=device, dtype=dtype) for _ in range(2))
         return x.requires_grad_(), g
 
     first = draw()

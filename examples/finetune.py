@@ -1,6 +1,8 @@
 """Fine-tune a pretrained ResNet on a folder of images, with one subfolder for each class."""
 
 import argparse
+import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +17,7 @@ from tqdm import tqdm
 
 import jaxops
 from data_parallel import AXIS, Learner, accuracy_on, make_mesh, make_step, place
-from image_data import DataError, hold_out
+from image_data import DataError, hold_out, user_path
 from image_folder import load_image_folder
 from jaxops import nn
 
@@ -49,15 +51,28 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--batch-size", type=int, default=32, help="over all devices together")
     add("--learning-rate", type=float, default=3e-4, help="the new head gets ten times this")
     add("--size", type=int, default=224, help="the side that images are resized to")
-    add("--save", type=Path, metavar="FILE", help="write (model, state) with jaxops.save")
+    add(
+        "--save",
+        type=user_path,
+        metavar="FILE",
+        help="for (model, state); class names go beside it",
+    )
     args = parser.parse_args(argv)
     if min(args.epochs, args.batch_size, args.size) < 1:
         parser.error("--epochs, --batch-size and --size must be at least 1")
+    if args.save and (args.save.is_dir() or not os.access(f"{args.save.parent}/", os.W_OK)):
+        parser.error(f"--save must be a file in an existing, writable folder, got {args.save}")
     return args
 
 
 def weights_file(name: str) -> str:
-    if Path(name).exists() or name.endswith(".safetensors"):
+    is_file_name = name.count("/") != 1 or Path(name).suffix in (
+        ".safetensors",
+        ".pth",
+        ".pt",
+        ".bin",
+    )
+    if is_file_name or Path(name).exists():
         return name
     import huggingface_hub
 
@@ -104,6 +119,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 bar.update()
     if args.save:
         jaxops.save(args.save, (learner.model.layers[1], learner.state[1]))
+        Path(f"{args.save}.classes.json").write_text(json.dumps(classes))
     print(
         f"held-out accuracy: {accuracy_on(held_out, learner.model, learner.state, mesh, batch):.4f}"
     )

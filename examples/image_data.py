@@ -17,6 +17,11 @@ class DataError(Exception):
     """A data file is missing or unusable. The message names it."""
 
 
+def user_path(argument: str) -> Path:
+    """Expand the `~` that a shell leaves alone in `--option=~/file`."""
+    return Path(argument).expanduser()
+
+
 class Split(NamedTuple):
     images: np.ndarray
     """`(N, H, W, C)`: float32 from 0 to 1 for the sets in this file."""

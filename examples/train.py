@@ -16,7 +16,7 @@ import image_data
 import jaxops
 import network
 from data_parallel import AXIS, Learner, accuracy_on, make_mesh, make_step, place
-from image_data import DataError, Split
+from image_data import DataError, Split, user_path
 
 
 class Progress(NamedTuple):
@@ -33,20 +33,27 @@ class Progress(NamedTuple):
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--data", type=Path, metavar="DIR", help="folder of IDX files (default: the digits)")
+    add("--data", type=user_path, metavar="DIR", help="folder of IDX files (default: the digits)")
     add("--implementation", choices=["xla", "pallas", "interpret"])
     add("--epochs", type=int, default=30)
     add("--batch-size", type=int, default=128, help="over all devices together")
     add("--seed", type=int, default=0)
     add("--validate", action="store_true", help="for tuning: score on a tenth of the training set")
-    add("--plot", type=Path, metavar="FILE", help="save the training curves as an image")
-    add("--checkpoint", type=Path, metavar="FILE", help="save every epoch, and resume if it exists")
+    add("--plot", type=user_path, metavar="FILE", help="save the training curves as an image")
+    add(
+        "--checkpoint",
+        type=user_path,
+        metavar="FILE",
+        help="save every epoch, and resume if it exists",
+    )
     add("--coordinator", metavar="HOST:PORT", help="address of process 0, for several processes")
     add("--processes", type=int, help="how many processes there are")
     add("--process-id", type=int, help="this process's number, from 0")
     args = parser.parse_args(argv)
     if args.epochs < 1 or args.batch_size < 1 or args.seed < 0:
         parser.error("--epochs and --batch-size must be at least 1, and --seed at least 0")
+    if not args.coordinator and (args.processes or args.process_id is not None):
+        parser.error("--processes and --process-id need --coordinator")
     if args.plot and not (
         args.plot.parent.is_dir() and args.plot.suffix in (".png", ".svg", ".pdf")
     ):

@@ -1,6 +1,7 @@
 """Saving and loading pytrees of arrays as safetensors files."""
 
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,14 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from jaxops._tensor_files import listed, read_tensors
+from jaxops._tensor_files import listed, local_path, read_tensors
 
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "jaxops_format"
 _KEY_PREFIX = "prng:"
+_DTYPE_PREFIX = "dtype:"
 _PYTHON_SCALARS = (bool, int, float)
+_WIDTHS = {bool: ["bool"], int: ["int32", "int64", "uint64"], float: ["float32", "float64"]}
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
@@ -34,13 +37,21 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         if _is_key(leaf):
             metadata[_KEY_PREFIX + name] = str(jax.random.key_impl(leaf))
             leaf = jax.random.key_data(leaf)
-        tensors[name] = np.asarray(leaf, order="C")
-    try:
-        contents = safetensors.numpy.save(tensors, metadata)
-    except safetensors.SafetensorError as error:
-        raise TypeError(f"save: safetensors cannot store this tree: {error}") from None
+        array = np.asarray(leaf, order="C")
+        if (
+            not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool)
+            or array.itemsize > 8
+        ):
+            raise TypeError(f"save: leaf {name!r} has dtype {array.dtype}, which cannot be stored")
+        if array.itemsize == 1 and array.dtype not in (bool, np.int8, np.uint8):
+            # float8, int4 and their kin, which safetensors cannot hand back to NumPy.
+            metadata[_DTYPE_PREFIX + name], array = array.dtype.name, array.view(np.uint8)
+        tensors[name] = array
+    contents = safetensors.numpy.save(tensors, metadata)
 
-    target = Path(path).resolve()
+    target = local_path("save", path).resolve()
+    if target.is_dir():
+        raise IsADirectoryError(f"save: path must name a file, got the folder {path}")
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as folder:
         draft = Path(folder, target.name)
@@ -48,6 +59,8 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
             file.write(contents)
             file.flush()
             os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
         draft.replace(target)
 
 
@@ -81,6 +94,8 @@ def load(path: str | os.PathLike[str], like: T) -> T:
     leaves = []
     for name, template in wanted.items():
         stored: Any = tensors[name]
+        if dtype := metadata.get(_DTYPE_PREFIX + name):
+            stored = stored.view(dtype)
         if impl := metadata.get(_KEY_PREFIX + name):
             stored = jax.random.wrap_key_data(stored, impl=impl)
         leaves.append(_restored(f"load: leaf {name!r} of {path}", stored, template))
@@ -106,13 +121,23 @@ def _named_leaves(op: str, tree: Any) -> dict[str, Any]:
     return named
 
 
+def _narrowed(number: Any, dtype: Any) -> Any:
+    """Give a saved Python number the width that `jax.eval_shape` reports for it, if it fits."""
+    if number.dtype.kind != dtype.kind:
+        return number
+    narrow = number.astype(dtype)
+    return narrow if dtype.kind == "f" or narrow == number else number
+
+
 def _restored(subject: str, stored: Any, template: Any) -> Any:
     if type(template) in _PYTHON_SCALARS:
         # A Python number that has been through jit is an array of JAX's default width.
         shape, dtype = (), np.dtype(type(template))
-        fits = stored.shape == () and stored.dtype in (dtype, jax.dtypes.canonicalize_dtype(dtype))
+        fits = stored.shape == () and stored.dtype in _WIDTHS[type(template)]
     else:
         shape, dtype = template.shape, template.dtype
+        if getattr(template, "weak_type", False) and stored.shape == () and stored.itemsize == 8:
+            stored = _narrowed(stored, dtype)
         fits = stored.shape == shape and stored.dtype == dtype
     if not fits:
         raise ValueError(

@@ -62,6 +62,35 @@ def test_everything_in_a_training_run_comes_back(path):
     assert_identical(jaxops.load(path, tree), tree)
 
 
+def test_every_dtype_comes_back(path):
+    names = ["float8_e4m3fn", "float8_e5m2", "int4", "uint4", "uint16", "float16", "complex64"]
+    tree = [jnp.array([1, 2], name) for name in names], jnp.array(2, "int4"), 2**63 + 1
+    jaxops.save(path, tree)
+    assert_identical(jaxops.load(path, tree), tree)
+
+
+def test_python_numbers_load_into_an_abstract_like_if_they_fit(path):
+    like = jax.eval_shape(lambda: (0, 0.0))
+    jaxops.save(path, (7, 0.5))
+    assert jaxops.load(path, like) == (7, 0.5)
+    jaxops.save(path, (2**40, 0.5))
+    with pytest.raises(ValueError, match=r"leaf '/0' .* dtype int64"):
+        jaxops.load(path, like)
+
+
+def test_paths_mean_what_they_do_in_a_shell(path, monkeypatch):
+    monkeypatch.setenv("HOME", str(path.parent))
+    monkeypatch.chdir(path.parent)
+    path.touch(0o600)
+    jaxops.save(f"~/{path.name}", 1)
+    assert jaxops.load(f"~/{path.name}", 0) == 1 and path.stat().st_mode & 0o777 == 0o600
+    with pytest.raises(ValueError, match="must be a local file"):
+        jaxops.save("gs://bucket/run", 1)
+    with pytest.raises(IsADirectoryError, match="must name a file"):
+        jaxops.save(path.parent, 1)
+    assert list(path.parent.iterdir()) == [path]
+
+
 def test_like_may_be_abstract_or_sharded(path):
     x = normal("x", (8, 2))
     jaxops.save(path, x)
@@ -114,7 +143,8 @@ def test_unusable_files_are_named(path):
     [
         ({"name": "resnet"}, "leaf '/name' must be an array or a number, got str"),
         ({"a/b": 1, "a": {"b": 2}}, "two with the path '/a/b'"),
-        ({"text": np.array(["a"])}, "cannot store"),
+        ({"text": np.array(["a"])}, "leaf '/text' has dtype <U1"),
+        ({"wave": np.ones(1, complex)}, "leaf '/wave' has dtype complex128"),
     ],
 )
 def test_a_tree_that_cannot_be_saved_leaves_the_file(path, tree, message):

@@ -5,8 +5,6 @@ import shutil
 import subprocess
 import zipfile
 
-import nbclient
-import nbformat
 import pytest
 from support import ROOT, run_python
 
@@ -55,6 +53,10 @@ def test_an_install_trains_from_another_folder(checkout, tmp_path, source):
 
 
 def test_the_notebook_runs(checkout, tmp_path, monkeypatch):
+    # Imported here, so that the other tests can be collected without Jupyter.
+    import nbclient
+    import nbformat
+
     site = tmp_path / "site"
     site.mkdir()
     monkeypatch.setenv("PYTHONPATH", str(site))

@@ -36,7 +36,7 @@ def test_depth_classes_prefix_and_precision_come_from_the_file(tmp_path):
         for i in range(2, depth):
             tensors |= {k.replace(".1.", f".{i}.", 1): v for k, v in block.items()}
     tensors |= {name: tensors[name][:7] for name in ("fc.weight", "fc.bias")}
-    saved = {f"module.{k}": v.astype(jnp.bfloat16) for k, v in tensors.items()}
+    saved = {f"module._orig_mod.{k}": v.astype(jnp.bfloat16) for k, v in tensors.items()}
     safetensors.numpy.save_file(saved, tmp_path / "deeper")
     got = nn.load_timm_resnet(tmp_path / "deeper")[0]
     want = jax.eval_shape(lambda: nn.resnet34(jax.random.key(0), num_classes=7))
@@ -51,6 +51,22 @@ def test_another_architecture_is_refused_by_its_keys(tmp_path):
     keys = r"missing: bn1.bias; unexpected: layer1.0.se.fc1.weight; wrong shape: conv1.weight \(32,"
     with pytest.raises(ValueError, match=f"closest, resnet18. {keys}"):
         nn.load_timm_resnet(tmp_path / "other")
+
+
+def test_files_with_the_right_keys_and_another_meaning_are_refused(tmp_path):
+    tensors = safetensors.numpy.load_file(timm_weights("resnet18"))
+    tensors["conv1.weight"] = tensors["conv1.weight"].astype(np.int8)
+    safetensors.numpy.save_file(tensors, tmp_path / "model")
+    with pytest.raises(ValueError, match=r"not floats: conv1\.weight"):
+        nn.load_timm_resnet(tmp_path / "model")
+    (tmp_path / "config.json").write_text('{"architecture": "resnetblur18"}')
+    with pytest.raises(ValueError, match="names resnetblur18"):
+        nn.load_timm_resnet(tmp_path / "model")
+
+
+def test_a_layer_can_be_jitted_and_checkpointed_itself():
+    layer, x = nn.Dense(jnp.eye(2), jnp.ones(2)), jnp.ones((1, 2))
+    assert jax.jit(layer)(x)[0].tolist() == jax.checkpoint(layer)(x)[0].tolist() == [[2, 2]]
 
 
 def test_logits_have_the_input_dtype_and_parameters_stay_float32():

@@ -35,7 +35,10 @@ REFUSALS = {
     "equals: tol must be at least 0, got -1": lambda: j.equals(M, M, -1),
     "fill: value must have one element, got shape (3,)": lambda: j.fill(V, M),
     "rand: key must come from jax.random.key, got int": lambda: j.rand(0, 3),
-    "rand: shape must have no negative size, got (-1,)": lambda: j.rand(KEY, -1),
+    "rand: shape must be at least 0, got -1": lambda: j.rand(KEY, np.array([2, -1])),
+    "rand: shape must be a Python int, got None": lambda: j.rand(KEY, None),
+    "batch_norm: decay must be between 0 and 1, got 1.25": lambda: norm(decay=np.float32(1.25)),
+    "batch_norm: axis_name must name an axis of a vmap": lambda: norm(axis_name="b"),
     "rand: dtype must be a float or integer type, got complex64": lambda: j.rand(
         KEY, 3, "complex64"
     ),
@@ -142,6 +145,25 @@ REFUSALS = {
         np.ones(140_000), np.ones((140_000, 1))
     ),
     "Dense: x must have a float dtype, got int32": lambda: j.nn.Dense.init(KEY, 3, 2)(ACC),
+    "Dense: weight must be an array, got a scalar; make the layer with Dense.init": lambda: (
+        j.nn.Dense(3, 2)(M)
+    ),
+    "Dense: implementation must be None or one of": lambda: j.nn.Dense.init(
+        KEY, 3, 2, implementation="palas"
+    )(M),
+    "Conv2d: groups must divide 5 input and 4 output channels, got 2": lambda: j.nn.Conv2d.init(
+        KEY, 5, 4, 3, groups=2
+    ),
+    "GlobalAvgPool: x must have rank 4, got shape (5, 5, 3)": lambda: j.nn.GlobalAvgPool()(
+        IMAGE[0]
+    ),
+    "Activation: activation must be one of relu": lambda: j.nn.Activation("gelu")(M),
+    "Sequential: layers must be Layers, got function": lambda: j.nn.Sequential(
+        [j.relu]
+    ).init_state(),
+    "ResNet: state must come from this model's init_state()": lambda: j.nn.ResNet(
+        j.nn.Flatten(), (), None
+    )(IMAGE, None, training=True),
     "Sequential: state must come from init_state()": lambda: j.nn.Sequential([j.nn.Flatten()])(
         M, None, training=True
     ),

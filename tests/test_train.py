@@ -101,6 +101,7 @@ def test_kernels_follow_the_xla_losses(kernel):
     np.testing.assert_allclose(list(losses(kernel)), list(losses("xla")), rtol=1e-4)
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="GPU convolutions are not repeatable")
 def test_a_resumed_run_ends_with_the_same_bits(folder, monkeypatch):
     def run(name, *extra):
         train.main(
@@ -118,6 +119,12 @@ def test_a_resumed_run_ends_with_the_same_bits(folder, monkeypatch):
     with pytest.raises(image_data.DataError, match="saved with another seed"):
         run("interrupted", "--seed", "1")
     chex.assert_trees_all_equal(run("interrupted"), run("whole"))
+
+
+def test_a_process_id_without_a_coordinator_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        train.main(["--processes", "2", "--process-id", "1"])
+    assert "need --coordinator" in capsys.readouterr().err
 
 
 def test_two_processes_train_as_one_does(folder):

@@ -1,6 +1,7 @@
 """Layers and ResNets as pytrees."""
 
 from jaxops.nn.layers import (
+    Activation,
     AvgPool,
     BatchNorm,
     Conv2d,
@@ -17,6 +18,7 @@ from jaxops.nn.pretrained import load_timm_resnet
 from jaxops.nn.resnet import ConvNorm, ResidualBlock, ResNet, resnet18, resnet34, resnet50
 
 __all__ = [
+    "Activation",
     "AvgPool",
     "BatchNorm",
     "Conv2d",

@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._implementation import Implementation
+from jaxops import _checks, activations
+from jaxops._activation_table import lookup
+from jaxops._implementation import Implementation, check_name
 from jaxops._windows import Padding, Pair
 from jaxops.activations import bias_activation
 from jaxops.arithmetic import bias_add
@@ -49,7 +51,8 @@ class Layer(abc.ABC):
     """
 
     def __init_subclass__(cls) -> None:
-        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+        # Compared by identity, so that a layer is hashable, as jax.jit(layer) needs.
+        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
     def init_state(self) -> Any:
         return None
@@ -83,8 +86,13 @@ class Stateless(Layer):
 
 
 def _like_input(layer: Layer, x: Array, parameter: Array) -> Array:
+    name = type(layer).__name__
     if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise TypeError(f"{type(layer).__name__}: x must have a float dtype, got {x.dtype}")
+        raise TypeError(f"{name}: x must have a float dtype, got {x.dtype}")
+    if jnp.ndim(parameter) == 0:
+        raise TypeError(
+            f"{name}: weight must be an array, got a scalar; make the layer with {name}.init"
+        )
     return jnp.asarray(parameter, jax.dtypes.canonicalize_dtype(x.dtype))
 
 
@@ -115,6 +123,11 @@ class Conv2d(Stateless):
         groups: int = 1,
         **options: Any,
     ) -> Self:
+        if groups < 1 or in_channels % groups or out_channels % groups:
+            raise ValueError(
+                f"Conv2d: groups must divide {in_channels} input and {out_channels} output "
+                f"channels, got {groups}"
+            )
         window = (window, window) if isinstance(window, int) else window
         shape = (*window, in_channels // groups, out_channels)
         weight = jax.random.normal(key, shape, jnp.float32) * math.sqrt(2 / math.prod(shape[:-1]))
@@ -158,6 +171,7 @@ class Dense(Stateless):
         return self.replace(weight=quantize(self.weight, axis=0))
 
     def apply(self, x: Array) -> Array:
+        check_name("Dense", self.implementation)
         options: Any = {"activation": self.activation, "implementation": self.implementation}
         if isinstance(self.weight, Quantized):
             return hybrid_dense(x, self.weight, self.bias, **options)
@@ -208,6 +222,20 @@ class BatchNorm(Layer):
         )
 
 
+class Activation(Stateless):
+    """One of the six activations, by name. `Dense` and `BatchNorm` can fuse theirs instead.
+
+    >>> print(jaxops.nn.Activation("relu")(jnp.array([-1.0, 2.0]))[0])
+    [0. 2.]
+    """
+
+    name: str = static("relu")
+
+    def apply(self, x: Array) -> Array:
+        lookup("Activation", self.name)
+        return getattr(activations, self.name)(x)
+
+
 class MaxPool(Stateless):
     """`max_pool` as a layer.
 
@@ -246,6 +274,7 @@ class GlobalAvgPool(Stateless):
     """
 
     def apply(self, x: Array) -> Array:
+        _checks.has_rank("GlobalAvgPool", "x", x.shape, 4)
         return jnp.mean(x, axis=(1, 2))
 
 
@@ -271,6 +300,12 @@ class Sequential(Layer):
     layers: Sequence[Layer]
 
     def init_state(self) -> tuple[Any, ...]:
+        for layer in self.layers:
+            if not isinstance(layer, Layer):
+                raise TypeError(
+                    f"Sequential: layers must be Layers, got {type(layer).__name__}; "
+                    "use Activation, or subclass Stateless"
+                )
         return tuple(layer.init_state() for layer in self.layers)
 
     def __call__(

@@ -1,14 +1,17 @@
 """Loading ResNet weights that timm or torchvision saved."""
 
 import os
+import re
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._dtypes import is_float
 from jaxops._implementation import Implementation
-from jaxops._tensor_files import listed, read_tensors
+from jaxops._tensor_files import listed, local_path, read_tensors
 from jaxops.nn.resnet import ARCHITECTURES, ResNet, build
 
 Tensors = dict[str, np.ndarray]
@@ -32,15 +35,20 @@ def load_timm_resnet(
     Returns the model and its running statistics, in float32. The depth and the number of classes
     come from the file. The model takes NHWC images, normalised as the weights were trained.
 
+    timm's `resnetaa50` and `resnetblur50` have ResNet-50's keys. They are refused only where the
+    path, or a `config.json` beside the file, names them.
+
     >>> path = huggingface_hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     >>> model, state = jaxops.nn.load_timm_resnet(path)
     >>> print(model.head.weight.shape)
     (512, 1000)
     """
     stored, _ = read_tensors("load_timm_resnet", path)
-    # DataParallel and torch.compile put their own names in front of every key.
+    _refuse_anti_aliased(local_path("load_timm_resnet", path))
+    # DataParallel, torch.compile and Lightning put their own names in front of every key.
+    stem = min((name for name in stored if name.endswith("conv1.weight")), key=len, default="")
     tensors = {
-        name.removeprefix("_orig_mod.").removeprefix("module."): tensor
+        name.removeprefix(stem.removesuffix("conv1.weight")): tensor
         for name, tensor in stored.items()
         if not name.endswith("num_batches_tracked")
     }
@@ -64,6 +72,17 @@ def load_timm_resnet(
     return model, state
 
 
+def _refuse_anti_aliased(path: Path) -> None:
+    """These models blur before each stride, and nothing in their weights shows it."""
+    config = path.with_name("config.json")
+    clues = f"{path} {config.read_text(errors='replace') if config.is_file() else ''}"
+    if found := re.search(r"resnet(aa|blur)\d+", clues):
+        raise ValueError(
+            f"load_timm_resnet: {path} must hold a plain ResNet, but its path or config.json "
+            f"names {found[0]}, which has the same keys and computes something else"
+        )
+
+
 def _template(name: str, classes: int, implementation: Implementation | None) -> tuple[ResNet, Any]:
     def make() -> tuple[ResNet, Any]:
         model = build(ARCHITECTURES[name], jax.random.key(0), classes, implementation)
@@ -81,6 +100,7 @@ def _misfits(template: tuple[ResNet, Any], tensors: Tensors) -> dict[str, set[st
     return {
         "missing": shapes.keys() - tensors.keys(),
         "unexpected": tensors.keys() - shapes.keys(),
+        "not floats": {name for name, tensor in tensors.items() if not is_float(tensor.dtype)},
         "wrong shape": {
             f"{name} {tensors[name].shape} instead of {shapes[name]}"
             for name in shapes.keys() & tensors.keys()

@@ -103,10 +103,16 @@ class ResNet(Layer):
         self, x: Array, state: Any, *, training: bool, axis_name: AxisName = None
     ) -> tuple[Array, dict[str, Any]]:
         """Return what the head is given, `(N, width)`, and the new state."""
+        depths = list(map(len, self.stages))
+        if not isinstance(state, dict) or list(map(len, state.get("stages", ()))) != depths:
+            raise ValueError(
+                f"ResNet: state must come from this model's init_state(), for stages of {depths} "
+                f"blocks, got a {type(state).__name__} with {len(jax.tree.leaves(state))} leaves"
+            )
         mode: Any = {"training": training, "axis_name": axis_name}
         x, stem_stats = self.stem(x, state["stem"], **mode)
         x = MaxPool(3, stride=2, padding=1).apply(x)
-        remaining, stages = sum(map(len, self.stages)), []
+        remaining, stages = sum(depths), []
         for stage, stage_state in zip(self.stages, state["stages"], strict=True):
             blocks = []
             for block, block_state in zip(stage, stage_state, strict=True):
