@@ -7,7 +7,6 @@ use `where`. Every comparison is arranged so that NaN passes through.
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -48,15 +47,6 @@ def _sigmoid_slope(z: Array) -> Array:
     return e / ((1 + e) * (1 + e))
 
 
-def _tanh_slope(z: Array) -> Array:
-    return 4 * _sigmoid_slope(2 * z)
-
-
-# Higher derivatives differentiate the value itself, and JAX's slope would be 0 in the tails.
-_tanh = jax.custom_jvp(lambda z: jnp.tanh(z))
-_tanh.defjvps(lambda tangent, _, z: tangent * _tanh_slope(z))
-
-
 def _log1p_below_one(e: Array) -> Array:
     if e.dtype == jnp.float64:
         return jnp.log1p(e)
@@ -72,7 +62,7 @@ def _log1p_below_one(e: Array) -> Array:
 ACTIVATIONS = {
     "relu": Activation(lambda z: jnp.where(z <= 0, 0, z), gate=lambda z: z > 0),
     "sigmoid": Activation(_sigmoid, _sigmoid_slope),
-    "tanh": Activation(_tanh, _tanh_slope),
+    "tanh": Activation(jnp.tanh, lambda z: 4 * _sigmoid_slope(2 * z)),
     "hard_tanh": Activation(
         lambda z: jnp.where(z <= -1, -1, jnp.where(z >= 1, 1, z)), gate=lambda z: jnp.abs(z) < 1
     ),

@@ -14,8 +14,9 @@ from jax import Array
 
 from jaxops._activation_table import ACTIVATIONS, Activation, through_gate
 from jaxops._autodiff import differentiable
+from jaxops._collectives import pooled
 from jaxops._dtypes import cast, compute_dtype, widen
-from jaxops._moments import Moments, batch_moments, centred, masked, pooled
+from jaxops._moments import Moments, batch_moments, centred, masked
 from jaxops._sweep import Formula, Results, Sweeper
 from jaxops._tangents import jvp_of_perturbed
 

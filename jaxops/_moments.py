@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array, export, lax
 from jax.lax import stop_gradient
 
+from jaxops._collectives import pooled, pooled_max
 from jaxops._dtypes import cast, compute_dtype, widen
 from jaxops._sweep import Formula, Results, Sweeper, along
 
@@ -29,10 +30,6 @@ class Moments(NamedTuple):
     correction: Array
     variance: Array
     n_values: Array
-
-
-def pooled(values: Array, axis_name: Hashable | None) -> Array:
-    return values if axis_name is None else lax.psum(values, axis_name)
 
 
 def masked(values: Array, mask: Array | None) -> Array:
@@ -86,8 +83,8 @@ def _shift(
     low = sample.min(axes, where=where, initial=jnp.inf)
     high = sample.max(axes, where=where, initial=-jnp.inf)
     if axis_name is not None:
-        mean = lax.psum(mean * share, axis_name)
-        high, minus_low = lax.pmax(jnp.stack([high, -low]), axis_name)
+        mean = pooled(mean * share, axis_name)
+        high, minus_low = pooled_max(jnp.stack([high, -low]), axis_name)
         low = -minus_low
     # The clip makes the shift of a constant channel exact, so that it normalises to exactly 0.
     return jnp.where(low <= high, jnp.clip(mean, low, high), 0)

@@ -12,7 +12,7 @@ from jaxops._activation_table import ACTIVATIONS, Activation, lookup, through_ga
 from jaxops._autodiff import differentiable
 from jaxops._dtypes import cast, compute_dtype, float_result_type, is_float, widen
 from jaxops._implementation import Implementation, choose
-from jaxops._sweep import Formula, Results, Sweeper
+from jaxops._sweep import Formula, Named, Results, Sweeper
 
 
 def relu(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:
@@ -181,18 +181,26 @@ def _activation_backward(
     return {"dx": cast(dz, dtype)}, {"dbias": dz} if has_bias else {}
 
 
-def _forward(
-    x: Array, bias: Array | None, *, sweep: Sweeper, keep_gate: bool = True, **options: Any
-) -> tuple[Array, Any]:
-    if bias is not None:
-        bias = cast(bias, compute_dtype(options["dtype"]))
-    formula = Formula.of(_activation_forward, keep_gate=keep_gate, **options)
-    results, _ = sweep(formula, {"x": x}, {"bias": bias})
-    return results["y"], (x, bias, results.get("gate"))
+def _sweep_forward(x: Array, bias: Array | None, *, sweep: Sweeper, **options: Any) -> Named:
+    formula = Formula.of(_activation_forward, **options)
+    return sweep(formula, {"x": x}, {"bias": _wide_bias(bias, options["dtype"])})[0]
+
+
+def _wide_bias(bias: Array | None, dtype: Any) -> Array | None:
+    return None if bias is None else cast(bias, compute_dtype(dtype))
 
 
 def _value(x: Array, bias: Array | None, **options: Any) -> Array:
-    return _forward(x, bias, keep_gate=False, **options)[0]
+    return _sweep_forward(x, bias, keep_gate=False, **options)["y"]
+
+
+def _forward(x: Array, bias: Array | None, **options: Any) -> tuple[Array, Any]:
+    if options["activation"].gate:
+        results = _sweep_forward(x, bias, keep_gate=True, **options)
+    else:
+        # Through the op, so that higher derivatives keep the slope's digits as well.
+        results = {"y": _activate(x, bias, **options)}
+    return results["y"], (x, _wide_bias(bias, options["dtype"]), results.get("gate"))
 
 
 def _backward(

@@ -111,7 +111,7 @@ def test_masked_shards_are_weighted_by_their_counts(kernel):
     assert_close(got, (y, want, want, np.array([4]), np.array([12.5])))
 
 
-@pytest.mark.parametrize("mapping", ["vmap", "shard_map"])
+@pytest.mark.parametrize("mapping", ["vmap", "jitted vmap", "shard_map"])
 def test_pooled_statistics_in_both_modes_and_with_a_scale_for_each_part(mapping):
     x, scales, stats = normal("x", (4, 1, 3)), normal("scale", (4, 3)), jaxops.RunningStats.init(3)
 
@@ -125,6 +125,9 @@ def test_pooled_statistics_in_both_modes_and_with_a_scale_for_each_part(mapping)
 
     if mapping == "vmap":
         mapped = jax.vmap(part, axis_name="batch")
+    elif mapping == "jitted vmap":
+        # Here the gradient rules are traced after the vmap has ended.
+        mapped = jax.jit(jax.vmap(part, axis_name="batch"))
     else:
         mapped = split(lambda x, s: part(x[0], s[0])[None], P("batch"), P("batch"))
     for derivative in (jax.jacrev, jax.jacfwd, jax.hessian):
@@ -133,3 +136,21 @@ def test_pooled_statistics_in_both_modes_and_with_a_scale_for_each_part(mapping)
             for f in (mapped, whole)
         )
         assert_close(got, want, 1e-4)
+
+
+@pytest.mark.parametrize("mapping", ["pmap", "vmap in shard_map"])
+def test_pooled_statistics_over_other_axes(mapping):
+    x, g, one = normal("x", (4, 2, 3)), normal("g", (4, 2, 3)), np.ones(3, np.float32)
+
+    def part(x, axis_name):
+        stats = jaxops.RunningStats.init(3)
+        return jaxops.batch_norm(x, one, one, stats, training=True, axis_name=axis_name)[0]
+
+    if mapping == "pmap":
+        mapped = jax.pmap(lambda x: part(x, "batch"), "batch", devices=CPUS)
+    else:
+        rows = jax.vmap(lambda x: part(x, ("batch", "row")), 1, 1, axis_name="row")
+        mapped = split(rows, P("batch"), P("batch"))
+    y, pullback = jax.vjp(mapped, np.asarray(x))
+    want_y, (want_dx, *_) = reference.batch_norm(g, x, 1, 1)
+    assert_close((y, pullback(np.asarray(g))), (want_y, want_dx))
