@@ -35,7 +35,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--data", type=user_path, metavar="DIR", help="folder of IDX files (default: the digits)")
     add("--implementation", choices=["xla", "pallas", "interpret"])
-    add("--epochs", type=int, default=30)
+    add("--epochs", type=int, help="default: 30 for the digits, 20 with --data")
     add("--batch-size", type=int, default=128, help="over all devices together")
     add("--seed", type=int, default=0)
     add("--validate", action="store_true", help="for tuning: score on a tenth of the training set")
@@ -50,6 +50,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--processes", type=int, help="how many processes there are")
     add("--process-id", type=int, help="this process's number, from 0")
     args = parser.parse_args(argv)
+    if args.epochs is None:
+        args.epochs = 20 if args.data else 30
     if args.epochs < 1 or args.batch_size < 1 or args.seed < 0:
         parser.error("--epochs and --batch-size must be at least 1, and --seed at least 0")
     if not args.coordinator and (args.processes or args.process_id is not None):
