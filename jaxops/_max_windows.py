@@ -22,7 +22,7 @@ _MAX_UNROLLED = 64
 def maxima(x: Array, *, windows: Windows, relu: bool) -> tuple[Array, Array]:
     """Return each window's maximum, and the row-major position in the window of its first one.
 
-    NaN counts as the largest.
+    NaN beats every finite number.
     Where no cell wins, because of `relu` or padding, the position is one past the last cell.
     """
     joint = not windows.is_padded and windows.cells <= _MAX_JOINT
@@ -49,10 +49,12 @@ def _nowhere(y: Array, windows: Windows) -> Array:
 
 
 def _search(x: Array, y: Array, windows: Windows) -> Array:
+    # No cell is below NaN. A second test of each cell would make XLA's CPU backend store it.
+    bar = jnp.where(y == y, y, np.inf) if is_float(y.dtype) else y
+
     def earlier(countdown: Any, position: Array) -> Array:
         index = windows.cells - 1 - countdown
-        cell = _cell(x, windows, index)
-        wins = (cell == y) | (cell != cell)
+        wins = ~(_cell(x, windows, index) < bar)
         if windows.is_padded:
             wins &= _is_inside(windows, *divmod(index, windows.width.window))
         return jnp.where(wins, jnp.asarray(index, position.dtype), position)
