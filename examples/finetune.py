@@ -21,6 +21,7 @@ from image_data import DataError, hold_out, user_path
 from image_folder import load_image_folder
 from jaxops import nn
 
+WEIGHTS_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")
 IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
 
@@ -66,13 +67,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def weights_file(name: str) -> str:
-    is_file_name = name.count("/") != 1 or Path(name).suffix in (
-        ".safetensors",
-        ".pth",
-        ".pt",
-        ".bin",
-    )
-    if is_file_name or Path(name).exists():
+    if name.count("/") != 1 or name.endswith(WEIGHTS_SUFFIXES) or Path(name).exists():
         return name
     import huggingface_hub
 

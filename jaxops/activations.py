@@ -23,7 +23,7 @@ def relu(x: ArrayLike, *, implementation: Implementation | None = None) -> Array
     >>> print(jaxops.relu(jnp.array([-1.0, 0.0, 2.0])))
     [0. 0. 2.]
     """
-    return _alone("relu", x, implementation, keeps_integers=True)
+    return activate("relu", x, implementation, keeps_integers=True)
 
 
 def sigmoid(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:
@@ -35,7 +35,7 @@ def sigmoid(x: ArrayLike, *, implementation: Implementation | None = None) -> Ar
     >>> print(f"{jax.grad(jaxops.sigmoid)(20.0):.2e}")
     2.06e-09
     """
-    return _alone("sigmoid", x, implementation)
+    return activate("sigmoid", x, implementation)
 
 
 def tanh(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:
@@ -47,7 +47,7 @@ def tanh(x: ArrayLike, *, implementation: Implementation | None = None) -> Array
     >>> print(f"{jax.grad(jaxops.tanh)(10.0):.2e}")
     8.24e-09
     """
-    return _alone("tanh", x, implementation)
+    return activate("tanh", x, implementation)
 
 
 def hard_tanh(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:
@@ -58,7 +58,7 @@ def hard_tanh(x: ArrayLike, *, implementation: Implementation | None = None) -> 
     >>> print(jaxops.hard_tanh(jnp.array([-3.0, 0.5, 3.0])))
     [-1.   0.5  1. ]
     """
-    return _alone("hard_tanh", x, implementation)
+    return activate("hard_tanh", x, implementation)
 
 
 def softplus(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:
@@ -69,7 +69,7 @@ def softplus(x: ArrayLike, *, implementation: Implementation | None = None) -> A
     >>> print(jaxops.softplus(100.0))
     100.0
     """
-    return _alone("softplus", x, implementation)
+    return activate("softplus", x, implementation)
 
 
 def abs(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:
@@ -80,7 +80,7 @@ def abs(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:
     >>> print(jaxops.abs(jnp.array([-2.0, 3.0])))
     [2. 3.]
     """
-    return _alone("abs", x, implementation, keeps_integers=True)
+    return activate("abs", x, implementation, keeps_integers=True)
 
 
 def bias_activation(
@@ -139,9 +139,10 @@ _relu_backward = differentiable(
 )
 
 
-def _alone(
+def activate(
     op: str, x: ArrayLike, implementation: Implementation | None, keeps_integers: bool = False
 ) -> Array:
+    """Apply the activation named `op`, with no bias."""
     x = _checks.array(op, "x", x)
     if not keeps_integers and not is_float(x.dtype):
         x = x * 1.0 if x.weak_type else cast(x, float_result_type(x))

@@ -37,12 +37,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         if _is_key(leaf):
             metadata[_KEY_PREFIX + name] = str(jax.random.key_impl(leaf))
             leaf = jax.random.key_data(leaf)
-        array = np.asarray(leaf, order="C")
-        if (
-            not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool)
-            or array.itemsize > 8
-        ):
-            raise TypeError(f"save: leaf {name!r} has dtype {array.dtype}, which cannot be stored")
+        array = _storable(name, leaf)
         if array.itemsize == 1 and array.dtype not in (bool, np.int8, np.uint8):
             # float8, int4 and their kin, which safetensors cannot hand back to NumPy.
             metadata[_DTYPE_PREFIX + name], array = array.dtype.name, array.view(np.uint8)
@@ -102,6 +97,14 @@ def load(path: str | os.PathLike[str], like: T) -> T:
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
+def _storable(name: str, leaf: Any) -> np.ndarray:
+    array = np.asarray(leaf, order="C")
+    is_number = jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool
+    if not is_number or array.itemsize > 8:
+        raise TypeError(f"save: leaf {name!r} has dtype {array.dtype}, which cannot be stored")
+    return array
+
+
 def _is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
@@ -125,8 +128,9 @@ def _narrowed(number: Any, dtype: Any) -> Any:
     """Give a saved Python number the width that `jax.eval_shape` reports for it, if it fits."""
     if number.dtype.kind != dtype.kind:
         return number
-    narrow = number.astype(dtype)
-    return narrow if dtype.kind == "f" or narrow == number else number
+    limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    fits = not np.isfinite(number) or limits.min <= number <= limits.max
+    return number.astype(dtype) if fits else number
 
 
 def _restored(subject: str, stored: Any, template: Any) -> Any:

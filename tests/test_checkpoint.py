@@ -76,6 +76,9 @@ def test_python_numbers_load_into_an_abstract_like_if_they_fit(path):
     jaxops.save(path, (2**40, 0.5))
     with pytest.raises(ValueError, match=r"leaf '/0' .* dtype int64"):
         jaxops.load(path, like)
+    jaxops.save(path, (7, 1e300))
+    with pytest.raises(ValueError, match=r"leaf '/1' .* dtype float64"):
+        jaxops.load(path, like)
 
 
 def test_paths_mean_what_they_do_in_a_shell(path, monkeypatch):

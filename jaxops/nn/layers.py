@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops import _checks, activations
+from jaxops import _checks
 from jaxops._activation_table import lookup
 from jaxops._implementation import Implementation, check_name
 from jaxops._windows import Padding, Pair
-from jaxops.activations import bias_activation
+from jaxops.activations import activate, bias_activation
 from jaxops.arithmetic import bias_add
 from jaxops.convolution import conv2d
 from jaxops.int8 import Quantized, hybrid_dense, quantize
@@ -233,7 +233,7 @@ class Activation(Stateless):
 
     def apply(self, x: Array) -> Array:
         lookup("Activation", self.name)
-        return getattr(activations, self.name)(x)
+        return activate(self.name, x, None)
 
 
 class MaxPool(Stateless):
