@@ -10,7 +10,7 @@ from jax import ShapeDtypeStruct
 
 import custom_kernels
 from benchmarks.workloads import Work
-from jaxops._sweep import Formula, Sweeper
+from jaxops._sweep.sweeper import Formula, Sweeper
 
 
 class Sweep(NamedTuple):

@@ -29,7 +29,13 @@ from jaxops.creation import fill, rand
 from jaxops.functional import no_grad, reduce, transform
 from jaxops.int8 import Quantized, dequantize, hybrid_dense, quantize
 from jaxops.linalg import matmul, transpose
-from jaxops.normalization import BatchNormSaved, batch_norm, batch_norm_backward, batch_norm_forward
+from jaxops.normalization.batch import (
+    BatchNormSaved,
+    batch_norm,
+    batch_norm_backward,
+    batch_norm_forward,
+)
+from jaxops.normalization.running_stats import RunningStats
 from jaxops.pooling import (
     avg_pool,
     avg_pool_backward,
@@ -39,7 +45,6 @@ from jaxops.pooling import (
     relu_max_pool_backward,
 )
 from jaxops.reductions import equals, max, min, sum
-from jaxops.running_stats import RunningStats
 from jaxops.scale_factor import multiply_scale_factor
 
 __version__ = "0.1.0"

@@ -9,10 +9,10 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks
 from jaxops._activation_table import ACTIVATIONS, Activation, lookup, through_gate
-from jaxops._autodiff import differentiable
+from jaxops._autodiff.rule import differentiable
 from jaxops._dtypes import cast, compute_dtype, float_result_type, is_float, widen
-from jaxops._implementation import Implementation, choose
-from jaxops._sweep import Formula, Named, Results, Sweeper
+from jaxops._sweep.choice import Implementation, choose
+from jaxops._sweep.sweeper import Formula, Named, Results, Sweeper
 
 
 def relu(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:

@@ -10,9 +10,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops import _checks
-from jaxops._autodiff import differentiable
+from jaxops._autodiff.rule import differentiable
 from jaxops._dtypes import cast, compute_dtype, float_result_type, is_float
-from jaxops._sweep import along
+from jaxops._sweep.sweeper import along
 
 
 def _elementwise(

@@ -8,11 +8,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops import _checks
-from jaxops._autodiff import differentiable
-from jaxops._convolve import Convolution
+from jaxops._autodiff.rule import differentiable
 from jaxops._dtypes import cast, compute_dtype, float_result_type, widen
-from jaxops._sweep import along
-from jaxops._windows import Padding, Pair, Windows, image_channel_axis
+from jaxops._sweep.sweeper import along
+from jaxops._windows.convolving import Convolution
+from jaxops._windows.geometry import Padding, Pair, Windows, image_channel_axis
 
 
 def conv2d(

@@ -9,7 +9,7 @@ from jax.lax import stop_gradient
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks
-from jaxops._autodiff import differentiable
+from jaxops._autodiff.rule import differentiable
 from jaxops._dtypes import is_float
 from jaxops._sharding import reshard_like
 

@@ -8,9 +8,9 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks
 from jaxops._activation_table import lookup
-from jaxops._autodiff import differentiable
+from jaxops._autodiff.rule import differentiable
 from jaxops._dtypes import cast, widen
-from jaxops._implementation import Implementation, choose
+from jaxops._sweep.choice import Implementation, choose
 from jaxops.activations import bias_activation
 from jaxops.arithmetic import bias_add, hadamard
 from jaxops.linalg import matmul, matmul_gradients

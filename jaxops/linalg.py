@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops import _checks
-from jaxops._autodiff import differentiable
+from jaxops._autodiff.rule import differentiable
 from jaxops._dtypes import cast, compute_dtype, is_float
 from jaxops._sharding import explicit_sharding
 

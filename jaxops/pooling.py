@@ -8,10 +8,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops import _checks
-from jaxops._autodiff import differentiable
+from jaxops._autodiff.rule import differentiable
 from jaxops._dtypes import cast, float_result_type, widen
-from jaxops._max_windows import maxima, route
-from jaxops._windows import Padding, Pair, Windows, image_channel_axis
+from jaxops._windows.geometry import Padding, Pair, Windows, image_channel_axis
+from jaxops._windows.maxima import maxima, route
 
 
 def max_pool(

@@ -7,10 +7,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops import _checks
-from jaxops._autodiff import differentiable
+from jaxops._autodiff.rule import differentiable
 from jaxops._dtypes import compute_dtype, widen
-from jaxops._implementation import Implementation, choose
-from jaxops._sweep import Formula, Results, Sweeper
+from jaxops._sweep.choice import Implementation, choose
+from jaxops._sweep.sweeper import Formula, Results, Sweeper
 
 
 def multiply_scale_factor(

@@ -11,7 +11,8 @@ from jax import ShapeDtypeStruct, export
 from support import needs_kernels, run_python, x64
 
 import jaxops
-from jaxops import _compat, _implementation
+from jaxops import _compat
+from jaxops._sweep import choice as _implementation
 
 relu_kernel = functools.partial(jaxops.relu, implementation="pallas")
 

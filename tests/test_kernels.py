@@ -196,7 +196,7 @@ def test_any_tiling_covers_each_element_once(shape, settings):
 def test_the_interpreter_reports_overlapping_stores():
     script = """
 import jax.numpy as jnp, jaxops
-from custom_kernels.kernel import Block
+from custom_kernels.mosaic.block import Block
 store = Block.store
 Block.store = lambda self, refs, offset, values: store(self, refs, 0 * offset, values)
 try:

@@ -36,7 +36,7 @@ def test_an_install_trains_from_another_folder(checkout, tmp_path, source):
     if source == "wheel":
         run_python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, checkout)
         (requirement,) = tmp_path.glob("*.whl")
-        assert {"jaxops/py.typed", "custom_kernels/kernel.py"} <= set(
+        assert {"jaxops/py.typed", "custom_kernels/mosaic/block.py"} <= set(
             zipfile.ZipFile(requirement).namelist()
         )
     # With its dependencies, a dry run shows that the JAX that is there would stay.

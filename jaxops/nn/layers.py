@@ -12,16 +12,16 @@ from jax import Array
 
 from jaxops import _checks
 from jaxops._activation_table import lookup
-from jaxops._implementation import Implementation, check_name
-from jaxops._windows import Padding, Pair
+from jaxops._sweep.choice import Implementation, check_name
+from jaxops._windows.geometry import Padding, Pair
 from jaxops.activations import activate, bias_activation
 from jaxops.arithmetic import bias_add
 from jaxops.convolution import conv2d
 from jaxops.int8 import Quantized, hybrid_dense, quantize
 from jaxops.linalg import matmul
-from jaxops.normalization import batch_norm
+from jaxops.normalization.batch import batch_norm
+from jaxops.normalization.running_stats import RunningStats
 from jaxops.pooling import avg_pool, max_pool
-from jaxops.running_stats import RunningStats
 
 AxisName = Hashable | None
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._dtypes import is_float
-from jaxops._implementation import Implementation
+from jaxops._sweep.choice import Implementation
 from jaxops._tensor_files import listed, local_path, read_tensors
 from jaxops.nn.resnet import ARCHITECTURES, ResNet, build
 

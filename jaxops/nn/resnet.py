@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from jaxops._implementation import Implementation
+from jaxops._sweep.choice import Implementation
 from jaxops.nn.layers import (
     AxisName,
     BatchNorm,

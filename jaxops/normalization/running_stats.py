@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks
 from jaxops._dtypes import cast, compute_dtype, widen
-from jaxops._moments import Moments
+from jaxops.normalization.moments import Moments
 
 
 class RunningStats(NamedTuple):

@@ -11,13 +11,18 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks
 from jaxops._activation_table import lookup
-from jaxops._batch_norm_passes import Kept, Mode, gradients, inverse_std, normalize
 from jaxops._compat import varying_axes
 from jaxops._dtypes import cast, compute_dtype, float_result_type
-from jaxops._implementation import Implementation, choose
-from jaxops._moments import Moments, tied_to_input
-from jaxops._sweep import Sweeper
-from jaxops.running_stats import RunningStats, checked_stats, update_rate, updated_stats
+from jaxops._sweep.choice import Implementation, choose
+from jaxops._sweep.sweeper import Sweeper
+from jaxops.normalization.moments import Moments, tied_to_input
+from jaxops.normalization.passes import Kept, Mode, gradients, inverse_std, normalize
+from jaxops.normalization.running_stats import (
+    RunningStats,
+    checked_stats,
+    update_rate,
+    updated_stats,
+)
 
 
 @jax.tree_util.register_dataclass

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from custom_kernels.tiling import GROUP, TILE, Tiling
+from custom_kernels.mosaic.tiling import GROUP, TILE, Tiling
 
 
 class Bits(NamedTuple):

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax import Array, export, lax
 from jax.lax import stop_gradient
 
-from jaxops._collectives import pooled, pooled_max
+from jaxops._autodiff.collectives import pooled, pooled_max
 from jaxops._dtypes import cast, compute_dtype, widen
-from jaxops._sweep import Formula, Results, Sweeper, along
+from jaxops._sweep.sweeper import Formula, Results, Sweeper, along
 
 _MAX_THINNING = 64
 _MIN_SAMPLE = 64  # With this many values, one outlier among them costs no digits.

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from custom_kernels.bits import Bits, pack
-from custom_kernels.kernel import Formula, Inputs, Plan
-from custom_kernels.launch import formula_types, launch
-from custom_kernels.tiling import TILE, Tiling, current_tuning
+from custom_kernels.mosaic.bits import Bits, pack
+from custom_kernels.mosaic.block import Formula, Inputs, Plan
+from custom_kernels.mosaic.launch import formula_types, launch
+from custom_kernels.mosaic.tiling import TILE, Tiling, current_tuning
 
 # A tile holds so many shorter rows that selecting among them costs more than a broadcast.
 _MIN_ROW_LENGTH = 8

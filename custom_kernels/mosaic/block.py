@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from custom_kernels.tiling import ALIGNMENT, GROUP, TILE, Tiling, ceil_div
+from custom_kernels.mosaic.tiling import ALIGNMENT, GROUP, TILE, Tiling, ceil_div
 
 Ref = Any
 Formula = Callable[..., tuple[dict[str, Array], dict[str, Array]]]

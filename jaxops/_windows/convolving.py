@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxops._dtypes import cast, float_result_type
 from jaxops._sharding import explicit_sharding
-from jaxops._windows import Windows
+from jaxops._windows.geometry import Windows
 
 _SWAP_BATCH_AND_CHANNELS = str.maketrans("NC", "CN")
 _SWAP_IN_AND_OUT = str.maketrans("IO", "OI")

@@ -9,8 +9,8 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from custom_kernels.kernel import Block, Formula, Inputs, Outputs, Plan
-from custom_kernels.tiling import ALIGNMENT, MAX_ELEMENTS, TILE, ceil_div
+from custom_kernels.mosaic.block import Block, Formula, Inputs, Outputs, Plan
+from custom_kernels.mosaic.tiling import ALIGNMENT, MAX_ELEMENTS, TILE, ceil_div
 
 
 # Under jit so that a model lowers each kernel once, however many layers use it.

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._dtypes import is_float, widen
-from jaxops._windows import Slide, Windows
+from jaxops._windows.geometry import Slide, Windows
 
 _MAX_JOINT = 4
 _MAX_UNROLLED = 64

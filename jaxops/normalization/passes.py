@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._activation_table import ACTIVATIONS, Activation, through_gate
-from jaxops._autodiff import differentiable
-from jaxops._collectives import pooled
+from jaxops._autodiff.collectives import pooled
+from jaxops._autodiff.rule import differentiable
+from jaxops._autodiff.tangents import jvp_of_perturbed
 from jaxops._dtypes import cast, compute_dtype, widen
-from jaxops._moments import Moments, batch_moments, centred, masked
-from jaxops._sweep import Formula, Results, Sweeper
-from jaxops._tangents import jvp_of_perturbed
+from jaxops._sweep.sweeper import Formula, Results, Sweeper
+from jaxops.normalization.moments import Moments, batch_moments, centred, masked
 
 Gradients = tuple[Array, Array, Array, Array | None]
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import zero_from_primal
 
+from jaxops._autodiff.linear import push_forward
+from jaxops._autodiff.tangents import restrict_to_perturbed
 from jaxops._compat import vary, varying_axes
 from jaxops._dtypes import cast, is_float, widen
-from jaxops._linear import push_forward
 from jaxops._sharding import reshard_like
-from jaxops._tangents import restrict_to_perturbed
 
 
 def differentiable(

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._autodiff.tangents import jvp_of_perturbed
 from jaxops._compat import vary, varying_axes
-from jaxops._implementation import Choice, require_cuda
-from jaxops._sums import sum_together
-from jaxops._tangents import jvp_of_perturbed
+from jaxops._sweep.choice import Choice, require_cuda
+from jaxops._sweep.sums import sum_together
 
 Named = dict[str, Array]
 Results = tuple[Named, Named]

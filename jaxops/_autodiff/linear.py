@@ -13,8 +13,8 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval
 
+from jaxops._autodiff.tangents import jvp_of_perturbed
 from jaxops._compat import unmapped_aval
-from jaxops._tangents import jvp_of_perturbed
 
 # Operands are the residuals, then the tangents. `pullback` maps residuals and cotangents of the
 # results to cotangents of the tangents.

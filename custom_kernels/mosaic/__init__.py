@@ -1,0 +1,1 @@
+"""The sweep engine. Only `block`, `launch` and `sweeping` load Pallas."""

@@ -1,0 +1,1 @@
+"""What turns a written-out gradient into an op. Every use of `jax.interpreters` is here."""

@@ -1,0 +1,1 @@
+"""Bad calls by family, each under the start of the message that it must get."""
