@@ -10,17 +10,19 @@ from jax import ShapeDtypeStruct
 
 import custom_kernels
 from benchmarks.workloads import Work
-from jaxops._sweep.sweeper import Formula, Sweeper
+from custom_kernels.formula import Formula
+from jaxops._sweep.sweeper import Sweeper
 
 
 class Sweep(NamedTuple):
     sweeper: Sweeper
     formula: Formula
+    shape: tuple[int, ...]
     operands: tuple[Any, ...]
 
     @property
     def name(self) -> str:
-        return self.formula.function.__name__.lstrip("_")
+        return self.formula.name
 
     def work(self, implementation: Any) -> Work:
         """Return the sweep alone. A kernel gets its booleans already packed, as it would."""
@@ -30,14 +32,7 @@ class Sweep(NamedTuple):
             elements = jax.tree.map(
                 lambda a: jax.eval_shape(custom_kernels.pack, a) if a.dtype == bool else a, elements
             )
-        # A pytree's keys come back sorted, but the sweep takes its shape from the first element.
-        order = list(self.operands[0])
-        return Work(
-            lambda elements, *others: sweeper(
-                self.formula, {k: elements[k] for k in order}, *others
-            ),
-            (elements, *others),
-        )
+        return Work(lambda *a: sweeper(self.formula, self.shape, *a), (elements, *others))
 
     def useful_bytes(self) -> float:
         """Return the bytes of the operands and results, with a boolean as one bit."""
@@ -54,6 +49,7 @@ def sweeps_of(work: Work) -> Iterator[Sweep]:
     def record(
         sweeper: Sweeper,
         formula: Formula,
+        shape: tuple[int, ...],
         elements: Any,
         per_channel: Any = None,
         per_row: Any = None,
@@ -67,8 +63,8 @@ def sweeps_of(work: Work) -> Iterator[Sweep]:
             }
             for named in (elements, per_channel, per_row)
         )
-        found.append(Sweep(sweeper, formula, types))
-        return run(sweeper, formula, elements, per_channel, per_row, **options)
+        found.append(Sweep(sweeper, formula, shape, types))
+        return run(sweeper, formula, shape, elements, per_channel, per_row, **options)
 
     jax.clear_caches()
     with mock.patch.object(Sweeper, "__call__", record):

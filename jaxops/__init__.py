@@ -1,6 +1,7 @@
 """Pure, differentiable JAX ops with written-out gradients and Pallas GPU kernels."""
 
 from jaxops import nn
+from jaxops._sweep.default import default_implementation
 from jaxops.activations import (
     abs,
     bias_activation,
@@ -68,6 +69,7 @@ __all__ = [
     "conv2d",
     "conv2d_backward_data",
     "conv2d_backward_filter",
+    "default_implementation",
     "dequantize",
     "divide",
     "equals",

@@ -5,6 +5,10 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from custom_kernels.formula import cast, widen
+
+__all__ = ["cast", "compute_dtype", "float_result_type", "is_float", "widen"]
+
 
 def is_float(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
@@ -19,12 +23,3 @@ def float_result_type(*arrays: Array) -> np.dtype:
     """Return the promoted type, or the float type that JAX would divide such integers in."""
     dtype = jnp.result_type(*arrays)
     return dtype if is_float(dtype) else jnp.dtype("float64" if dtype.itemsize == 8 else "float32")
-
-
-def cast(x: Array, dtype: DTypeLike) -> Array:
-    """Like `astype`, but a Python scalar of the right type stays weakly typed."""
-    return x if x.dtype == dtype else x.astype(dtype)
-
-
-def widen(x: Array) -> Array:
-    return cast(x, compute_dtype(x.dtype))

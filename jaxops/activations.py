@@ -7,12 +7,14 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
+from custom_kernels import activations as kernels
+from custom_kernels.activation_table import ACTIVATIONS, Activation
 from jaxops import _checks
-from jaxops._activation_table import ACTIVATIONS, Activation, lookup, through_gate
+from jaxops._activation_lookup import lookup
 from jaxops._autodiff.rule import differentiable
-from jaxops._dtypes import cast, compute_dtype, float_result_type, is_float, widen
+from jaxops._dtypes import cast, compute_dtype, float_result_type, is_float
 from jaxops._sweep.choice import Implementation, choose
-from jaxops._sweep.sweeper import Formula, Named, Results, Sweeper
+from jaxops._sweep.sweeper import Sweeper
 
 
 def relu(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:
@@ -107,7 +109,7 @@ def bias_activation(
     bias = _checks.per_channel(op, "bias", bias, x, axis)
     dtype = float_result_type(x, bias)
     row = lookup(op, activation)
-    choice = choose(op, implementation, x, dtype, variant=activation, channel_axis=axis)
+    choice = choose(op, implementation, x, dtype, activation=row, saves_passes=axis == x.ndim - 1)
     return _activate(
         x if is_float(x.dtype) else x.astype(dtype),
         bias,
@@ -150,72 +152,36 @@ def activate(
     return _activate(x, None, activation=ACTIVATIONS[op], dtype=x.dtype, sweep=sweep)
 
 
-def _biased(x: Array, bias: Array | None) -> Array:
-    return widen(x) if bias is None else cast(x, bias.dtype) + bias
-
-
-def _activation_forward(
-    x: Array, bias: Array | None = None, *, activation: Activation, dtype: Any, keep_gate: bool
-) -> Results:
-    z = _biased(x, bias)
-    results = {"y": cast(activation.value(z), dtype)}
-    if keep_gate and activation.gate:
-        results["gate"] = activation.gate(z)
-    return results, {}
-
-
-def _activation_backward(
-    g: Array,
-    x: Array | None = None,
-    bias: Array | None = None,
-    gate: Array | None = None,
-    *,
-    activation: Activation,
-    dtype: Any,
-    has_bias: bool,
-) -> Results:
-    if gate is not None:
-        dz = through_gate(gate, widen(g))
-    else:
-        assert x is not None
-        dz = activation.pull_back(widen(g), _biased(x, bias))
-    return {"dx": cast(dz, dtype)}, {"dbias": dz} if has_bias else {}
-
-
-def _sweep_forward(x: Array, bias: Array | None, *, sweep: Sweeper, **options: Any) -> Named:
-    formula = Formula.of(_activation_forward, **options)
-    return sweep(formula, {"x": x}, {"bias": _wide_bias(bias, options["dtype"])})[0]
-
-
 def _wide_bias(bias: Array | None, dtype: Any) -> Array | None:
     return None if bias is None else cast(bias, compute_dtype(dtype))
 
 
-def _value(x: Array, bias: Array | None, **options: Any) -> Array:
-    return _sweep_forward(x, bias, keep_gate=False, **options)["y"]
+def _value(
+    x: Array, bias: Array | None, *, activation: Activation, dtype: Any, sweep: Sweeper
+) -> Array:
+    return kernels.forward(sweep, x, _wide_bias(bias, dtype), activation, dtype, keep_gate=False)[0]
 
 
-def _forward(x: Array, bias: Array | None, **options: Any) -> tuple[Array, Any]:
-    if options["activation"].gate:
-        results = _sweep_forward(x, bias, keep_gate=True, **options)
+def _forward(
+    x: Array, bias: Array | None, *, activation: Activation, dtype: Any, sweep: Sweeper
+) -> tuple[Array, Any]:
+    wide_bias = _wide_bias(bias, dtype)
+    if activation.gate:
+        y, gate = kernels.forward(sweep, x, wide_bias, activation, dtype, keep_gate=True)
     else:
         # Through the op, so that higher derivatives keep the slope's digits as well.
-        results = {"y": _activate(x, bias, **options)}
-    return results["y"], (x, _wide_bias(bias, options["dtype"]), results.get("gate"))
+        y, gate = _activate(x, bias, activation=activation, dtype=dtype, sweep=sweep), None
+    return y, (x, wide_bias, gate)
 
 
 def _backward(
     saved: Any, g: Array, *, activation: Activation, sweep: Sweeper, **_: Any
 ) -> tuple[Array, Array | None]:
     x, bias, gate = saved
-    formula = Formula.of(
-        _activation_backward, activation=activation, dtype=x.dtype, has_bias=bias is not None
-    )
-    if activation.gate:
-        results, sums = sweep(formula, {"g": g, "gate": gate})
-    else:
-        results, sums = sweep(formula, {"g": g, "x": sweep.stored(x)}, {"bias": bias})
-    return results["dx"], sums.get("dbias")
+    if gate is None:
+        return kernels.backward_from_input(sweep, g, sweep.stored(x), bias, activation)
+    has_bias = bias is not None
+    return kernels.backward_from_gate(sweep, g, gate, activation, x.dtype, has_bias=has_bias)
 
 
 _activate = differentiable(_value, _backward, forward=_forward)

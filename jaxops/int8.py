@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops import _checks
-from jaxops._activation_table import lookup
+from jaxops._activation_lookup import lookup
 from jaxops._autodiff.rule import differentiable
 from jaxops._dtypes import cast, widen
 from jaxops._sweep.choice import Implementation, choose

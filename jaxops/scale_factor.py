@@ -6,11 +6,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from custom_kernels import scale_factor as kernels
 from jaxops import _checks
 from jaxops._autodiff.rule import differentiable
 from jaxops._dtypes import compute_dtype, widen
 from jaxops._sweep.choice import Implementation, choose
-from jaxops._sweep.sweeper import Formula, Results, Sweeper
+from jaxops._sweep.sweeper import Sweeper
 
 
 def multiply_scale_factor(
@@ -51,22 +52,12 @@ def multiply_scale_factor(
     return _scale(acc, scale.reshape(rows), multiplier, sweep=sweep)
 
 
-def _scale_factor(acc: Array, scale: Array, multiplier: Array, *, dtype: Any) -> Results:
-    return {"y": (acc.astype(multiplier.dtype) * (widen(scale) * multiplier)).astype(dtype)}, {}
-
-
 def _per_column(multiplier: Array, acc: Array, scale: Array) -> Array:
     return jnp.broadcast_to(multiplier.astype(compute_dtype(scale.dtype)), acc.shape[-1:])
 
 
 def _multiply_scale_factor(acc: Array, scale: Array, multiplier: Array, *, sweep: Sweeper) -> Array:
-    results, _ = sweep(
-        Formula.of(_scale_factor, dtype=scale.dtype),
-        {"acc": acc},
-        per_channel={"multiplier": _per_column(multiplier, acc, scale)},
-        per_row={"scale": scale},
-    )
-    return results["y"]
+    return kernels.multiply(sweep, acc, scale, _per_column(multiplier, acc, scale))
 
 
 def _backward(saved: Any, g: Array, **_: Any) -> tuple[None, Array, Array]:

@@ -1,7 +1,6 @@
 """Which implementation runs, and what is said when a kernel cannot."""
 
 import functools
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,6 @@ from support import needs_kernels, run_python, x64
 
 import jaxops
 from jaxops import _compat
-from jaxops._sweep import choice as _implementation
 
 relu_kernel = functools.partial(jaxops.relu, implementation="pallas")
 
@@ -60,34 +58,12 @@ def test_other_obstacles_are_named():
 
 
 @needs_kernels
-def test_the_default_is_xla_until_a_timing_is_recorded(monkeypatch):
-    monkeypatch.setattr(_implementation, "KERNEL_WINS_FROM", {})
-    assert not has_kernel(lambda x: jaxops.relu(x), ShapeDtypeStruct((1 << 26,), jnp.float32))
-
-
-@needs_kernels
-def test_a_recorded_win_is_used_only_where_it_is_safe(monkeypatch):
-    mesh = jax.sharding.Mesh(jax.devices("cpu"), ("batch",))
-    wins = {("9.0", "relu"): 4096, ("9.0", "bias_activation relu"): 4096}
-    monkeypatch.setattr(_implementation, "KERNEL_WINS_FROM", wins)
-    monkeypatch.setattr(jax, "devices", lambda: [SimpleNamespace(compute_capability="9.0")])
-    monkeypatch.setattr(jax, "device_count", lambda: 4)
-    x = np.linspace(-1, 1, 4096, dtype=np.float32)
-    per_device = jax.shard_map(
-        jaxops.relu, mesh=mesh, in_specs=jax.P("batch"), out_specs=jax.P("batch")
-    )
-    assert has_kernel(per_device, x)
-    assert not has_kernel(per_device, x[:2048])
-    assert not has_kernel(lambda x: jaxops.relu(x), x)
+def test_the_default_is_part_of_the_cache_key(monkeypatch):
     monkeypatch.setattr(jax, "device_count", lambda: 1)
-    assert has_kernel(lambda x: jaxops.relu(x), x)
-    assert not has_kernel(lambda x: jaxops.tanh(x), x)
-    square, bias = x.reshape(64, 64), x[:64]
-    assert has_kernel(lambda x: jaxops.bias_activation(x, bias, "relu"), square)
-    assert not has_kernel(lambda x: jaxops.bias_activation(x, bias, "tanh"), square)
-    assert not has_kernel(lambda x: jaxops.bias_activation(x, bias, "relu", channel_axis=0), square)
-    # Compiled for the CPU after all, it gives way to XLA.
-    np.testing.assert_array_equal(jax.jit(jax.grad(lambda x: per_device(x).sum()))(x), x > 0)
+    x, relu = np.linspace(-1, 1, 4096, dtype=np.float32), jax.jit(lambda x: jaxops.relu(x))
+    assert not has_kernel(relu, x)
+    with jaxops.default_implementation("pallas"):
+        assert has_kernel(relu, x)
 
 
 def test_importing_starts_no_backend_and_loads_no_kernel_or_peer():
@@ -95,7 +71,7 @@ def test_importing_starts_no_backend_and_loads_no_kernel_or_peer():
 import sys, jaxops, jax
 jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started.
 jaxops.relu(1.0)
-unwanted = ("jax.experimental.pallas", "custom_kernels", "flax", "torch", "equinox")
+unwanted = ("jax.experimental.pallas", "flax", "torch", "equinox")
 print([name for name in sys.modules if name.startswith(unwanted)])
 """
     assert run_python("-c", script).strip() == "[]"

@@ -2,41 +2,26 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+import custom_kernels
+from custom_kernels.formula import Formula, Gate, Named, Results
+from jaxops._autodiff.cuda_only import require_cuda
 from jaxops._autodiff.tangents import jvp_of_perturbed
 from jaxops._compat import vary, varying_axes
-from jaxops._sweep.choice import Choice, require_cuda
+from jaxops._sweep.choice import Choice
 from jaxops._sweep.sums import sum_together
-
-Named = dict[str, Array]
-Results = tuple[Named, Named]
-"""What a formula returns: values to store for each element, and terms to sum for each channel."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Formula:
-    """A function with its options bound. Equal ones share a compiled kernel; partials would not."""
-
-    function: Callable[..., Results]
-    options: tuple[tuple[str, Any], ...]
-
-    @classmethod
-    def of(cls, function: Callable[..., Results], **options: Any) -> "Formula":
-        return cls(function, tuple(options.items()))
-
-    def __call__(self, **operands: Array) -> Results:
-        return self.function(**operands, **dict(self.options))
 
 
 @dataclasses.dataclass(frozen=True)
 class Sweeper:
-    """Sweeps over the arrays of one call of one op."""
+    """A `Sweep` over the arrays of one call of one op."""
 
     op: str
     implementation: Choice
@@ -46,25 +31,19 @@ class Sweeper:
     def __call__(
         self,
         formula: Formula,
-        elements: dict[str, Any],
-        per_channel: dict[str, Any] | None = None,
+        shape: tuple[int, ...],
+        elements: Mapping[str, Gate | None],
+        per_channel: Mapping[str, Array | None] | None = None,
         per_row: Named | None = None,
         *,
         second: bool = False,
     ) -> Results:
-        """Apply `formula`, and return its results and the per-channel sums of its terms.
-
-        Operands that are `None` are left out. The first of `elements` gives the shape. Boolean
-        results are only good as elements of another sweep, since a kernel packs them into bits.
-        `second` says that the previous sweep read the same arrays.
-        """
-        shape = next(iter(elements.values())).shape
         operands = (_present(elements), _present(per_channel or {}), per_row or {})
         if self.implementation == "xla" or 0 in shape:
             return _xla_sweep(formula, shape, self.channel_axis, *operands)
         if self.implementation == "pallas":
-            first = next(iter(elements))
-            operands[0][first] = require_cuda(elements[first], op=self.op)
+            name = next(name for name, a in operands[0].items() if isinstance(a, Array))
+            operands[0][name] = require_cuda(operands[0][name], op=self.op)
         return self._kernel_sweep(formula, shape, second, *operands)
 
     def stored(self, arrays: Any) -> Any:
@@ -89,7 +68,11 @@ class Sweeper:
             return a.reshape(shape) if axis is None else jnp.moveaxis(a, -1, axis)
 
         elements = _map_arrays(to_kernel, elements)
-        kernel = _kernel(formula, next(iter(elements.values())).shape, self.implementation, second)
+        if axis is None:
+            moved = (math.prod(shape), 1)
+        else:
+            moved = (*shape[:axis], *shape[axis + 1 :], shape[axis])
+        kernel = _kernel(formula, moved, self.implementation, second)
         results, sums = kernel(elements, *others)
         return _map_arrays(from_kernel, results), sums
 
@@ -120,7 +103,7 @@ def _kernel(
     formula: Formula, shape: tuple[int, ...], implementation: Choice, second: bool
 ) -> Callable[..., Results]:
     """Return the kernel, with XLA's version of it standing in wherever it is differentiated."""
-    import custom_kernels
+    from custom_kernels.mosaic.sweeping import sweep  # It loads Pallas.
 
     def twin(elements: Any, *others: Named) -> Any:
         plain = {
@@ -134,11 +117,11 @@ def _kernel(
         return vary(outputs, varying_axes(operands))
 
     def launch(*operands: Any) -> Any:
-        outputs = custom_kernels.sweep(
+        outputs = sweep(
             formula,
             *operands,
             shape=shape,
-            name=formula.function.__name__.lstrip("_"),
+            name=formula.name,
             second=second,
             interpret=implementation == "interpret",
         )
@@ -167,7 +150,7 @@ def _mapped_with(operands: Any, result: Array) -> Array:
     return jnp.where(jnp.concatenate(nothing).all(), result, jnp.zeros_like(result))
 
 
-def _present(operands: dict[str, Any]) -> dict[str, Any]:
+def _present(operands: Mapping[str, Any]) -> dict[str, Any]:
     return {name: a for name, a in operands.items() if a is not None}
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops import _checks
-from jaxops._activation_table import lookup
+from jaxops._activation_lookup import lookup
 from jaxops._sweep.choice import Implementation, check_name
 from jaxops._windows.geometry import Padding, Pair
 from jaxops.activations import activate, bias_activation

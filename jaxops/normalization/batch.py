@@ -10,7 +10,7 @@ from jax import Array, export, lax
 from jax.typing import ArrayLike
 
 from jaxops import _checks
-from jaxops._activation_table import lookup
+from jaxops._activation_lookup import lookup
 from jaxops._compat import varying_axes
 from jaxops._dtypes import cast, compute_dtype, float_result_type
 from jaxops._sweep.choice import Implementation, choose
@@ -221,8 +221,7 @@ def _input_and_mode(
                 f"{op}: training needs more than one value per channel in x, got shape {x.shape} "
                 f"with channels on axis {axis}; use a larger batch, axis_name, or training=False"
             )
-    variant = "training" if training else "evaluation"
-    choice = choose(op, implementation, x, variant=variant, channel_axis=axis)
+    choice = choose(op, implementation, x, saves_passes=axis == x.ndim - 1)
     return x, Mode(Sweeper(op, choice, axis), training, axis_name)
 
 

@@ -15,9 +15,10 @@ import jax.numpy as jnp
 from jax import Array, export, lax
 from jax.lax import stop_gradient
 
+from custom_kernels.formula import Formula, Results
 from jaxops._autodiff.collectives import pooled, pooled_max
 from jaxops._dtypes import cast, compute_dtype, widen
-from jaxops._sweep.sweeper import Formula, Results, Sweeper, along
+from jaxops._sweep.sweeper import Sweeper, along
 
 _MAX_THINNING = 64
 _MIN_SAMPLE = 64  # With this many values, one outlier among them costs no digits.
@@ -52,7 +53,9 @@ def batch_moments(
     local_count = _count(x, mask, axes)
     count = pooled(local_count, axis_name)
     shift = _shift(stop_gradient(x), mask, axes, local_count / jnp.maximum(count, 1), axis_name)
-    _, sums = sweep(Formula.of(_batch_norm_statistics), {"x": x, "mask": mask}, {"shift": shift})
+    _, sums = sweep(
+        Formula.of(_batch_norm_statistics), x.shape, {"x": x, "mask": mask}, {"shift": shift}
+    )
     first, second = (
         pooled(sums[k], axis_name) / jnp.maximum(count, 1) for k in ("first", "second")
     )

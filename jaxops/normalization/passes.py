@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._activation_table import ACTIVATIONS, Activation, through_gate
+from custom_kernels.activation_table import ACTIVATIONS, Activation
+from custom_kernels.formula import Formula, Results
 from jaxops._autodiff.collectives import pooled
 from jaxops._autodiff.rule import differentiable
 from jaxops._autodiff.tangents import jvp_of_perturbed
 from jaxops._dtypes import cast, compute_dtype, widen
-from jaxops._sweep.sweeper import Formula, Results, Sweeper
+from jaxops._sweep.sweeper import Sweeper
 from jaxops.normalization.moments import Moments, batch_moments, centred, masked
 
 Gradients = tuple[Array, Array, Array, Array | None]
@@ -104,6 +105,7 @@ def _forward(
     keep_gate = keep_gate and residual is not None
     results, _ = mode.sweep(
         Formula.of(_batch_norm_normalize, activation=mode.activation, keep_gate=keep_gate),
+        x.shape,
         {"x": x, "residual": residual, "mask": mask},
         {"shift": moments.shift, "gain": gain, "offset": offset},
         second=mode.training,
@@ -144,7 +146,8 @@ def _before_activation(
     dz = cast(g if g_fork is None else (widen(g) + widen(g_fork)).astype(g.dtype), shift.dtype)
     dz = masked(dz, mask)
     if gate is not None:
-        dz = through_gate(gate, dz)
+        assert activation
+        dz = activation.through_gate(gate, dz)
     elif activation:
         assert gain is not None and offset is not None
         dz = activation.pull_back(dz, _pre_activation(deviation, gain, offset, residual, mask))
@@ -200,7 +203,7 @@ def _gradients(mode: Mode, kept: Kept, g: Any) -> Gradients:
         dz_dtype=_dz_dtype(kept, g, mode),
         dx_dtype=None if mode.training else x.dtype,
     )
-    results, sums = mode.sweep(formula, elements, per_channel)
+    results, sums = mode.sweep(formula, x.shape, elements, per_channel)
     dz, dbias = results.get("dz"), sums["dz"]
     dz = dz if dz is None else mode.sweep.stored(dz)
     dscale = (sums["dz_deviation"] - kept.correction * dbias) * kept.inv_std
@@ -214,6 +217,7 @@ def _gradients(mode: Mode, kept: Kept, g: Any) -> Gradients:
         elements, activation = {"x": x, "g": dz, "mask": kept.mask}, None
     results, _ = mode.sweep(
         Formula.of(_batch_norm_input_gradient, activation=activation),
+        x.shape,
         elements | {"x": mode.sweep.stored(elements["x"])},
         per_channel | {"slope": slope, "intercept": intercept},
         second=True,

@@ -9,4 +9,4 @@ WITH_KERNELS = activations.ROWS | batch_norm.ROWS
 TABLE = WITH_KERNELS | arrays.ROWS
 
 NOT_DIFFERENTIABLE = {"equals", "rand", "no_grad", "save", "load"}
-NOT_OPS = {"nn", "RunningStats", "BatchNormSaved", "Quantized"}
+NOT_OPS = {"nn", "default_implementation", "RunningStats", "BatchNormSaved", "Quantized"}

@@ -22,13 +22,17 @@ class Activation(NamedTuple):
     def pull_back(self, g: Array, z: Array) -> Array:
         """Return the gradient at the input `z`, given the gradient `g` at the output."""
         if self.gate:
-            return through_gate(self.gate(z), g)
+            return self.through_gate(self.gate(z), g)
         assert self.slope
         return g * self.slope(z)
 
+    def through_gate(self, gate: Array, g: Array) -> Array:
+        return jnp.where(gate, g, 0)
 
-def through_gate(gate: Array, g: Array) -> Array:
-    return jnp.where(gate, g, 0)
+    @property
+    def only_selects(self) -> bool:
+        """Whether `through_gate` gives g's own values or 0, which g's dtype then holds exactly."""
+        return self.gate is not None
 
 
 def _decay(z: Array) -> Array:
@@ -74,9 +78,3 @@ ACTIVATIONS = {
         lambda z: jnp.where(z > 0, 1, jnp.where(z < 0, -1, jnp.where(z == 0, 0, z))),
     ),
 }
-
-
-def lookup(op: str, name: str) -> Activation:
-    if not isinstance(name, str) or name not in ACTIVATIONS:
-        raise ValueError(f"{op}: activation must be one of {', '.join(ACTIVATIONS)}, got {name!r}")
-    return ACTIVATIONS[name]
