@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import zero_from_primal
 
+from jaxops._autodiff import contract
 from jaxops._autodiff.linear import push_forward
+from jaxops._autodiff.mapping import mapped_with
 from jaxops._autodiff.tangents import restrict_to_perturbed
 from jaxops._compat import vary, varying_axes
 from jaxops._dtypes import cast, is_float, widen
@@ -22,57 +24,95 @@ def differentiable(
     *,
     forward: Callable[..., tuple[Any, Any]] | None = None,
     has_aux: bool = False,
+    name: str | None = None,
 ) -> Callable[..., Any]:
-    """Return `op(*arrays, **options)`, whose gradient is `backward`, in both modes.
+    """Make `op(*arrays, **options)` from a formula and its written-out gradient.
 
-    Arrays may be `None`. Options are hashable and fixed while tracing. Pass an array that the
-    result does not depend on through `stop_gradient`: under vmap, JAX miscounts a tangent that is
-    mapped where its value is not.
+    The op is a jitted `jax.custom_vjp` that also has forward mode and higher derivatives, both
+    derived from `backward`. It works under `vmap`, `scan`, `jax.checkpoint` and sharding.
+
+    Arrays go by position: JAX or NumPy arrays of a real dtype, Python scalars, or `None`. Options
+    go by keyword. They are hashable, and each new value is compiled anew.
 
     Args:
         value: `value(*arrays, **options)` gives the result.
-        backward: `backward(saved, g, **options)` gives one gradient, or `None`, per array. Each is
-            then summed over broadcast axes and given its argument's dtype and sharding. Whatever
-            in `saved` the wanted gradients do not read is dropped. Widen `g` first, and once:
-            forward mode runs the rule backwards, and rounds where it widens.
+        backward: `backward(saved, g, **options)` gives a tuple with one gradient, or `None`, for
+            each array. It must be linear in `g`, the gradient at the result. Each gradient is then
+            summed over broadcast axes and given its argument's dtype and sharding. Whatever in
+            `saved` the wanted gradients do not read is dropped.
         forward: `forward(*arrays, **options)` gives the result and `saved`. Without it, `saved`
-            is the arrays.
+            is the tuple of arrays.
         has_aux: The result is a pair whose second part has no gradient.
-    """
+        name: What errors, traces and profiles call the op. The default is the name of `value`.
 
-    def run(options: tuple[tuple[str, Any], ...], *arrays: Array | None) -> Any:
-        settings = dict(options)
+    >>> def backward(saved, g):
+    ...     (x,) = saved
+    ...     return (3 * g * x**2,)
+    >>> cube = jaxops.differentiable(lambda x: x**3, backward, name="cube")
+    >>> print(cube(2.0), jax.grad(cube)(2.0), jax.hessian(cube)(2.0))
+    8.0 12.0 12.0
+    """
+    for role, function in (("value", value), ("backward", backward), ("forward", forward or value)):
+        if not callable(function):
+            raise TypeError(f"differentiable: {role} must be a function, got {function!r}")
+    if not isinstance(name, str | None):
+        raise TypeError(f"differentiable: name must be a string, got {name!r}")
+    op_name = name or getattr(value, "__name__", "op").lstrip("_")
+
+    def checked(result: Any) -> Any:
+        rule = "with has_aux=True, the result must be a pair (result, aux)"
+        return contract.pair(op_name, rule, result) if has_aux else result
+
+    def run(options: tuple[tuple[str, Any, type], ...], *arrays: Array | None) -> Any:
+        settings = {key: option for key, option, _ in options}
         # Under shard_map, this is what sums the gradient of a replicated argument.
         arrays = vary(arrays, varying_axes(arrays))
         types = [None if x is None else jax.typeof(x) for x in arrays]
 
         def primal(*args: Array | None) -> Any:
-            return value(*args, **settings)
+            return checked(value(*args, **settings))
 
         def forward_rule(*args: Array | None) -> tuple[Any, Any]:
-            return forward(*args, **settings) if forward else (primal(*args), args)
+            if forward is None:
+                return primal(*args), args
+            rule = "forward must return a pair (result, saved)"
+            result, saved = contract.pair(op_name, rule, forward(*args, **settings))
+            return checked(result), saved
 
         def backward_rule(saved: Any, g: Any) -> tuple[Array | None, ...]:
-            grads = backward(saved, g[0] if has_aux else g, **settings)
-            return tuple(_fit(grad, t) for grad, t in zip(grads, types, strict=True))
+            g = g[0] if has_aux else g
+            grads = contract.gradients(op_name, backward(saved, g, **settings), types, g)
+            return tuple(map(_fit, grads, types))
 
         op = jax.custom_vjp(primal)
         op.defvjp(forward_rule, backward_rule)
         return _with_forward_mode(op, has_aux)(*arrays)
 
-    run.__name__ = value.__name__.lstrip("_")
+    run.__name__ = run.__qualname__ = op_name
     jitted = jax.jit(run, static_argnums=0)
-    return lambda *arrays, **options: jitted(tuple(options.items()), *arrays)
+
+    def call(*arrays: Any, **options: Any) -> Any:
+        contract.check_call(op_name, arrays, options)
+        # With their types, since 2 equals 2.0 but may give another result.
+        return jitted(tuple((key, x, type(x)) for key, x in options.items()), *arrays)
+
+    call.__name__ = call.__qualname__ = op_name
+    call.__doc__ = value.__doc__
+    return call
 
 
 def _with_forward_mode(op: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
-    wrapped = jax.custom_jvp(lambda *args: op(*args))
+    @jax.custom_jvp
+    def wrapped(*args: Array | None) -> Any:
+        out = op(*args)
+        return (mapped_with(out[0], args), out[1]) if has_aux else mapped_with(out, args)
 
     @functools.partial(wrapped.defjvp, symbolic_zeros=True)
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         paired = op if has_aux else lambda *args: (op(*args), None)
         function, points, directions = restrict_to_perturbed(paired, primals, tangents)
         out, pullback, aux = jax.vjp(function, *points, has_aux=True)
+        out = mapped_with(out, primals)
         leaves, tree = jax.tree.flatten(out)
         out_tangent = jax.tree.unflatten(
             tree,
