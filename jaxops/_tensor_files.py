@@ -1,12 +1,33 @@
-"""Reading safetensors files, with errors that name the file."""
+"""Reading and writing safetensors files, with errors that name the file and the cause."""
 
 import os
 import re
-from collections.abc import Iterable
+import shutil
+from collections.abc import Container, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import safetensors
+import safetensors.numpy
+
+Tensors = dict[str, np.ndarray]
+
+_PYTORCH = (
+    "is a PyTorch or other pickle file, which jaxops does not run; convert it with "
+    "safetensors.torch.save_file(torch.load(path), 'model.safetensors')"
+)
+_FIRST_BYTES = {
+    rb"(?s)PK\x03\x04.{26}[^\x00]*?\.npy": "is a NumPy archive, not a safetensors file",
+    rb"PK\x03\x04|\x80[\x02-\x05]": _PYTORCH,
+    rb"version https://git-lfs": "is only a Git LFS pointer; run `git lfs pull` beside it",
+    rb"(?i)\s*<(!doctype|html)": "is a web page, not a safetensors file; download it again",
+}
+
+
+class TensorFile(NamedTuple):
+    tensors: Tensors
+    metadata: dict[str, str]
+    unread: list[str]
 
 
 def local_path(op: str, path: str | os.PathLike[str]) -> Path:
@@ -17,22 +38,72 @@ def local_path(op: str, path: str | os.PathLike[str]) -> Path:
 
 
 def read_tensors(
-    op: str, path: str | os.PathLike[str]
-) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """Return a file's arrays and its metadata."""
+    op: str, path: str | os.PathLike[str], only: Container[str] | None = None
+) -> TensorFile:
+    """Read all of a file's arrays, or `only` those named."""
     path = local_path(op, path)
-    if not path.is_file():
-        raise FileNotFoundError(f"{op}: there is no file at {path}")
+    start = _first_bytes(op, path)
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             names = file.keys()
-            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+            tensors = {n: file.get_tensor(n) for n in names if only is None or n in only}
+            return TensorFile(tensors, file.metadata() or {}, sorted(set(names) - set(tensors)))
     except safetensors.SafetensorError as error:
-        raise ValueError(
-            f"{op}: {path} is cut off or is not a safetensors file ({error})"
-        ) from None
+        # A safetensors file starts with any length, and then the brace of its header.
+        kinds = {} if start[8:9] == b"{" else _FIRST_BYTES
+        causes = [cause for pattern, cause in kinds.items() if re.match(pattern, start)]
+        causes.append(f"is cut off or is not a safetensors file ({error})")
+        raise ValueError(f"{op}: {path} {causes[0]}") from None
     except AttributeError as error:
         raise ValueError(f"{op}: {path} has a dtype that NumPy cannot read ({error})") from None
+
+
+def _first_bytes(op: str, path: Path) -> bytes:
+    """safetensors reports every failure to open a file as a missing one."""
+    try:
+        _refuse_special(op, path)
+        with path.open("rb") as file:
+            return file.read(256)
+    except FileNotFoundError:
+        link = f", a link to {path.readlink()}" if path.is_symlink() else ""
+        raise FileNotFoundError(f"{op}: there is no file at {path}{link}") from None
+    except PermissionError:
+        raise PermissionError(f"{op}: there is no permission to read {path}") from None
+
+
+def _refuse_special(op: str, path: Path) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(f"{op}: path must name a file, got the folder {path}")
+    if path.exists() and not path.is_file():
+        raise OSError(f"{op}: path must name a regular file, got the pipe, socket or device {path}")
+
+
+def file_to_replace(op: str, path: str | os.PathLike[str]) -> Path:
+    """Follow links to a path that a new file may be renamed onto."""
+    path = local_path(op, path)
+    _refuse_special(op, path)
+    return path.resolve()
+
+
+def write_draft(
+    op: str, draft: Path, target: Path, tensors: Tensors, metadata: dict[str, str]
+) -> None:
+    """Stream arrays to disk as `draft`, with the permissions that `target` has or would get."""
+    draft.touch()
+    usual_mode = draft.stat().st_mode
+    try:
+        safetensors.numpy.save_file(tensors, draft, metadata)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"{op}: {target} could not be written ({error})") from None
+    draft.chmod(usual_mode)  # safetensors makes its files private.
+    finish_draft(draft, target)
+
+
+def finish_draft(draft: Path, target: Path) -> None:
+    with draft.open("rb+") as file:
+        os.fsync(file.fileno())
+    if target.exists():
+        shutil.copymode(target, draft)
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:

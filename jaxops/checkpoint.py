@@ -1,17 +1,15 @@
 """Saving and loading pytrees of arrays as safetensors files."""
 
 import os
-import shutil
 import tempfile
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 
-from jaxops._tensor_files import listed, local_path, read_tensors
+from jaxops._tensor_files import TensorFile, file_to_replace, listed, read_tensors, write_draft
 
 T = TypeVar("T")
 
@@ -23,6 +21,27 @@ _PYTHON_SCALARS = (bool, int, float)
 _WIDTHS = {bool: ["bool"], int: ["int32", "int64", "uint64"], float: ["float32", "float64"]}
 
 
+class LeftOut(NamedTuple):
+    """What a partial `load` left, as leaf paths.
+
+    `unread` are in the file but not in `like`. `missing` are in `like` but not in the file, and
+    `other_shape` are in both, with different shapes; these two kinds keep their values from `like`.
+
+    >>> print(jaxops.LeftOut(unread=["/step"], missing=[], other_shape=["/head"]))
+    only in the file: /step; missing from the file: none; of another shape in the file: /head
+    """
+
+    unread: list[str]
+    missing: list[str]
+    other_shape: list[str]
+
+    def __str__(self) -> str:
+        return (
+            f"only in the file: {listed(self.unread)}; missing from the file: "
+            f"{listed(self.missing)}; of another shape in the file: {listed(self.other_shape)}"
+        )
+
+
 def save(path: str | os.PathLike[str], tree: Any) -> None:
     """Write a pytree of arrays, PRNG keys and Python numbers to a safetensors file.
 
@@ -32,6 +51,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
 
     >>> jaxops.save(folder / "run.safetensors", {"step": 3, "w": jnp.ones(2)})
     """
+    target = file_to_replace("save", path)
     tensors, metadata = {}, {_VERSION_KEY: str(FORMAT_VERSION)}
     for name, leaf in _named_leaves("save", tree).items():
         if _is_key(leaf):
@@ -42,59 +62,90 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
             # float8, int4 and their kin, which safetensors cannot hand back to NumPy.
             metadata[_DTYPE_PREFIX + name], array = array.dtype.name, array.view(np.uint8)
         tensors[name] = array
-    contents = safetensors.numpy.save(tensors, metadata)
 
-    target = local_path("save", path).resolve()
-    if target.is_dir():
-        raise IsADirectoryError(f"save: path must name a file, got the folder {path}")
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as folder:
+    with tempfile.TemporaryDirectory(prefix=f".{target.name[:50]}.", dir=target.parent) as folder:
         draft = Path(folder, target.name)
-        with draft.open("wb") as file:
-            file.write(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
+        write_draft("save", draft, target, tensors, metadata)
         draft.replace(target)
 
 
-def load(path: str | os.PathLike[str], like: T) -> T:
+@overload
+def load(path: str | os.PathLike[str], like: T, *, partial: Literal[False] = False) -> T: ...
+@overload
+def load(path: str | os.PathLike[str], like: T, *, partial: Literal[True]) -> tuple[T, LeftOut]: ...
+def load(path: str | os.PathLike[str], like: Any, *, partial: bool = False) -> Any:
     """Read what `save` wrote, into the structure of `like`.
 
     Every leaf of `like`, which may be a `jax.ShapeDtypeStruct`, must be in the file with the same
     name, shape and dtype, and the file must hold no others. Each comes back as the same kind of
     thing as in `like`: a JAX array with its sharding, a NumPy array or a Python number.
 
+    With `partial=True`, the leaves that have the same name and shape in both are read, and the rest
+    of `like` stays as it is. The result is then a pair: the tree, and a `LeftOut` that names what
+    was not read.
+
     >>> jaxops.save(folder / "run.safetensors", {"step": 3, "w": jnp.ones(2)})
     >>> print(jaxops.load(folder / "run.safetensors", {"step": 0, "w": jnp.zeros(2)})["step"])
     3
+    >>> part, left = jaxops.load(folder / "run.safetensors", {"step": 0}, partial=True)
+    >>> print(part, left.unread)
+    {'step': 3} ['/w']
     """
-    tensors, metadata = read_tensors("load", path)
+    leaves = _named_leaves("load", like)
+    file = read_tensors("load", path, only=leaves)
+    _check_version(path, file.metadata)
+    missing = sorted(leaves.keys() - file.tensors.keys())
+    stored = {name: _decoded(file, name) for name in file.tensors}
+    if partial:
+        other_shape = sorted(n for n in stored if stored[n].shape != np.shape(leaves[n]))
+        stored = {name: leaf for name, leaf in stored.items() if name not in other_shape}
+        left = LeftOut(file.unread, missing, other_shape)
+        _check_part(path, leaves, left)
+    elif missing or file.unread:
+        raise ValueError(
+            f"load: {path} must have the same leaves as like; missing from the file: "
+            f"{listed(missing)}; only in the file: {listed(file.unread)}. "
+            "To read only the leaves that they share, pass partial=True"
+        )
+    for name, leaf in stored.items():
+        leaves[name] = _restored(f"load: leaf {name!r} of {path}", leaf, leaves[name])
+    tree = jax.tree.unflatten(jax.tree.structure(like), leaves.values())
+    return (tree, left) if partial else tree
+
+
+def _check_version(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:
     version = metadata.get(_VERSION_KEY)
     if version is None:
-        raise ValueError(f"load: {path} is a safetensors file, but jaxops.save did not write it")
+        raise ValueError(
+            f"load: {path} is a safetensors file, but jaxops.save did not write it; "
+            "for a pretrained model, use nn.load_pretrained"
+        )
     if version != str(FORMAT_VERSION):
         raise ValueError(
             f"load: {path} has format version {version}, but this jaxops reads only up to version "
             f"{FORMAT_VERSION}; upgrade jaxops"
         )
-    wanted = _named_leaves("load", like)
-    if wanted.keys() != tensors.keys():
+
+
+def _check_part(path: str | os.PathLike[str], leaves: dict[str, Any], left: LeftOut) -> None:
+    kept = left.missing + left.other_shape
+    if leaves and len(kept) == len(leaves):
+        raise ValueError(f"load: {path} must share a leaf with like, got none; {left}")
+    if abstract := [name for name in kept if isinstance(leaves[name], jax.ShapeDtypeStruct)]:
         raise ValueError(
-            f"load: {path} must have the same leaves as like; missing from the file: "
-            f"{listed(wanted.keys() - tensors.keys())}; only in the file: "
-            f"{listed(tensors.keys() - wanted.keys())}"
+            f"load: like must have values for the leaves that {path} cannot supply, "
+            f"got only shapes for {listed(abstract)}"
         )
-    leaves = []
-    for name, template in wanted.items():
-        stored: Any = tensors[name]
-        if dtype := metadata.get(_DTYPE_PREFIX + name):
-            stored = stored.view(dtype)
-        if impl := metadata.get(_KEY_PREFIX + name):
-            stored = jax.random.wrap_key_data(stored, impl=impl)
-        leaves.append(_restored(f"load: leaf {name!r} of {path}", stored, template))
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def _decoded(file: TensorFile, name: str) -> Any:
+    stored: Any = file.tensors[name]
+    if dtype := file.metadata.get(_DTYPE_PREFIX + name):
+        stored = stored.view(dtype)
+    if impl := file.metadata.get(_KEY_PREFIX + name):
+        stored = jax.random.wrap_key_data(stored, impl=impl)
+    return stored
 
 
 def _storable(name: str, leaf: Any) -> np.ndarray:

@@ -1,4 +1,9 @@
+import os
+import pickle
 import signal
+import sys
+import zipfile
+from pathlib import Path
 
 import chex
 import jax
@@ -7,10 +12,12 @@ import numpy as np
 import optax
 import pytest
 import safetensors.numpy
-from support import DATA, normal, python_process
+from support import DATA, normal, python_process, run_python
 
 import jaxops
 from jaxops import nn
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 @pytest.fixture
@@ -38,10 +45,15 @@ def version_1_tree():
     }
 
 
+def on_host(leaf):
+    is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+
+
 def assert_identical(got, want):
     assert jax.tree.structure(got) == jax.tree.structure(want)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        assert type(a) is type(b) and np.all(a == b)
+        assert type(a) is type(b) and np.array_equal(on_host(a), on_host(b))
         assert not isinstance(a, jax.Array) or jax.typeof(a) == jax.typeof(b)
 
 
@@ -50,10 +62,10 @@ def test_a_version_1_file_loads():
 
 
 def test_everything_in_a_training_run_comes_back(path):
-    model = nn.Dense.init(jax.random.key(0), 3, 2)
+    model, adam = nn.Dense(normal("w", (3, 2)), normal("b", 2)), optax.adamw(1e-3)
     tree = (
         version_1_tree(),
-        optax.adamw(1e-3).update(model, optax.adamw(1e-3).init(model), model)[1],
+        jax.jit(lambda m: adam.update(m, adam.init(m), m)[1])(model),
         [jax.random.split(jax.random.key(1, impl="rbg")), jax.random.PRNGKey(2)],
         [np.arange(6.0).reshape(2, 3).T, np.float64(1 / 3), True, None, jnp.zeros((0, 2))],
         [jnp.asarray(0.5), jnp.full(2, 0.5), jnp.array([True]), jnp.float16([0.1])],
@@ -157,7 +169,10 @@ def test_a_tree_that_cannot_be_saved_leaves_the_file(path, tree, message):
     assert jaxops.load(path, 0) == 1
 
 
-@pytest.mark.parametrize(("reaction", "exit_code"), [("SIG_IGN", 1), ("SIG_DFL", -signal.SIGXFSZ)])
+@pytest.mark.parametrize(
+    ("reaction", "exit_code"),
+    [("SIG_IGN", 1), pytest.param("SIG_DFL", -signal.SIGXFSZ, marks=pytest.mark.slow)],
+)
 def test_a_save_that_fails_or_dies_halfway_leaves_the_previous_file(path, reaction, exit_code):
     jaxops.save(path, np.zeros(10_000))
     script = f"""
@@ -168,7 +183,98 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
 jaxops.save({str(path)!r}, numpy.ones(10_000))
 """
     process = python_process("-c", script)
-    process.communicate(timeout=120)
+    _, errors = process.communicate(timeout=120)
     assert process.returncode == exit_code
+    assert exit_code < 0 or f"OSError: save: {path} could not be written" in errors
     assert not jaxops.load(path, np.ones(10_000)).any()
     assert exit_code < 0 or list(path.parent.iterdir()) == [path]
+
+
+def test_a_pipe_is_refused_and_stays_a_pipe(path):
+    os.mkfifo(path)
+    (link := path.with_name("link")).symlink_to(path)
+    for call in (jaxops.save, jaxops.load):
+        for name in (path, link):
+            with pytest.raises(OSError, match="must name a regular file, got the pipe"):
+                call(name, 1)
+    assert path.is_fifo() and link.is_symlink()
+
+
+def test_a_new_file_has_the_usual_permissions(path):
+    jaxops.save(path, 1)
+    (usual := path.with_name("usual")).touch()
+    assert path.stat().st_mode == usual.stat().st_mode
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_saving_takes_at_most_one_more_copy(path):
+    script = f"""
+import pathlib, re, numpy, jaxops
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+tree = [numpy.ones(2**20, "float32") for _ in range(50)]
+before = peak()
+jaxops.save({str(path)!r}, tree)
+print((peak() - before) / 1024)
+"""
+    assert float(run_python("-c", script)) < 1.1 * 200
+
+
+def test_a_file_of_another_kind_gets_its_real_cause(path, monkeypatch):
+    def refused(error, message):
+        with pytest.raises(error, match=message):
+            jaxops.load(path, 0)
+
+    path.symlink_to("elsewhere")
+    refused(FileNotFoundError, "a link to elsewhere")
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("model/data.pkl", pickle.dumps({}))
+    refused(ValueError, "is a PyTorch .* convert it")
+    with path.open("wb") as file:
+        np.savez(file, w=np.ones(1))
+    refused(ValueError, "is a NumPy archive")
+    for contents, message in [
+        (pickle.dumps({"w": 1}, protocol=2), "is a PyTorch"),
+        (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        (b"<!DOCTYPE html>", "is a web page"),
+        (b"\x80\x02\0\0\0\0\0\0{", "is cut off"),  # A header of 640 bytes starts as a pickle does.
+    ]:
+        path.write_bytes(contents)
+        refused(ValueError, message)
+
+    def forbid(*_):
+        raise PermissionError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", forbid)  # Permissions do not bind root, whom CI may run as.
+        refused(PermissionError, "no permission to read")
+
+
+def test_a_partial_load_takes_what_fits_and_names_the_rest(path):
+    key = jax.random.key(7, impl="threefry2x32")
+    jaxops.save(path, {"body": np.ones(2), "head": np.ones(3), "key": key, "adam": [1, 2]})
+    like = {"body": np.zeros(2), "head": np.zeros(5), "key": jax.eval_shape(lambda: key), "new": 4}
+    got, left = jaxops.load(path, like, partial=True)
+    assert_identical(got, like | {"body": np.ones(2), "key": key})
+    assert left._asdict() == {
+        "unread": ["/adam/0", "/adam/1"],
+        "missing": ["/new"],
+        "other_shape": ["/head"],
+    }
+    with pytest.raises(ValueError, match="pass partial=True"):
+        jaxops.load(path, like)
+
+
+@pytest.mark.parametrize(
+    ("like", "message"),
+    [
+        ({"model": {"w": np.ones(2)}}, "must share a leaf with like.* only in the file: /w"),
+        ({"w": np.ones(2), "v": jax.ShapeDtypeStruct((), "int32")}, "only shapes for /v"),
+        ({"w": np.ones(2, "float16")}, "leaf '/w' .* dtype float16"),
+    ],
+)
+def test_a_partial_load_still_refuses_mistakes(path, like, message):
+    jaxops.save(path, {"w": np.ones(2)})
+    with pytest.raises(ValueError, match=message):
+        jaxops.load(path, like, partial=True)

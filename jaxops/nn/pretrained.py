@@ -43,7 +43,7 @@ def load_timm_resnet(
     >>> print(model.head.weight.shape)
     (512, 1000)
     """
-    stored, _ = read_tensors("load_timm_resnet", path)
+    stored = read_tensors("load_timm_resnet", path).tensors
     _refuse_anti_aliased(local_path("load_timm_resnet", path))
     # DataParallel, torch.compile and Lightning put their own names in front of every key.
     stem = min((name for name in stored if name.endswith("conv1.weight")), key=len, default="")
