@@ -33,16 +33,17 @@ def choose(
     check_name(op, requested)
     dtype = x.dtype if dtype is None else dtype
     if requested is not None:
-        if requested != "xla" and (obstacle := _obstacle(x, dtype)):
+        if requested != "xla" and (obstacle := _obstacle(x, dtype, activation)):
             raise ValueError(f"{op}: implementation={requested!r} {obstacle}, or {_WAY_OUT}")
         return requested
     default = current_default.value
-    if default.implementation == "xla" or _obstacle(x, dtype):
+    if default.implementation == "xla" or _obstacle(x, dtype, activation) or _in_shared_mesh(x):
         return "xla"
     if default.implementation == "interpret":
         return "interpret"
     pays = not default.large_only or (saves_passes and x.size * x.dtype.itemsize >= _LARGE_BYTES)
-    return "pallas_on_cuda" if pays and not _may_be_auto_sharded() else "xla"
+    unsharded = default.one_device or not _may_be_auto_sharded()
+    return "pallas_on_cuda" if pays and unsharded else "xla"
 
 
 def check_name(op: str, requested: Implementation | None) -> None:
@@ -53,14 +54,20 @@ def check_name(op: str, requested: Implementation | None) -> None:
         )
 
 
-def _obstacle(x: Array, dtype: Any) -> str | None:
-    """Say why no kernel can run, and what would let one."""
+def version_obstacle() -> str | None:
     if not _compat.has_kernels():
         oldest = ".".join(map(str, _compat.OLDEST_WITH_KERNELS))
         return (
             f"needs JAX {oldest} or newer (Python 3.12 or newer), got {jax.__version__}; "
             "upgrade JAX together with its CUDA plugin"
         )
+    return None
+
+
+def _obstacle(x: Array, dtype: Any, activation: Activation | None) -> str | None:
+    """Say why no kernel can run, and what would let one."""
+    if too_old := version_obstacle():
+        return too_old
     if dtype not in ("float32", "bfloat16", "float16"):
         return f"takes float32, bfloat16 or float16, got {dtype}; cast the arguments"
     if any(map(export.is_symbolic_dim, x.shape)):
@@ -69,10 +76,28 @@ def _obstacle(x: Array, dtype: Any) -> str | None:
         return f"takes at most {MAX_ELEMENTS:,} elements, got {x.size:,}; split the array"
     if any(spec := jax.typeof(x).sharding.spec):
         return f"runs on one device, got an array sharded as {spec}; call it inside jax.shard_map"
+    if activation and (primitive := getattr(activation, "obstacle", None)):
+        return (
+            f"cannot run the activation, since kernels have no primitive {primitive!r}; "
+            "write the function without it"
+        )
     return None
 
 
+def _in_shared_mesh(x: Array) -> bool:
+    """Whether several devices share the call, outside `shard_map`.
+
+    Its operands may then be sharded without x's type saying so, by XLA or along a vmap's axis, and
+    would be gathered onto every device for a kernel.
+    """
+    meshes = (jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh)
+    return any(
+        size > 1 and axis not in mesh.manual_axes
+        for mesh in meshes
+        for axis, size in mesh.shape.items()
+    )
+
+
 def _may_be_auto_sharded() -> bool:
-    """Tracing cannot see auto sharding, and XLA would gather a sharded operand of a kernel."""
-    mesh = jax.sharding.get_abstract_mesh()
-    return jax.device_count() > 1 if mesh.empty else not mesh.are_all_axes_manual
+    """Without a mesh, tracing cannot tell whether jit will shard the program."""
+    return jax.sharding.get_abstract_mesh().empty and jax.device_count() > 1

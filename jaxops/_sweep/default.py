@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Literal
 
 import jax
@@ -17,6 +18,8 @@ class Default:
     large_only: bool = False
     """Kernels run only where they save passes over a large array."""
     folding: Folding = "where it pays"
+    one_device: bool = False
+    """The program is known to run on one device, however many the machine has."""
 
 
 _SWEEPS = {
@@ -36,18 +39,38 @@ DEFAULTS = {
 current_default = jax.make_user_context(Default())
 
 
-@contextlib.contextmanager
-def default_implementation(name: str) -> Iterator[None]:
-    """Set what `implementation=None` means for the code that is traced inside the block.
-
-    >>> with jaxops.default_implementation("xla"):
-    ...     print(jaxops.relu(-1.0))
-    0.0
-    """
-    if name not in DEFAULTS:
+def named_default(op: str, argument: str, name: str) -> Default:
+    if not isinstance(name, str) or name not in DEFAULTS:
         raise ValueError(
-            f"default_implementation: name must be one of {', '.join(_SWEEPS)}, with or without "
-            f"-folded or -unfolded at its end, got {name!r}"
+            f"{op}: {argument} must be one of {', '.join(map(repr, _SWEEPS))}, with or without "
+            f"'-folded' or '-unfolded' at its end, got {name!r}"
         )
-    with current_default(DEFAULTS[name]):
+    return DEFAULTS[name]
+
+
+def default_implementation(name: str) -> AbstractContextManager[None]:
+    """Set what `implementation=None` means for the code that this thread traces inside the block.
+
+    The setting is part of jit's cache key, so a jitted function is traced again under each name.
+
+    | name | what runs |
+    |---|---|
+    | `"xla"` | no kernel, as outside any block |
+    | `"pallas"` | a kernel wherever one can run, and XLA elsewhere |
+    | `"pallas-large"` | a kernel only where it saves passes over an array of 4 MiB or more |
+    | `"interpret"` | as `"pallas"`, under the interpreter, on any machine; for tests |
+
+    A name may end in `-folded`, for `conv_batch_norm` to fold wherever it can, or in `-unfolded`,
+    for it never to. An op's own `implementation=` comes first. `autotune` picks a name by timing.
+
+    >>> with jaxops.default_implementation("pallas"):
+    ...     print(jaxops.relu(jnp.array([-1, 2])))  # There is no kernel for integers, so XLA runs.
+    [0 2]
+    """
+    return using(named_default("default_implementation", "name", name))
+
+
+@contextlib.contextmanager
+def using(default: Default) -> Iterator[None]:
+    with current_default(default):
         yield

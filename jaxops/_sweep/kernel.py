@@ -1,0 +1,145 @@
+"""A sweep as a kernel, with XLA's version of it standing in wherever it is differentiated."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+import custom_kernels
+from custom_kernels.formula import Formula, Named, Results
+from jaxops._autodiff.label import label, labels
+from jaxops._autodiff.tangents import jvp_of_perturbed
+from jaxops._compat import vary, varying_axes
+from jaxops._sweep.choice import Choice
+from jaxops._sweep.xla import xla_sweep
+
+OperandTypes = tuple[tuple[tuple[str, Any], ...], ...]
+"""The names and dtypes of the elements, the per-channel values and the per-row values."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """One formula over channels-last arrays of one shape."""
+
+    formula: Formula
+    shape: tuple[int, ...]
+    operand_types: OperandTypes
+    second: bool
+    implementation: Choice
+
+    def __call__(self, *operands: Any) -> Results:
+        @jax.custom_jvp
+        def run(*operands: Any) -> Any:
+            if self.implementation == "pallas_on_cuda":
+                return lax.platform_dependent(*operands, cuda=self.launch, default=self.twin)
+            return self.launch(*operands)
+
+        run.defjvp(functools.partial(jvp_of_perturbed, self.twin), symbolic_zeros=True)
+        return run(*operands)
+
+    def __repr__(self) -> str:
+        dtypes = dict.fromkeys(str(dtype) for _, dtype in self.operand_types[0])
+        return f"{self.formula.name} on {self.shape} {', '.join(dtypes)}"
+
+    def launch(self, *operands: Any) -> Any:
+        from custom_kernels.mosaic.sweeping import sweep  # It loads Pallas.
+
+        outputs = sweep(
+            self.formula,
+            *operands,
+            shape=self.shape,
+            name=self.formula.name,
+            second=self.second,
+            interpret=self.implementation == "interpret",
+        )
+        # Only the unpacked tails of booleans do not come out of the kernel.
+        outputs = jax.tree.map(
+            lambda a: _mapped_with(operands, a) if a.dtype == bool else a, outputs
+        )
+        outputs = jax.tree.map(lambda a: label(a, (self, a.size)), outputs)
+        return vary(outputs, varying_axes(operands))
+
+    def twin(self, elements: Any, *others: Named) -> Any:
+        """Compute what `launch` does, packed booleans included, through XLA."""
+        shape = self.shape
+        results, sums = xla_sweep(
+            self.formula, shape, len(shape) - 1, self.plain(elements), *others
+        )
+        packed = _map_arrays(lambda a: custom_kernels.pack(a) if a.dtype == bool else a, results)
+        operands = (elements, others)
+        outputs = jax.tree.map(lambda a: _mapped_with(operands, a), (packed, sums))
+        return vary(outputs, varying_axes(operands))
+
+    def plain(self, arrays: dict[str, Any]) -> Named:
+        """Unpack the booleans among `arrays`."""
+        return {
+            name: custom_kernels.unpack(a, self.shape) if isinstance(a, custom_kernels.Bits) else a
+            for name, a in arrays.items()
+        }
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    examples: int
+    """How many examples vmap has folded into it."""
+
+    def __str__(self) -> str:
+        return f"{self.kernel}" + (f", mapped {self.examples} times" if self.examples > 1 else "")
+
+
+def launches_in(jaxpr: Any) -> list[Launch]:
+    """List the distinct kernel launches of a traced program, in order."""
+    found = (Launch(kernel, math.prod(shape) // size) for (kernel, size), shape in labels(jaxpr))
+    return [launch for launch in dict.fromkeys(found) if launch.examples]
+
+
+def kernel_sweep(
+    formula: Formula,
+    shape: tuple[int, ...],
+    axis: int | None,
+    elements: dict[str, Any],
+    per_channel: Named,
+    per_row: Named,
+    *,
+    second: bool,
+    implementation: Choice,
+) -> Results:
+    # Kernels are channels-last. Next to a GPU convolution, which is too, the transposes vanish.
+    def to_kernel(a: Array) -> Array:
+        a = jnp.broadcast_to(a, shape)
+        return a.reshape(-1, 1) if axis is None else jnp.moveaxis(a, axis, -1)
+
+    def from_kernel(a: Array) -> Array:
+        return a.reshape(shape) if axis is None else jnp.moveaxis(a, -1, axis)
+
+    operands = (_map_arrays(to_kernel, elements), per_channel, per_row)
+    if axis is None:
+        moved = (math.prod(shape), 1)
+    else:
+        moved = (*shape[:axis], *shape[axis + 1 :], shape[axis])
+    types = tuple(tuple((name, _dtype(a)) for name, a in named.items()) for named in operands)
+    results, sums = Kernel(formula, moved, types, second, implementation)(*operands)
+    return _map_arrays(from_kernel, results), sums
+
+
+def _dtype(a: Any) -> Any:
+    return jnp.dtype(bool) if isinstance(a, custom_kernels.Bits) else a.dtype
+
+
+def _mapped_with(operands: Any, result: Array) -> Array:
+    """Have vmap map `result` if it maps any operand, as it does for a kernel's outputs.
+
+    A `custom_jvp` whose function and rule disagree about that goes wrong without an error.
+    """
+    nothing = [a.ravel()[:0].astype(bool) for a in jax.tree.leaves(operands)]
+    return jnp.where(jnp.concatenate(nothing).all(), result, jnp.zeros_like(result))
+
+
+def _map_arrays(function: Callable[[Array], Any], named: dict[str, Any]) -> dict[str, Any]:
+    """Apply `function` to the arrays, and pass packed bits through."""
+    return {name: function(a) if isinstance(a, Array) else a for name, a in named.items()}

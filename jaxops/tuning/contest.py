@@ -1,0 +1,163 @@
+"""Putting one step's candidates through tracing, checking, compiling and timing."""
+
+import dataclasses
+import functools
+import hashlib
+import logging
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxops._sweep.choice import version_obstacle
+from jaxops._sweep.default import DEFAULTS, Default, using
+from jaxops._sweep.kernel import Launch, launches_in
+from jaxops.tuning import timing
+from jaxops.tuning.checking import fault_in
+from jaxops.tuning.processes import from_any_process, from_every_process
+from jaxops.tuning.verdict import Verdict
+
+_log = logging.getLogger("jaxops")
+_NO_KERNEL = (
+    "no op in the step can be a kernel; each has its own implementation=, or arrays that are "
+    "float64, integer or sharded outside jax.shard_map"
+)
+
+
+def is_cuda(device: jax.Device) -> bool:
+    return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+
+
+class Contest:
+    """Every process takes each stage together, and drops a candidate that any of them rejects."""
+
+    def __init__(
+        self,
+        step: jax.stages.Wrapped,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        devices: Sequence[jax.Device],
+    ) -> None:
+        self.step, self.arguments, self.devices = step, (args, kwargs), devices
+        self.device = next(d for d in devices if d.process_index == jax.process_index())
+        self.rejected: dict[str, str] = {}
+        self._faults: dict[Launch, str | None] = {}
+        self._lowered: dict[str, jax.stages.Lowered] = {}
+
+    def default(self, name: str) -> Default:
+        return dataclasses.replace(DEFAULTS[name], one_device=len(self.devices) == 1)
+
+    def trace(self, name: str) -> jax.stages.Traced:
+        args, kwargs = self.arguments
+        with using(self.default(name)):
+            return self.step.trace(*args, **kwargs)
+
+    def launches(self, name: str) -> list[Launch]:
+        return launches_in(self.trace(name).jaxpr)
+
+    def fingerprint(self, name: str) -> str:
+        if name not in self._lowered:
+            with using(self.default(name)):
+                self._lowered[name] = self.trace(name).lower()
+        return hashlib.sha256(self._lowered[name].as_text().encode()).hexdigest()
+
+    def run(self, candidates: Sequence[str]) -> Verdict:
+        names = self._passing(candidates, self._obstacle)
+        same_as = self._repeats(names)
+        names = self._passing([name for name in names if name not in same_as], self._wrong_kernel)
+        samples = {}
+        if len(candidates) - len(same_as) > 1:
+            names = self._passing(self._passing(names, self._compile), self._warm_up)
+            samples = self._time(names)
+        # XLA comes first, so that it is a kernel which has to win by more than the noise.
+        names.sort(key=lambda name: (DEFAULTS[name].implementation != "xla", name != "xla"))
+        best = timing.winner({n: samples[n] for n in names}) if samples else [*names, "xla"][0]
+        if not names and (fault := from_any_process(self._wrong_kernel(best))):
+            raise ValueError(f"autotune: {fault}; the step asks for it with implementation=")
+        seconds = {name: statistics.median(times) for name, times in samples.items()}
+        return Verdict(best, seconds, self.rejected, same_as, list(map(str, self.launches(best))))
+
+    def _passing(self, names: Sequence[str], stage: Callable[[str], str | None]) -> list[str]:
+        for name in names:
+            if reason := from_any_process(_attempt(stage, name)):
+                self.rejected[name] = reason
+        return [name for name in names if name not in self.rejected]
+
+    def _obstacle(self, name: str) -> str | None:
+        default = DEFAULTS[name]
+        if default.implementation != "xla":
+            if too_old := version_obstacle():
+                return too_old
+            if default.implementation == "pallas" and not is_cuda(self.device):
+                return f"needs an NVIDIA GPU, got {self.device.device_kind}"
+            if not self.launches(name):
+                small = "no kernel would save passes over a large array"
+                return small if default.large_only else _NO_KERNEL
+        self.fingerprint(name)  # Lowering may fail too.
+        return None
+
+    def _repeats(self, names: Sequence[str]) -> dict[str, str]:
+        first: dict[str, str] = {}
+        originals = {name: first.setdefault(self.fingerprint(name), name) for name in names}
+        repeats = {name: other for name, other in originals.items() if name != other}
+        return from_every_process(repeats)[0]
+
+    def _wrong_kernel(self, name: str) -> str | None:
+        for launch in self.launches(name):
+            if launch not in self._faults:
+                fault = self._faults[launch] = _attempt(fault_in, launch, self.device)
+                if fault:
+                    _log.warning("autotune: not using the kernel %s: %s", launch, fault)
+            if fault := self._faults[launch]:
+                return f"the kernel {launch} failed its check: {fault}"
+        return None
+
+    def _compile(self, name: str) -> None:
+        """Apart from the first run, where a failure would leave the other processes waiting."""
+        with using(self.default(name)):
+            self._lowered[name].compile()
+
+    def _warm_up(self, name: str) -> None:
+        self._sample(name)
+
+    def _time(self, names: list[str]) -> dict[str, list[float]]:
+        """The candidates take turns, so that all meet the same clock speed and the same load."""
+        if not names:
+            return {}
+        rounds = max(from_every_process(timing.rounds_for(max(map(self._sample, names)))))
+        samples: dict[str, list[float]] = {name: [] for name in names}
+        for turn in range(rounds):
+            first = turn % len(names)
+            for name in names[first:] + names[:first]:
+                samples[name].append(self._sample(name))
+        # A step is over when the slowest process has finished it.
+        everyone = from_every_process(samples)
+        return {n: list(map(max, zip(*(s[n] for s in everyone), strict=True))) for n in names}
+
+    def _sample(self, name: str) -> float:
+        args, kwargs = jax.block_until_ready(jax.tree.map(self._expendable, self.arguments))
+        with using(self.default(name)):
+            return timing.seconds_for(lambda: self.step(*args, **kwargs))
+
+    def _expendable(self, leaf: Any) -> Any:
+        """Return an argument that the step may donate or write to."""
+        if isinstance(leaf, jax.Ref):
+            return jax.new_ref(leaf[...])
+        if isinstance(leaf, jax.Array) and (leaf.shape, leaf.dtype) in self._donated_types:
+            return jax.device_put(leaf, may_alias=False)
+        return leaf
+
+    @functools.cached_property
+    def _donated_types(self) -> set[tuple[tuple[int, ...], Any]]:
+        """Types stand in for positions, which jit reports without its static arguments."""
+        arguments = jax.tree.leaves(self.trace("xla").args_info)
+        return {(a.shape, a.dtype) for a in arguments if a.donated}
+
+
+def _attempt(stage: Callable[..., str | None], *args: Any) -> str | None:
+    """Return the fault that `stage` reports or raises. Compilers raise errors of every kind."""
+    try:
+        return stage(*args)
+    except Exception as error:
+        return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
