@@ -8,16 +8,55 @@ from scipy import special
 
 Function = Callable[[np.ndarray], np.ndarray]
 
-ACTIVATIONS: dict[str | None, tuple[Function, Function]] = {
+
+def _weighted_by(cdf: Function, pdf: Function) -> tuple[Function, Function]:
+    """Return `z * cdf(z)` and its slope, with their limits at the infinities."""
+
+    def near(z: np.ndarray) -> np.ndarray:
+        return np.clip(z, -1e4, 1e4)
+
+    return (
+        lambda z: np.maximum(z, -1e4) * cdf(near(z)),
+        lambda z: cdf(near(z)) + near(z) * pdf(near(z)),
+    )
+
+
+def _logistic_pdf(z: np.ndarray) -> np.ndarray:
+    return special.expit(z) * special.expit(-z)
+
+
+def _gelu_logit(z: np.ndarray) -> np.ndarray:
+    return np.sqrt(8 / np.pi) * (z + 0.044715 * z**3)
+
+
+def leaky_relu(slope: float) -> tuple[Function, Function]:
+    return lambda z: np.where(z < 0, slope * z, z), lambda z: np.where(z >= 0, 1, slope)
+
+
+EXACT_GELU = _weighted_by(special.ndtr, lambda z: np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
+
+ACTIVATIONS: dict[Any, tuple[Function, Function]] = {
     None: (lambda z: z, np.ones_like),
     "relu": (lambda z: np.maximum(z, 0), lambda z: 1.0 * (z > 0)),
-    "sigmoid": (special.expit, lambda z: special.expit(z) * special.expit(-z)),
+    "sigmoid": (special.expit, _logistic_pdf),
     "tanh": (np.tanh, lambda z: np.cosh(np.clip(z, -300, 300)) ** -2),
     "hard_tanh": (lambda z: np.clip(z, -1, 1), lambda z: 1.0 * (np.abs(z) < 1)),
     "softplus": (lambda z: np.logaddexp(0, z), special.expit),
     "abs": (np.abs, np.sign),
+    "silu": _weighted_by(special.expit, _logistic_pdf),
+    "gelu": _weighted_by(
+        lambda z: special.expit(_gelu_logit(z)),
+        lambda z: _logistic_pdf(_gelu_logit(z)) * np.sqrt(8 / np.pi) * (1 + 3 * 0.044715 * z**2),
+    ),
+    "relu6": (lambda z: np.clip(z, 0, 6), lambda z: 1.0 * ((z > 0) & (z < 6))),
+    "leaky_relu": leaky_relu(0.01),
+    "hard_swish": _weighted_by(lambda z: np.clip(z + 3, 0, 6) / 6, lambda z: (np.abs(z) < 3) / 6),
 }
-"""Each activation's value and slope."""
+"""Each activation's value and slope. The functions below take a name, or such a pair."""
+
+
+def value_and_slope(activation: Any) -> tuple[Function, Function]:
+    return activation if isinstance(activation, tuple) else ACTIVATIONS[activation]
 
 
 def f64(x: Any) -> np.ndarray:
@@ -29,9 +68,9 @@ def relative_error(got: Any, want: Any) -> float:
     return float(np.linalg.norm(f64(got) - f64(want)) / (np.linalg.norm(f64(want)) or 1.0))
 
 
-def bias_activation(g: Any, x: Any, bias: Any, activation: str) -> tuple[Any, tuple[Any, ...]]:
+def bias_activation(g: Any, x: Any, bias: Any, activation: Any) -> tuple[Any, tuple[Any, ...]]:
     """Return y and the gradients of x and bias."""
-    value, slope = ACTIVATIONS[activation]
+    value, slope = value_and_slope(activation)
     z = f64(x) + f64(bias)
     dx = f64(g) * slope(z)
     return value(z), (dx, dx.sum(tuple(range(dx.ndim - 1))))
@@ -50,13 +89,13 @@ def batch_norm(
     bias: Any,
     residual: Any = None,
     *,
-    activation: str | None = None,
+    activation: Any = None,
     mask: Any = True,
     running: tuple[Any, Any] | None = None,
     eps: float = 1e-5,
 ) -> tuple[Any, tuple[Any, ...]]:
     """Return y and the gradients of x, scale, bias and any residual. `running` means evaluation."""
-    value, slope = ACTIVATIONS[activation]
+    value, slope = value_and_slope(activation)
     axes, mask = tuple(range(np.ndim(x) - 1)), np.broadcast_to(mask, np.shape(x))
     mean, var = moments(x, mask) if running is None else map(f64, running)
     std = np.sqrt(var + eps)

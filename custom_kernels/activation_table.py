@@ -1,14 +1,17 @@
 """Each activation's value and derivative, written once for XLA and the kernels.
 
-The kernels have no `log1p` or `expm1`, and a T4 has no NaN-propagating `maximum`, so the formulas
-use `where`. Every comparison is arranged so that NaN passes through.
+Every comparison is arranged so that NaN passes through, and no infinity meets a zero.
 """
 
+import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+
+from custom_kernels.special import decay, log1p_below_one, normal_cdf, normal_pdf
 
 
 class Activation(NamedTuple):
@@ -17,7 +20,10 @@ class Activation(NamedTuple):
     value: Callable[[Array], Array]
     slope: Callable[[Array], Array] | None = None
     gate: Callable[[Array], Array] | None = None
-    """For slopes that are only ever 1 or 0: true where it is 1. One bit is then all to save."""
+    """For slopes that are only ever 1 or `leak`: true where it is 1. One bit is all to save."""
+    leak: float = 0.0
+    obstacle: str | None = None
+    """Why it cannot be a kernel, and what would let it. It follows "implementation='pallas'"."""
 
     def pull_back(self, g: Array, z: Array) -> Array:
         """Return the gradient at the input `z`, given the gradient `g` at the output."""
@@ -27,40 +33,82 @@ class Activation(NamedTuple):
         return g * self.slope(z)
 
     def through_gate(self, gate: Array, g: Array) -> Array:
-        return jnp.where(gate, g, 0)
+        return jnp.where(gate, g, self.leak * g if self.leak else 0)
 
     @property
     def only_selects(self) -> bool:
         """Whether `through_gate` gives g's own values or 0, which g's dtype then holds exactly."""
-        return self.gate is not None
+        return self.gate is not None and not self.leak
 
 
-def _decay(z: Array) -> Array:
-    """Return exp(-|z|). It branches as its callers do, so their higher derivatives hold at 0."""
-    return jnp.exp(jnp.where(z < 0, z, -z))
+_SATURATED = 1000  # From here on exp(-z) is 0, even in float64.
+
+
+def _floored(z: Array) -> Array:
+    return jnp.where(z < -_SATURATED, -_SATURATED, z)
+
+
+def _clipped(z: Array) -> Array:
+    return jnp.where(z > _SATURATED, _SATURATED, _floored(z))
 
 
 def _sigmoid(z: Array) -> Array:
-    e = _decay(z)
+    e = decay(z)
     return jnp.where(z < 0, e, 1) / (1 + e)
 
 
 def _sigmoid_slope(z: Array) -> Array:
     # y * (1 - y) is 0 as soon as y rounds to 1.
-    e = _decay(z)
+    e = decay(z)
     return e / ((1 + e) * (1 + e))
 
 
-def _log1p_below_one(e: Array) -> Array:
-    if e.dtype == jnp.float64:
-        return jnp.log1p(e)
-    # The series of 2 atanh(s). With s at most 1/3, eight terms exhaust float32.
-    s = e / (2 + e)
-    square = s * s
-    series = 2 / 15 * square + 2 / 13
-    for odd in (11, 9, 7, 5, 3, 1):
-        series = series * square + 2 / odd
-    return s * series
+def _weighted_slope(u: Array, z_du: Array) -> Array:
+    """Return the slope of z * sigmoid(u), given z times the slope of u."""
+    e = decay(u)
+    larger = 1 / (1 + e)
+    smaller = e * larger
+    return jnp.where(u < 0, smaller, larger) + z_du * (smaller * larger)
+
+
+def _silu_slope(z: Array) -> Array:
+    return _weighted_slope(z, _clipped(z))
+
+
+# (1 + tanh(v)) / 2 is sigmoid(2 v), which does not cancel in the left tail.
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+
+
+def _tanh_gelu(z: Array) -> Array:
+    return _floored(z) * _sigmoid(z * (_LINEAR + _CUBIC * (z * z)))
+
+
+def _tanh_gelu_slope(z: Array) -> Array:
+    z = _clipped(z)
+    return _weighted_slope(z * (_LINEAR + _CUBIC * (z * z)), z * (_LINEAR + 3 * _CUBIC * (z * z)))
+
+
+def _exact_gelu_slope(z: Array) -> Array:
+    z = _clipped(z)
+    return normal_cdf(z) + z * normal_pdf(z)
+
+
+_TANH_GELU = Activation(_tanh_gelu, _tanh_gelu_slope)
+_EXACT_GELU = Activation(lambda z: _floored(z) * normal_cdf(z), _exact_gelu_slope)
+
+
+def gelu(approximate: bool) -> Activation:
+    return _TANH_GELU if approximate else _EXACT_GELU
+
+
+@functools.cache  # Equal rows share compiled code.
+def leaky_relu(negative_slope: float) -> Activation:
+    return Activation(
+        lambda z: jnp.where(z < 0, negative_slope * z if negative_slope else 0, z),
+        gate=lambda z: z >= 0,
+        leak=negative_slope,
+    )
 
 
 ACTIVATIONS = {
@@ -70,11 +118,19 @@ ACTIVATIONS = {
     "hard_tanh": Activation(
         lambda z: jnp.where(z <= -1, -1, jnp.where(z >= 1, 1, z)), gate=lambda z: jnp.abs(z) < 1
     ),
-    "softplus": Activation(
-        lambda z: jnp.where(z < 0, 0, z) + _log1p_below_one(_decay(z)), _sigmoid
-    ),
+    "softplus": Activation(lambda z: jnp.where(z < 0, 0, z) + log1p_below_one(decay(z)), _sigmoid),
     "abs": Activation(
         lambda z: jnp.where(z == 0, 0, jnp.abs(z)),
         lambda z: jnp.where(z > 0, 1, jnp.where(z < 0, -1, jnp.where(z == 0, 0, z))),
+    ),
+    "silu": Activation(lambda z: _floored(z) * _sigmoid(z), _silu_slope),
+    "gelu": gelu(True),
+    "relu6": Activation(
+        lambda z: jnp.where(z <= 0, 0, jnp.where(z >= 6, 6, z)), gate=lambda z: (z > 0) & (z < 6)
+    ),
+    "leaky_relu": leaky_relu(0.01),
+    "hard_swish": Activation(
+        lambda z: jnp.where(z <= -3, 0, jnp.where(z >= 3, z, z * (z + 3) * (1 / 6))),
+        lambda z: jnp.where(z <= -3, 0, jnp.where(z >= 3, 1, (z + 1.5) * (1 / 3))),
     ),
 }

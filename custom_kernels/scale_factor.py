@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 from custom_kernels.formula import Formula, Results, Sweep, widen
@@ -20,4 +21,9 @@ def multiply(sweep: Sweep, acc: Array, scale: Array, multiplier: Array) -> Array
 
 
 def _scale_factor(acc: Array, scale: Array, multiplier: Array, *, dtype: Any) -> Results:
-    return {"y": (acc.astype(multiplier.dtype) * (widen(scale) * multiplier)).astype(dtype)}, {}
+    acc, scale = acc.astype(multiplier.dtype), widen(scale)
+    factor, scaled = scale * multiplier, acc * scale
+    # The factor can leave the floats' range where the result does not. The other order then holds.
+    is_lost = (jnp.abs(factor) < jnp.finfo(factor.dtype).tiny) | (jnp.abs(factor) == jnp.inf)
+    y = jnp.where(is_lost & (jnp.abs(scaled) < jnp.inf), scaled * multiplier, acc * factor)
+    return {"y": y.astype(dtype)}, {}

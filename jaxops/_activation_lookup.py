@@ -1,16 +1,84 @@
 """What an `activation=` argument may be."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
+import jax
+import numpy as np
 from jax import Array
 
+from custom_kernels import activation_table
 from custom_kernels.activation_table import ACTIVATIONS, Activation
+from custom_kernels.elementwise import NotElementwiseError
+from custom_kernels.user_activation import from_function
+from jaxops import _checks
+from jaxops._sweep.default import default_implementation
 
 ActivationLike = str | Callable[[Array], Array]
+"""An activation's name, or an elementwise function of one array."""
 
 
 def lookup(op: str, activation: ActivationLike) -> Activation:
-    if not isinstance(activation, str) or activation not in ACTIVATIONS:
-        names = ", ".join(ACTIVATIONS)
-        raise ValueError(f"{op}: activation must be one of {names}, got {activation!r}")
-    return ACTIVATIONS[activation]
+    if isinstance(activation, str) and activation in ACTIVATIONS:
+        return ACTIVATIONS[activation]
+    if not callable(activation):
+        raise ValueError(
+            f"{op}: activation must be an elementwise function or one of {', '.join(ACTIVATIONS)}, "
+            f"got {activation!r}"
+        )
+    return _row_of_our_own(activation) or _row_of_function(op, activation)
+
+
+def is_number(value: Any) -> bool:
+    """Whether `value` is a scalar that can be compiled into a formula."""
+    return isinstance(value, int | float | np.integer | np.floating)
+
+
+def _row_of_our_own(function: Callable[..., Array]) -> Activation | None:
+    """Recognise the activations of jaxops and partials of them, so that they keep their gates."""
+    options: dict[str, Any] = {}
+    if isinstance(function, functools.partial) and not function.args:
+        function, options = function.func, function.keywords
+    if getattr(function, "__module__", None) != "jaxops.activations" or hasattr(
+        function, "__wrapped__"
+    ):
+        return None
+    match function.__name__, list(options.items()):
+        case name, []:
+            return ACTIVATIONS.get(name)
+        case "gelu", [("approximate", value)]:
+            return activation_table.gelu(_checks.flag("gelu", "approximate", value))
+        case "leaky_relu", [("negative_slope", value)] if is_number(value):
+            return activation_table.leaky_relu(float(value))
+    return None
+
+
+def _row_of_function(op: str, function: Callable[[Array], Array]) -> Activation:
+    dtypes = ("float32", "float64") if jax.config.jax_enable_x64 else ("float32",)  # type: ignore[attr-defined]
+    name = getattr(function, "__name__", type(function).__name__)
+    try:
+        # Ops that the function calls become part of the formula, not kernels of their own.
+        with default_implementation("xla"):
+            return (_remembered if _is_hashable(function) else from_function)(function, dtypes)
+    except NotElementwiseError as error:
+        raise ValueError(
+            f"{op}: activation must compute each element from that element and constants alone, "
+            f"but {name} {error}; leave activation out and apply the function to the result"
+        ) from None
+    except (TypeError, ValueError, IndexError) as error:
+        raise ValueError(
+            f"{op}: activation must be a differentiable, elementwise JAX function of one array, "
+            f"but on an array of any length n, {name} raised {type(error).__name__}: {error}"
+        ) from error
+
+
+_remembered = functools.lru_cache(maxsize=256)(from_function)
+
+
+def _is_hashable(function: Any) -> bool:
+    try:
+        hash(function)
+    except TypeError:
+        return False
+    return True

@@ -1,18 +1,20 @@
-"""The six activations, alone or fused with a bias."""
+"""The activations, alone or fused with a bias."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
-from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
+from custom_kernels import activation_table
 from custom_kernels import activations as kernels
 from custom_kernels.activation_table import ACTIVATIONS, Activation
 from jaxops import _checks
-from jaxops._activation_lookup import lookup
+from jaxops._activation_lookup import ActivationLike, is_number, lookup
 from jaxops._autodiff.rule import differentiable
-from jaxops._dtypes import cast, compute_dtype, float_result_type, is_float
+from jaxops._dtypes import cast, compute_dtype, float_result_type, is_float, widen
 from jaxops._sweep.choice import Implementation, choose
 from jaxops._sweep.sweeper import Sweeper
 
@@ -85,18 +87,98 @@ def abs(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:
     return activate("abs", x, implementation, keeps_integers=True)
 
 
+def silu(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:
+    """`x * sigmoid(x)`, also called swish, elementwise, for any shape. It is 0 at `-inf`.
+
+    Gradient: `g * sigmoid(x) * (1 + x * sigmoid(-x))`.
+
+    >>> print(jaxops.silu(jnp.array([-jnp.inf, 0.0, 30.0])))
+    [-0.  0. 30.]
+    """
+    return activate("silu", x, implementation)
+
+
+def gelu(
+    x: ArrayLike, approximate: bool = True, *, implementation: Implementation | None = None
+) -> Array:
+    """`x * cdf(x)`, elementwise, for any shape.
+
+    `cdf` is `(1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2`, or with `approximate=False`
+    the standard normal distribution function. Both keep their digits in the left tail.
+
+    Gradient: `g * (cdf(x) + x * cdf'(x))`.
+
+    >>> print(f"{jaxops.gelu(-6.0):.2e} {jaxops.gelu(-6.0, approximate=False):.2e}")
+    -8.44e-11 -5.92e-09
+    """
+    row = activation_table.gelu(_checks.flag("gelu", "approximate", approximate))
+    return activate("gelu", x, implementation, row=row)
+
+
+def relu6(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:
+    """`clip(x, 0, 6)`, elementwise, for any shape.
+
+    Gradient: `g` where `0 < x < 6`, else 0.
+
+    >>> print(jaxops.relu6(jnp.array([-1.0, 2.0, 9.0])))
+    [0. 2. 6.]
+    """
+    return activate("relu6", x, implementation)
+
+
+def leaky_relu(
+    x: ArrayLike, negative_slope: ArrayLike = 0.01, *, implementation: Implementation | None = None
+) -> Array:
+    """`x` where `x >= 0`, else `negative_slope * x`, elementwise, for any shape.
+
+    `negative_slope` may be an array that broadcasts with `x`, which makes this a PReLU. Only a
+    Python or NumPy number can be compiled into a kernel.
+
+    Gradient: `g` where `x >= 0`, else `g * negative_slope`; and `g * min(x, 0)` for the slope.
+
+    >>> print(jaxops.leaky_relu(jnp.array([-2.0, 3.0]), 0.25))
+    [-0.5  3. ]
+    """
+    op = "leaky_relu"
+    if is_number(negative_slope):
+        row = activation_table.leaky_relu(float(negative_slope))  # type: ignore[arg-type]
+        return activate(op, x, implementation, row=row)
+    x, slope = _checks.broadcastable(op, x=x, negative_slope=negative_slope)
+    if implementation not in (None, "xla"):
+        raise ValueError(
+            f"{op}: implementation must be None or 'xla' if negative_slope is an array, got "
+            f"{implementation!r}; pass the slope as a Python float to use a kernel"
+        )
+    return _parametric_relu(x, slope)
+
+
+def hard_swish(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:
+    """`x * relu6(x + 3) / 6`, elementwise, for any shape. It is 0 at `-inf`.
+
+    Gradient: 0 up to -3, `g` from 3 on, and `g * (2 * x + 3) / 6` in between.
+
+    >>> print(jaxops.hard_swish(jnp.array([-4.0, 1.5, 4.0])))
+    [0.    1.125 4.   ]
+    """
+    return activate("hard_swish", x, implementation)
+
+
 def bias_activation(
     x: ArrayLike,
     bias: ArrayLike,
-    activation: str,
+    activation: ActivationLike,
     *,
     channel_axis: int = -1,
     implementation: Implementation | None = None,
 ) -> Array:
     """`activation(x + bias)` in one pass, rounded once.
 
-    `x` has any shape, with C channels on `channel_axis`, and `bias` is `(C,)`. `activation` is
-    "relu", "sigmoid", "tanh", "hard_tanh", "softplus" or "abs".
+    `x` has any shape, with C channels on `channel_axis`, and `bias` is `(C,)`.
+
+    `activation` is the name of one of the activations, such as "relu" or "gelu", or an elementwise
+    function of one array, such as `jax.nn.mish`. Give options with a partial, as in
+    `functools.partial(jaxops.gelu, approximate=False)`. A function is traced once, as under
+    `jax.jit`, and is applied in at least float32. It may close over scalars that are not traced.
 
     Gradient: `dx = g * slope(x + bias)`, and `dbias` is `dx` summed over the other axes.
 
@@ -110,7 +192,7 @@ def bias_activation(
     dtype = float_result_type(x, bias)
     row = lookup(op, activation)
     choice = choose(op, implementation, x, dtype, activation=row, saves_passes=axis == x.ndim - 1)
-    return _activate(
+    return _op(op)(
         x if is_float(x.dtype) else x.astype(dtype),
         bias,
         activation=row,
@@ -128,7 +210,7 @@ def relu_backward(x: ArrayLike, g: ArrayLike) -> Array:
     [0. 0. 7.]
     """
     x, g = _checks.broadcastable("relu_backward", x=x, g=g)
-    return _relu_backward(stop_gradient(x), g)
+    return _relu_backward(x, g)
 
 
 def _where_positive(x: Array, g: Array) -> Array:
@@ -137,19 +219,39 @@ def _where_positive(x: Array, g: Array) -> Array:
 
 
 _relu_backward = differentiable(
-    _where_positive, lambda saved, h: (None, _where_positive(saved[0], h))
+    _where_positive, lambda saved, h: (None, _where_positive(saved[0], h)), name="relu_backward"
 )
 
 
+def _sloped(x: Array, slope: Array) -> Array:
+    dtype = float_result_type(x, slope)
+    x, slope = (cast(a, compute_dtype(dtype)) for a in jnp.broadcast_arrays(x, slope))
+    return cast(jnp.where(x < 0, slope * x, x), dtype)
+
+
+def _sloped_backward(saved: Any, g: Array) -> tuple[Array, Array]:
+    g = widen(g)
+    x, slope = (cast(a, g.dtype) for a in jnp.broadcast_arrays(*saved))
+    return jnp.where(x >= 0, g, slope * g), g * jnp.where(x >= 0, 0, x)
+
+
+_parametric_relu = differentiable(_sloped, _sloped_backward, name="leaky_relu")
+
+
 def activate(
-    op: str, x: ArrayLike, implementation: Implementation | None, keeps_integers: bool = False
+    op: str,
+    x: ArrayLike,
+    implementation: Implementation | None,
+    keeps_integers: bool = False,
+    row: Activation | None = None,
 ) -> Array:
-    """Apply the activation named `op`, with no bias."""
+    """Apply `row`, or else the activation named `op`, with no bias."""
+    row = row or ACTIVATIONS[op]
     x = _checks.array(op, "x", x)
     if not keeps_integers and not is_float(x.dtype):
         x = x * 1.0 if x.weak_type else cast(x, float_result_type(x))
-    sweep = Sweeper(op, choose(op, implementation, x), None)
-    return _activate(x, None, activation=ACTIVATIONS[op], dtype=x.dtype, sweep=sweep)
+    sweep = Sweeper(op, choose(op, implementation, x, activation=row), None)
+    return _op(op)(x, None, activation=row, dtype=x.dtype, sweep=sweep)
 
 
 def _wide_bias(bias: Array | None, dtype: Any) -> Array | None:
@@ -170,7 +272,7 @@ def _forward(
         y, gate = kernels.forward(sweep, x, wide_bias, activation, dtype, keep_gate=True)
     else:
         # Through the op, so that higher derivatives keep the slope's digits as well.
-        y, gate = _activate(x, bias, activation=activation, dtype=dtype, sweep=sweep), None
+        y, gate = _op(sweep.op)(x, bias, activation=activation, dtype=dtype, sweep=sweep), None
     return y, (x, wide_bias, gate)
 
 
@@ -184,4 +286,6 @@ def _backward(
     return kernels.backward_from_gate(sweep, g, gate, activation, x.dtype, has_bias=has_bias)
 
 
-_activate = differentiable(_value, _backward, forward=_forward)
+@functools.cache
+def _op(name: str) -> Callable[..., Array]:
+    return differentiable(_value, _backward, forward=_forward, name=name)

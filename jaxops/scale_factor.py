@@ -24,8 +24,8 @@ def multiply_scale_factor(
     """`acc * (scale * multiplier)`, with one scale per row.
 
     `acc` is int32 `(..., n)`, `scale` is float `(...)` or `(..., 1)`, and `multiplier` is a scalar
-    or `(n,)`. The result has `scale`'s dtype. The product is formed in float32, so float16
-    overflows only where the true result does.
+    or `(n,)`. The result has `scale`'s dtype. The product is formed in float32, in an order
+    that overflows or underflows only where the true result does.
 
     Gradient: `g * acc * multiplier` summed over each row for `scale`, and `g * acc * scale` summed
     over the rows for `multiplier`.
@@ -67,4 +67,4 @@ def _backward(saved: Any, g: Array, **_: Any) -> tuple[None, Array, Array]:
     return None, (product * columns).sum(axis=-1), product * widen(scale)[..., None]
 
 
-_scale = differentiable(_multiply_scale_factor, _backward)
+_scale = differentiable(_multiply_scale_factor, _backward, name="multiply_scale_factor")

@@ -1,5 +1,6 @@
 """Launching a sweep, for one example or for a vmapped batch of them."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax.custom_batching import custom_vmap
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from custom_kernels.mosaic.block import Block, Formula, Inputs, Outputs, Plan
+from custom_kernels.mosaic.primitives import lowerable
 from custom_kernels.mosaic.tiling import ALIGNMENT, MAX_ELEMENTS, TILE, ceil_div
 
 
@@ -60,7 +62,8 @@ def _launch_examples(plan: Plan, inputs: Inputs) -> Outputs:
     types, tree = jax.tree.flatten(_output_types(plan, inputs))
 
     def body(input_refs: Inputs, *output_refs: Any) -> None:
-        Block(plan, examples, input_refs, jax.tree.unflatten(tree, output_refs)).run()
+        lowered = dataclasses.replace(plan, formula=lowerable(plan.formula, _tile_types(inputs)))
+        Block(lowered, examples, input_refs, jax.tree.unflatten(tree, output_refs)).run()
 
     outputs = plgpu.kernel(
         body,
@@ -83,9 +86,13 @@ def _launch_examples(plan: Plan, inputs: Inputs) -> Outputs:
 
 def formula_types(formula: Formula, inputs: Inputs) -> Any:
     """Return the types of the results and the terms that `formula` gives for one tile."""
+    return jax.eval_shape(formula, **_tile_types(inputs))
+
+
+def _tile_types(inputs: Inputs) -> Any:
     dtypes = {name: a.dtype for name, a in (inputs.elements | inputs.tables).items()}
     dtypes |= dict.fromkeys(inputs.bits, jnp.bool_) | dict.fromkeys(inputs.rows, jnp.float32)
-    return jax.eval_shape(formula, **{name: _flat(TILE, dtype) for name, dtype in dtypes.items()})
+    return {name: _flat(TILE, dtype) for name, dtype in dtypes.items()}
 
 
 def _output_types(plan: Plan, inputs: Inputs) -> Outputs:

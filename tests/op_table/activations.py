@@ -1,6 +1,8 @@
+import jax
 import jax.numpy as jnp
 
 import jaxops
+from custom_kernels.activation_table import ACTIVATIONS
 from op_table.row import MATRIX, VALUES, VECTOR, Row, like_rows, with_options
 
 
@@ -10,10 +12,10 @@ def scale_factor(scale, multiplier, **options):
 
 
 ROWS = {
-    **{
-        name: Row(getattr(jaxops, name), (MATRIX,))
-        for name in ("relu", "sigmoid", "tanh", "hard_tanh", "softplus", "abs")
-    },
+    **{name: Row(getattr(jaxops, name), (MATRIX,)) for name in ACTIVATIONS if name in vars(jaxops)},
+    "bias_activation:function": Row(
+        with_options("bias_activation", activation=jax.nn.mish), (MATRIX, VECTOR)
+    ),
     "bias_activation": Row(with_options("bias_activation", activation="tanh"), (MATRIX, VECTOR)),
     "multiply_scale_factor": Row(scale_factor, (("b",), VECTOR)),
     "hybrid_dense": Row(
