@@ -37,7 +37,7 @@ def choose(
             raise ValueError(f"{op}: implementation={requested!r} {obstacle}, or {_WAY_OUT}")
         return requested
     default = current_default.value
-    if default.implementation == "xla" or _obstacle(x, dtype, activation) or _in_shared_mesh(x):
+    if default.implementation == "xla" or _obstacle(x, dtype, activation) or _in_sharding_mesh(x):
         return "xla"
     if default.implementation == "interpret":
         return "interpret"
@@ -76,23 +76,18 @@ def _obstacle(x: Array, dtype: Any, activation: Activation | None) -> str | None
         return f"takes at most {MAX_ELEMENTS:,} elements, got {x.size:,}; split the array"
     if any(spec := jax.typeof(x).sharding.spec):
         return f"runs on one device, got an array sharded as {spec}; call it inside jax.shard_map"
-    if activation and (primitive := getattr(activation, "obstacle", None)):
-        return (
-            f"cannot run the activation, since kernels have no primitive {primitive!r}; "
-            "write the function without it"
-        )
-    return None
+    return activation.obstacle if activation else None
 
 
-def _in_shared_mesh(x: Array) -> bool:
-    """Whether several devices share the call, outside `shard_map`.
+def _in_sharding_mesh(x: Array) -> bool:
+    """Whether the call is under a mesh axis that `shard_map` has not taken over.
 
     Its operands may then be sharded without x's type saying so, by XLA or along a vmap's axis, and
     would be gathered onto every device for a kernel.
     """
     meshes = (jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh)
     return any(
-        size > 1 and axis not in mesh.manual_axes
+        axis in mesh.explicit_axes or (size > 1 and axis not in mesh.manual_axes)
         for mesh in meshes
         for axis, size in mesh.shape.items()
     )

@@ -14,6 +14,7 @@ import custom_kernels
 from custom_kernels.formula import Formula, Named, Results
 from jaxops._autodiff.label import label, labels
 from jaxops._autodiff.tangents import jvp_of_perturbed
+from jaxops._autodiff.unsharded import require_unsharded
 from jaxops._compat import vary, varying_axes
 from jaxops._sweep.choice import Choice
 from jaxops._sweep.xla import xla_sweep
@@ -31,6 +32,7 @@ class Kernel:
     operand_types: OperandTypes
     second: bool
     implementation: Choice
+    op: str = dataclasses.field(compare=False)
 
     def __call__(self, *operands: Any) -> Results:
         @jax.custom_jvp
@@ -49,6 +51,7 @@ class Kernel:
     def launch(self, *operands: Any) -> Any:
         from custom_kernels.mosaic.sweeping import sweep  # It loads Pallas.
 
+        operands = jax.tree.map(functools.partial(require_unsharded, op=self.op), operands)
         outputs = sweep(
             self.formula,
             *operands,
@@ -99,6 +102,7 @@ def launches_in(jaxpr: Any) -> list[Launch]:
 
 
 def kernel_sweep(
+    op: str,
     formula: Formula,
     shape: tuple[int, ...],
     axis: int | None,
@@ -118,12 +122,11 @@ def kernel_sweep(
         return a.reshape(shape) if axis is None else jnp.moveaxis(a, -1, axis)
 
     operands = (_map_arrays(to_kernel, elements), per_channel, per_row)
-    if axis is None:
-        moved = (math.prod(shape), 1)
-    else:
+    moved: tuple[int, ...] = (math.prod(shape), 1)
+    if axis is not None:
         moved = (*shape[:axis], *shape[axis + 1 :], shape[axis])
     types = tuple(tuple((name, _dtype(a)) for name, a in named.items()) for named in operands)
-    results, sums = Kernel(formula, moved, types, second, implementation)(*operands)
+    results, sums = Kernel(formula, moved, types, second, implementation, op)(*operands)
     return _map_arrays(from_kernel, results), sums
 
 

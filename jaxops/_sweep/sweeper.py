@@ -41,6 +41,7 @@ class Sweeper:
             name = next(name for name, a in operands[0].items() if isinstance(a, Array))
             operands[0][name] = require_cuda(operands[0][name], op=self.op)
         return kernel_sweep(
+            self.op,
             formula,
             shape,
             self.channel_axis,
