@@ -1,18 +1,18 @@
-"""2-D convolution and its two backward passes."""
+"""Convolution in one and two dimensions, its transpose, and its two backward passes."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops import _checks
 from jaxops._autodiff.rule import differentiable
-from jaxops._dtypes import cast, compute_dtype, float_result_type, widen
-from jaxops._sweep.sweeper import along
+from jaxops._dtypes import widen
 from jaxops._windows.convolving import Convolution
-from jaxops._windows.geometry import Padding, Pair, Windows, image_channel_axis
+from jaxops._windows.geometry import Padding, Pair
 
 
 def conv2d(
@@ -32,7 +32,7 @@ def conv2d(
     With `channel_axis=-1`, `x` is `(N, H, W, C)`, `w` is `(R, S, C / groups, K)` and the result
     `(N, P, Q, K)`. With `channel_axis=1` they are `(N, C, H, W)`, `(K, C / groups, R, S)` and
     `(N, K, P, Q)`. `bias` is `(K,)`. `stride` and `dilation` are an int or `(h, w)`; `padding` is
-    that too, or "SAME" or "VALID".
+    that too, or `((top, bottom), (left, right))`, "SAME" or "VALID".
 
     Gradient: `conv2d_backward_data`, `conv2d_backward_filter`, and `g` summed for the bias.
 
@@ -41,13 +41,83 @@ def conv2d(
     """
     op = "conv2d"
     x, w = _checks.array(op, "x", x), _checks.array(op, "w", w)
-    conv = _checked(
+    conv = Convolution.checked(
         op, x.shape, w.shape, stride, padding, dilation, groups, channel_axis, precision
     )
-    if bias is not None:
-        output = jax.ShapeDtypeStruct(conv.y_shape, x.dtype)
-        bias = _checks.per_channel(op, "bias", bias, output, conv.windows.channel_axis)
-    return _conv2d(x, w, bias, conv=conv)
+    return _conv2d(x, w, _checked_bias(op, bias, conv.y_shape, channel_axis), conv=conv)
+
+
+def conv1d(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    stride: Pair = 1,
+    padding: Padding = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+    channel_axis: int = -1,
+    precision: lax.PrecisionLike = None,
+) -> Array:
+    """`conv2d` along one axis: `y[n, t, k] = sum(window of x[n] * w[..., k]) + bias[k]`.
+
+    With `channel_axis=-1`, `x` is `(N, W, C)`, `w` is `(S, C / groups, K)` and the result
+    `(N, Q, K)`. With `channel_axis=1` they are `(N, C, W)`, `(K, C / groups, S)` and `(N, K, Q)`.
+    `padding` is an int, `(before, after)`, "SAME", "VALID" or "CAUSAL". The last pads in front
+    only, so that no output depends on a later input.
+
+    Gradient: as `conv2d`'s.
+
+    >>> x = jnp.array([1.0, 2.0, 4.0]).reshape(1, 3, 1)
+    >>> print(jaxops.conv1d(x, jnp.ones((2, 1, 1)), padding="CAUSAL").ravel())
+    [1. 3. 6.]
+    """
+    op = "conv1d"
+    x, w = _checks.array(op, "x", x), _checks.array(op, "w", w)
+    options = (stride, padding, dilation, groups, channel_axis, precision)
+    conv = Convolution.checked(op, x.shape, w.shape, *options, rank=3)
+    row = conv.windows.axes[0]
+    bias = _checked_bias(op, bias, conv.y_shape[:row] + conv.y_shape[row + 1 :], channel_axis)
+    x, w = jnp.expand_dims(x, row), jnp.expand_dims(w, conv.layouts[1].index("H"))
+    return _conv1d(x, w, bias, conv=conv).squeeze(row)
+
+
+def conv_transpose2d(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    stride: Pair = 1,
+    padding: Padding = 0,
+    output_padding: Pair = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+    channel_axis: int = -1,
+    precision: lax.PrecisionLike = None,
+) -> Array:
+    """The transpose of `conv2d` with the same filter and options, plus a bias, as in PyTorch.
+
+    Each pixel of `x` adds a weighted copy of the filter to the result, one stride from the next.
+    With `channel_axis=-1`, `x` is `(N, H, W, C)`, `w` is `(R, S, K / groups, C)` and the result
+    `(N, P, Q, K)`. With `channel_axis=1` they are `(N, C, H, W)`, `(C, K / groups, R, S)` and
+    `(N, K, P, Q)`. `bias` is `(K,)`.
+
+    `padding` is cut from the result and `output_padding` is added at its end, so
+    `P = (H - 1) * stride + (R - 1) * dilation + 1 - before - after + output_padding`.
+    "SAME" gives `P = H * stride + output_padding`.
+
+    Gradient: `conv2d` for `x`, `conv2d_backward_filter` for `w`, and `g` summed for the bias.
+
+    >>> x = jnp.array([1.0, 10.0]).reshape(1, 1, 2, 1)
+    >>> w = jnp.array([1.0, 2.0, 3.0]).reshape(1, 3, 1, 1)
+    >>> print(jaxops.conv_transpose2d(x, w, stride=(1, 2)).ravel())
+    [ 1.  2. 13. 20. 30.]
+    """
+    op = "conv_transpose2d"
+    x, w = _checks.array(op, "x", x), _checks.array(op, "w", w)
+    options = (stride, padding, output_padding, dilation, groups, channel_axis, precision)
+    conv = Convolution.checked_transposed(op, x.shape, w.shape, *options)
+    return _transposed(w, x, _checked_bias(op, bias, conv.x_shape, channel_axis), conv=conv)
 
 
 def conv2d_backward_data(
@@ -76,9 +146,9 @@ def conv2d_backward_data(
     w, g = _checks.array(op, "w", w), _checks.array(op, "g", g)
     input_shape = _checks.shape(op, "input_shape", input_shape)
     options = (stride, padding, dilation, groups, channel_axis, precision)
-    conv = _checked(op, input_shape, w.shape, *options, names=("input_shape", "w"))
+    conv = Convolution.checked(op, input_shape, w.shape, *options, names=("input_shape", "w"))
     _checks.has_shape(op, "g", g, conv.y_shape)
-    return _backward_data(w, g, conv=conv)
+    return _backward_data(w, g, None, conv=conv)
 
 
 def conv2d_backward_filter(
@@ -107,61 +177,41 @@ def conv2d_backward_filter(
     x, g = _checks.array(op, "x", x), _checks.array(op, "g", g)
     filter_shape = _checks.shape(op, "filter_shape", filter_shape)
     options = (stride, padding, dilation, groups, channel_axis, precision)
-    conv = _checked(op, x.shape, filter_shape, *options, names=("x", "filter_shape"))
+    conv = Convolution.checked(op, x.shape, filter_shape, *options, names=("x", "filter_shape"))
     _checks.has_shape(op, "g", g, conv.y_shape)
     return _backward_filter(x, g, conv=conv)
 
 
-def _checked(
-    op: str,
-    x_shape: tuple[int, ...],
-    w_shape: tuple[int, ...],
-    stride: Pair,
-    padding: Padding,
-    dilation: Pair,
-    groups: int,
-    channel_axis: int,
-    precision: Any,
-    names: tuple[str, str] = ("x", "w"),
-) -> Convolution:
-    axis = image_channel_axis(op, names[0], x_shape, channel_axis)
-    _checks.has_rank(op, names[1], w_shape, 4)
-    groups = _checks.integer(op, "groups", groups, 1)
-    layout = "HWIO" if axis == 3 else "OIHW"
-    size = dict(zip(layout, w_shape, strict=True))
-    if size["I"] * groups != x_shape[axis] or size["O"] % groups or 0 in w_shape:
-        raise ValueError(
-            f"{op}: {names[1]} must be a non-empty {layout} filter for the {x_shape[axis]} "
-            f"channels of an input of shape {x_shape}, with I = channels / groups and O a multiple "
-            f"of groups={groups}, got shape {w_shape}"
-        )
-    windows = Windows.checked(op, x_shape, axis, (size["H"], size["W"]), stride, padding, dilation)
-    y_shape = windows.output_shape(x_shape[0], size["O"])
-    return Convolution(windows, x_shape, w_shape, y_shape, groups, precision)
+def _checked_bias(
+    op: str, bias: ArrayLike | None, shape: tuple[int, ...], channel_axis: int
+) -> Array | None:
+    if bias is None:
+        return None
+    result = jax.ShapeDtypeStruct(shape, jnp.float32)
+    return _checks.per_channel(op, "bias", bias, result, channel_axis % len(shape))
 
 
 def _value(x: Array, w: Array, bias: Array | None, *, conv: Convolution) -> Array:
-    if bias is None:
-        return conv.apply(x, w)
-    dtype = float_result_type(x, w, bias)
-    # The bias is added before the one rounding.
-    y = conv.apply(cast(x, compute_dtype(dtype)), cast(w, compute_dtype(dtype)))
-    return cast(y + along(cast(bias, y.dtype), conv.windows.channel_axis, 4), dtype)
+    return conv.apply(x, w, bias)
+
+
+def _bias_gradient(g: Array, conv: Convolution) -> Array:
+    return widen(g).sum((0, *conv.windows.axes))
 
 
 def _gradients(saved: Any, g: Array, *, conv: Convolution) -> tuple[Array, Array, Array]:
     x, w, _ = saved
-    dbias = widen(g).sum([i for i in range(4) if i != conv.windows.channel_axis])
-    return conv.data_gradient(w, g, like=x), conv.filter_gradient(x, g, like=w), dbias
+    dx, dw = conv.data_gradient(w, g, like=x), conv.filter_gradient(x, g, like=w)
+    return dx, dw, _bias_gradient(g, conv)
 
 
-def _data_gradient(w: Array, g: Array, *, conv: Convolution) -> Array:
-    return conv.data_gradient(w, g)
+def _data_gradient(w: Array, g: Array, bias: Array | None, *, conv: Convolution) -> Array:
+    return conv.data_gradient(w, g, bias=bias)
 
 
-def _data_gradient_backward(saved: Any, h: Array, *, conv: Convolution) -> tuple[Array, Array]:
-    w, g = saved
-    return _backward_filter(h, g, conv=conv), _conv2d(h, w, None, conv=conv)
+def _data_gradient_backward(saved: Any, h: Array, *, conv: Convolution) -> tuple[Array, ...]:
+    w, g, _ = saved
+    return conv.filter_gradient(h, g, like=w), conv.apply(h, w), _bias_gradient(h, conv)
 
 
 def _filter_gradient(x: Array, g: Array, *, conv: Convolution) -> Array:
@@ -170,9 +220,15 @@ def _filter_gradient(x: Array, g: Array, *, conv: Convolution) -> Array:
 
 def _filter_gradient_backward(saved: Any, h: Array, *, conv: Convolution) -> tuple[Array, Array]:
     x, g = saved
-    return _backward_data(h, g, conv=conv), _conv2d(x, h, None, conv=conv)
+    return conv.data_gradient(h, g, like=x), conv.apply(x, h)
 
 
-_conv2d = differentiable(_value, _gradients)
-_backward_data = differentiable(_data_gradient, _data_gradient_backward)
-_backward_filter = differentiable(_filter_gradient, _filter_gradient_backward)
+_conv2d = differentiable(_value, _gradients, name="conv2d")
+_conv1d = differentiable(_value, _gradients, name="conv1d")
+_transposed = differentiable(_data_gradient, _data_gradient_backward, name="conv_transpose2d")
+_backward_data = differentiable(
+    _data_gradient, _data_gradient_backward, name="conv2d_backward_data"
+)
+_backward_filter = differentiable(
+    _filter_gradient, _filter_gradient_backward, name="conv2d_backward_filter"
+)

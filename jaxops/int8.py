@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops import _checks
-from jaxops._activation_lookup import lookup
+from jaxops._activation_lookup import ActivationLike, lookup
 from jaxops._autodiff.rule import differentiable
 from jaxops._dtypes import cast, widen
 from jaxops._sweep.choice import Implementation, choose
@@ -67,7 +67,7 @@ def hybrid_dense(
     weights: ArrayLike | Quantized,
     bias: ArrayLike | None = None,
     *,
-    activation: str | None = None,
+    activation: ActivationLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
     """`activation(x @ weights + bias)`, with the product taken in int8 and accumulated in int32.

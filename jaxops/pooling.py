@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -12,6 +13,7 @@ from jaxops._autodiff.rule import differentiable
 from jaxops._dtypes import cast, float_result_type, widen
 from jaxops._windows.geometry import Padding, Pair, Windows, image_channel_axis
 from jaxops._windows.maxima import maxima, route
+from jaxops._windows.shifts import spread
 
 
 def max_pool(
@@ -20,13 +22,16 @@ def max_pool(
     *,
     stride: Pair | None = None,
     padding: Padding = 0,
+    ceil_mode: bool = False,
     channel_axis: int = -1,
 ) -> Array:
     """The maximum of each window. Padding is ignored.
 
     `x` is `(N, H, W, C)`, or `(N, C, H, W)` with `channel_axis=1`; the result has `(P, Q)` in place
     of `(H, W)`. `window` and `stride` are an int or `(h, w)`, and the stride defaults to the
-    window. `padding` is that too, or "SAME" or "VALID".
+    window. `padding` is that too, or `((top, bottom), (left, right))`, "SAME" or "VALID". With
+    `ceil_mode`, as in PyTorch, a last window may hang over the edge if it starts before the image
+    ends.
 
     Gradient: `max_pool_backward`.
 
@@ -34,7 +39,7 @@ def max_pool(
     >>> print(jaxops.max_pool(x, (1, 2), stride=1).ravel())
     [3. 3.]
     """
-    x, windows = _checked("max_pool", x, window, stride, padding, channel_axis)
+    x, windows = _checked("max_pool", x, window, stride, padding, ceil_mode, channel_axis)
     return _max_pool(x, windows=windows, relu=False)[0]
 
 
@@ -44,6 +49,7 @@ def relu_max_pool(
     *,
     stride: Pair | None = None,
     padding: Padding = 0,
+    ceil_mode: bool = False,
     channel_axis: int = -1,
 ) -> Array:
     """`relu(max_pool(x))` in one pass, with `max_pool`'s shapes and options.
@@ -54,8 +60,8 @@ def relu_max_pool(
     >>> print(jaxops.relu_max_pool(x, (1, 2)).ravel())
     [0. 2.]
     """
-    x, windows = _checked("relu_max_pool", x, window, stride, padding, channel_axis)
-    return _max_pool(x, windows=windows, relu=True)[0]
+    x, windows = _checked("relu_max_pool", x, window, stride, padding, ceil_mode, channel_axis)
+    return _relu_max_pool(x, windows=windows, relu=True)[0]
 
 
 def avg_pool(
@@ -64,16 +70,19 @@ def avg_pool(
     *,
     stride: Pair | None = None,
     padding: Padding = 0,
+    ceil_mode: bool = False,
     channel_axis: int = -1,
 ) -> Array:
     """Each window's sum over its area, padding included, with `max_pool`'s shapes and options.
+
+    What hangs over the padding because of `ceil_mode` is not part of the area.
 
     Gradient: `avg_pool_backward`.
 
     >>> print(jaxops.avg_pool(jnp.ones((1, 32, 32, 1), jnp.bfloat16), 32).item())
     1.0
     """
-    x, windows = _checked("avg_pool", x, window, stride, padding, channel_axis)
+    x, windows = _checked("avg_pool", x, window, stride, padding, ceil_mode, channel_axis)
     return _avg_pool(cast(x, float_result_type(x)), windows=windows)
 
 
@@ -84,6 +93,7 @@ def max_pool_backward(
     *,
     stride: Pair | None = None,
     padding: Padding = 0,
+    ceil_mode: bool = False,
     channel_axis: int = -1,
 ) -> Array:
     """The gradient of `max_pool`: each `g` goes to its window's first maximum in row-major order.
@@ -96,7 +106,7 @@ def max_pool_backward(
     >>> print(jaxops.max_pool_backward(x, g, (1, 2), stride=1).ravel())
     [ 0. 11.  0.]
     """
-    x, windows = _checked("max_pool_backward", x, window, stride, padding, channel_axis)
+    x, windows = _checked("max_pool_backward", x, window, stride, padding, ceil_mode, channel_axis)
     g = _checked_gradient("max_pool_backward", x, g, windows)
     return _explicit_max_backward(x, g, windows, False)
 
@@ -108,6 +118,7 @@ def relu_max_pool_backward(
     *,
     stride: Pair | None = None,
     padding: Padding = 0,
+    ceil_mode: bool = False,
     channel_axis: int = -1,
 ) -> Array:
     """`max_pool_backward`, with the same shapes, but nothing from windows with no positive cell.
@@ -118,7 +129,9 @@ def relu_max_pool_backward(
     >>> print(jaxops.relu_max_pool_backward(x, jnp.ones((1, 1, 2, 1)), (1, 2)).ravel())
     [0. 0. 1. 0.]
     """
-    x, windows = _checked("relu_max_pool_backward", x, window, stride, padding, channel_axis)
+    x, windows = _checked(
+        "relu_max_pool_backward", x, window, stride, padding, ceil_mode, channel_axis
+    )
     g = _checked_gradient("relu_max_pool_backward", x, g, windows)
     return _explicit_max_backward(x, g, windows, True)
 
@@ -130,6 +143,7 @@ def avg_pool_backward(
     *,
     stride: Pair | None = None,
     padding: Padding = 0,
+    ceil_mode: bool = False,
     channel_axis: int = -1,
 ) -> Array:
     """The gradient of `avg_pool`: every cell of a window gets `g` over the window's area.
@@ -142,22 +156,28 @@ def avg_pool_backward(
     >>> print(jaxops.avg_pool_backward(x, g, (1, 2)).ravel())
     [0.5 0.5]
     """
-    x, windows = _checked("avg_pool_backward", x, window, stride, padding, channel_axis)
+    x, windows = _checked("avg_pool_backward", x, window, stride, padding, ceil_mode, channel_axis)
     return _avg_pool_backward(
         _checked_gradient("avg_pool_backward", x, g, windows), windows=windows
     )
 
 
 def _checked(
-    op: str, x: ArrayLike, window: Pair, stride: Pair | None, padding: Padding, channel_axis: int
+    op: str,
+    x: ArrayLike,
+    window: Pair,
+    stride: Pair | None,
+    padding: Padding,
+    ceil_mode: bool,
+    channel_axis: int,
 ) -> tuple[Array, Windows]:
     x = _checks.array(op, "x", x)
     if x.dtype == bool:
         raise TypeError(f"{op}: x must hold numbers, got bool")
     axis = image_channel_axis(op, "x", x.shape, channel_axis)
-    return x, Windows.checked(
-        op, x.shape, axis, window, window if stride is None else stride, padding
-    )
+    stride = window if stride is None else stride
+    ceil_mode = _checks.flag(op, "ceil_mode", ceil_mode)
+    return x, Windows.checked(op, x.shape, axis, window, stride, padding, ceil_mode=ceil_mode)
 
 
 def _checked_gradient(op: str, x: Array, g: ArrayLike, windows: Windows) -> Array:
@@ -166,9 +186,13 @@ def _checked_gradient(op: str, x: Array, g: ArrayLike, windows: Windows) -> Arra
     return cast(g, float_result_type(x, g))
 
 
+def _pooled(x: Array, windows: Windows, relu: bool) -> tuple[Array, Array]:
+    return (_relu_max_pool if relu else _max_pool)(x, windows=windows, relu=relu)
+
+
 def _max_forward(x: Array, **options: Any) -> tuple[tuple[Array, Array], Array]:
     # Through the op, so that higher derivatives break ties as the first one does.
-    y, position = _max_pool(x, **options)
+    y, position = _pooled(x, **options)
     return (y, position), position
 
 
@@ -177,37 +201,41 @@ def _max_backward(position: Array, g: Array, *, windows: Windows, **_: Any) -> t
 
 
 def _find_and_route(x: Array, g: Array, windows: Windows, relu: bool) -> Array:
-    return _max_backward(_max_pool(x, windows=windows, relu=relu)[1], g, windows=windows)[0]
+    return _max_backward(_pooled(x, windows, relu)[1], g, windows=windows)[0]
 
 
-_max_pool = differentiable(maxima, _max_backward, forward=_max_forward, has_aux=True)
+_max_pool, _relu_max_pool = (
+    differentiable(maxima, _max_backward, forward=_max_forward, has_aux=True, name=name)
+    for name in ("max_pool", "relu_max_pool")
+)
 _explicit_max_backward = jax.jit(_find_and_route, static_argnums=(2, 3))
 
 
-def _window_means(x: Array, windows: Windows, strides: Any, pads: Any) -> Array:
-    sizes = windows.arranged(1, windows.height.window, windows.width.window, 1)
-    padded = lax.pad(
-        widen(x),
-        jnp.zeros((), widen(x).dtype),
-        windows.arranged((0, 0, 0), pads[0], pads[1], (0, 0, 0)),
-    )
-    total = lax.reduce_window(
-        padded, 0.0, lax.add, sizes, windows.arranged(1, strides[0], strides[1], 1), "VALID"
-    )
-    return cast(total / windows.cells, x.dtype)
+def _per_cell(totals: Array, windows: Windows) -> Array:
+    """Divide by each window's area."""
+    if not any(slide.overhang for slide in windows.slides):
+        return totals / windows.cells
+    rows, columns = ([s.window] * (s.steps - 1) + [s.window - s.overhang] for s in windows.slides)
+    return totals / np.outer(rows, columns).astype(totals.dtype).reshape(windows.output_shape(1, 1))
 
 
 def _average(x: Array, *, windows: Windows) -> Array:
-    slides = windows.slides
-    return _window_means(
-        x, windows, [s.stride for s in slides], [(s.before, s.after, 0) for s in slides]
-    )
+    (height, width), wide = windows.slides, widen(x)
+    none, (rows, columns) = (0, 0, 0), ((s.before, s.after, 0) for s in windows.slides)
+    padded = lax.pad(wide, jnp.zeros((), wide.dtype), windows.arranged(none, rows, columns, none))
+    sizes = windows.arranged(1, height.window, width.window, 1)
+    strides = windows.arranged(1, height.stride, width.stride, 1)
+    totals = lax.reduce_window(padded, 0.0, lax.add, sizes, strides, "VALID")
+    return cast(_per_cell(totals, windows), x.dtype)
 
 
 def _spread(g: Array, *, windows: Windows) -> Array:
-    pads = [(*s.transposed_padding, s.stride - 1) for s in windows.slides]
-    return _window_means(g, windows, (1, 1), pads)
+    return cast(spread(_per_cell(widen(g), windows), windows), g.dtype)
 
 
-_avg_pool = differentiable(_average, lambda _, g, windows: (_spread(g, windows=windows),))
-_avg_pool_backward = differentiable(_spread, lambda _, h, windows: (_average(h, windows=windows),))
+_avg_pool = differentiable(
+    _average, lambda _, g, windows: (_spread(g, windows=windows),), name="avg_pool"
+)
+_avg_pool_backward = differentiable(
+    _spread, lambda _, h, windows: (_average(h, windows=windows),), name="avg_pool_backward"
+)

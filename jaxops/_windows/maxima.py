@@ -5,7 +5,6 @@ maximum instead turns the backward pass into comparisons, and lets the input be 
 """
 
 import functools
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,9 +13,9 @@ from jax import Array, lax
 
 from jaxops._dtypes import is_float, widen
 from jaxops._windows.geometry import Slide, Windows
+from jaxops._windows.shifts import Blocks, add_up, fold, take
 
 _MAX_JOINT = 4
-_MAX_UNROLLED = 64
 
 
 def maxima(x: Array, *, windows: Windows, relu: bool) -> tuple[Array, Array]:
@@ -25,6 +24,11 @@ def maxima(x: Array, *, windows: Windows, relu: bool) -> tuple[Array, Array]:
     NaN beats every finite number.
     Where no cell wins, because of `relu` or padding, the position is one past the last cell.
     """
+    if is_float(x.dtype) and x.dtype.itemsize < 2:
+        # Most of these types have no infinity, which the search starts from.
+        y, position = maxima(widen(x), windows=windows, relu=relu)
+        floor = jnp.where(y == jnp.finfo(y.dtype).min, float(jnp.finfo(x.dtype).min), y)
+        return floor.astype(x.dtype), position
     joint = not windows.is_padded and windows.cells <= _MAX_JOINT
     y, position = lax.platform_dependent(
         x,
@@ -41,7 +45,7 @@ def maxima(x: Array, *, windows: Windows, relu: bool) -> tuple[Array, Array]:
 
 def _largest(x: Array, windows: Windows) -> Array:
     first = _cell(x, windows, 0)
-    return _fold(lambda i, y: lax.max(y, _cell(x, windows, i + 1)), first, windows.cells - 1)
+    return fold(lambda i, y: lax.max(y, _cell(x, windows, i + 1)), first, windows.cells - 1)
 
 
 def _nowhere(y: Array, windows: Windows) -> Array:
@@ -59,7 +63,7 @@ def _search(x: Array, y: Array, windows: Windows) -> Array:
             wins &= _is_inside(windows, *divmod(index, windows.width.window))
         return jnp.where(wins, jnp.asarray(index, position.dtype), position)
 
-    return _fold(earlier, _nowhere(y, windows), windows.cells)
+    return fold(earlier, _nowhere(y, windows), windows.cells)
 
 
 def _in_two_passes(x: Array, windows: Windows) -> tuple[Array, Array]:
@@ -97,38 +101,28 @@ def _in_one_pass(x: Array, windows: Windows) -> tuple[Array, Array]:
 def route(position: Array, g: Array, windows: Windows) -> Array:
     """Send each `g` to the cell at `position` in its window, adding where windows overlap.
 
-    The image is cut into blocks of one stride. A block lies in only a few windows, so each of its
-    cells gathers from those, and nothing is scattered.
+    Each cell gathers from the windows that it lies in, so nothing is scattered.
     """
-    height, width = windows.slides
-    blocks = [-(-s.size // s.stride) for s in windows.slides]
-    ups, lefts = (_windows_before_block(s) for s in windows.slides)
+    rows, columns = map(Blocks.of, windows.slides)
     row_axis, column_axis = (2, 4) if windows.channel_axis == 3 else (3, 5)
 
-    def offsets(slide: Slide, earlier: Any, axis: int) -> tuple[Array, Array]:
-        """Return where a block's cells lie in a window, and whether they do."""
-        offset = jnp.arange(slide.stride, dtype=jnp.int32) + (earlier * slide.stride + slide.before)
-        offset = lax.expand_dims(offset, [i for i in range(6) if i != axis])
-        return offset, (offset >= 0) & (offset < slide.window)
-
     def share(index: Any) -> Array:
-        up, left = divmod(index, len(lefts))
-        up, left = ups[0] + up, lefts[0] + left
+        up, left = divmod(index, len(columns.shifts))
+        shifts = (rows.shifts[0] + up, columns.shifts[0] + left)
         chosen, shifted = (
-            lax.expand_dims(_take(a, windows, (-up, -left), blocks), (row_axis, column_axis))
+            lax.expand_dims(
+                take(a, windows.axes, shifts, (rows.count, columns.count)), (row_axis, column_axis)
+            )
             for a in (position, g)
         )
-        row, has_row = offsets(height, up, row_axis)
-        column, has_column = offsets(width, left, column_axis)
+        row, has_row = rows.offsets(shifts[0], row_axis, 6)
+        column, has_column = columns.offsets(shifts[1], column_axis, 6)
         nowhere = jnp.iinfo(position.dtype).max
-        cell = jnp.where(has_row & has_column, row * width.window + column, nowhere)
+        cell = jnp.where(has_row & has_column, row * windows.width.window + column, nowhere)
         return jnp.where(chosen == cell.astype(position.dtype), widen(shifted), 0)
 
-    total = _fold(lambda i, total: total + share(i + 1), share(0), len(ups) * len(lefts) - 1)
-    # One axis at a time, since explicit sharding refuses a reshape that merges two.
-    for axis in (column_axis, row_axis):
-        total = lax.collapse(total, axis - 1, axis + 1)
-    return _take(total, windows, (0, 0), (height.size, width.size))
+    total = add_up(share, len(rows.shifts) * len(columns.shifts))
+    return rows.joined(columns.joined(total, column_axis), row_axis)
 
 
 def _lowest(x: Array) -> float:
@@ -141,13 +135,7 @@ def _cell(x: Array, windows: Windows, index: Any) -> Array:
     row, column = divmod(index, width.window)
     starts = (row - height.before, column - width.before)
     counts, strides = (height.steps, width.steps), (height.stride, width.stride)
-    return _take(x, windows, starts, counts, strides, _lowest(x))
-
-
-def _windows_before_block(slide: Slide) -> range:
-    """Return each k such that block b overlaps window b - k."""
-    first = -((slide.before + slide.stride - 1) // slide.stride)
-    return range(first, (slide.window - 1 - slide.before) // slide.stride + 1)
+    return take(x, windows.axes, starts, counts, strides, _lowest(x))
 
 
 def _touches_image(slide: Slide) -> np.ndarray:
@@ -162,44 +150,3 @@ def _is_inside(windows: Windows, row: Any, column: Any) -> Array:
         at = jnp.arange(slide.steps, dtype=jnp.int32) * slide.stride + (offset - slide.before)
         inside.append((at >= 0) & (at < slide.size))
     return (inside[0][:, None] & inside[1][None]).reshape(windows.output_shape(1, 1))
-
-
-def _take(
-    x: Array,
-    windows: Windows,
-    starts: Sequence[Any],
-    counts: Sequence[int],
-    strides: Sequence[int] = (1, 1),
-    fill: float = 0,
-) -> Array:
-    """Slice the height and width, with `fill` for whatever lies outside `x`."""
-    axes = (1, 2) if windows.channel_axis == 3 else (2, 3)
-    filler = jnp.array(fill, x.dtype)
-    if isinstance(starts[0], int):
-        # One slice and then one pad fuse into their consumer; a padded input would be copied.
-        begins, ends, steps, pads = [0] * 4, list(x.shape), [1] * 4, [(0, 0, 0)] * 4
-        for axis, start, count, stride in zip(axes, starts, counts, strides, strict=True):
-            inside = [
-                at for at in range(start, start + count * stride, stride) if 0 <= at < ends[axis]
-            ]
-            begins[axis], ends[axis] = (inside[0], inside[-1] + 1) if inside else (0, 0)
-            before = (inside[0] - start) // stride if inside else 0
-            steps[axis], pads[axis] = stride, (before, count - before - len(inside), 0)
-        return lax.pad(lax.slice(x, begins, ends, steps), filler, pads)
-    for axis, start, count, stride in zip(axes, starts, counts, strides, strict=True):
-        at = start + stride * jnp.arange(count, dtype=jnp.int32)
-        found = lax.expand_dims(
-            (at >= 0) & (at < x.shape[axis]), [i for i in range(4) if i != axis]
-        )
-        x = jnp.where(found, jnp.take(x, at, axis, mode="clip"), filler)
-    return x
-
-
-def _fold(step: Callable[[Any, Any], Any], carry: Any, count: int) -> Any:
-    """Run `step` for each index: unrolled so that XLA fuses it, or as a loop if it is long."""
-    if count > _MAX_UNROLLED:
-        indices = jnp.arange(count, dtype=jnp.int32)
-        return lax.scan(lambda carry, i: (step(i, carry), None), carry, indices)[0]
-    for index in range(count):
-        carry = step(index, carry)
-    return carry
