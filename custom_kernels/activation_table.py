@@ -23,7 +23,7 @@ class Activation(NamedTuple):
     """For slopes that are only ever 1 or `leak`: true where it is 1. One bit is all to save."""
     leak: float = 0.0
     obstacle: str | None = None
-    """Why it cannot be a kernel, and what would let it. It follows "implementation='pallas'"."""
+    """The primitive, in the value or the slope, that keeps it from being a kernel."""
 
     def pull_back(self, g: Array, z: Array) -> Array:
         """Return the gradient at the input `z`, given the gradient `g` at the output."""

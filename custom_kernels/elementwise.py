@@ -16,16 +16,16 @@ _CALLS = frozenset(
 )
 _KEEP_VALUES = frozenset(
     {"broadcast_in_dim", "reshape", "squeeze", "copy", "optimization_barrier", "stop_gradient"}
-    | {"pvary", "reshard", "name"}
+    | {"pvary", "reshard", "name", "mapped_with"}
 )
 _ELEMENTWISE = frozenset(
     """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
     bitcast_convert_type cbrt ceil clamp convert_element_type cos cosh digamma div eq erf erf_inv
-    erfc exp exp2 expm1 floor ge gt igamma igammac integer_pow is_finite le lgamma log log1p log2
-    logistic lt max min mul ne neg nextafter not one_minus_square or polygamma pow reduce_precision
-    rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh
-    sqrt square sub tan tanh xor zeta
+    erfc exp exp2 expm1 floor fma fmuladd ge gt igamma igammac integer_pow is_finite le lgamma log
+    log1p log2 logistic lt max min mul ne neg nextafter not one_minus_square or polygamma polynomial
+    pow reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
+    shift_right_logical sign sin sinh sqrt square sub tan tanh xor zeta
     """.split()  # noqa: SIM905
 )
 

@@ -27,10 +27,7 @@ def from_function(function: Callable[[Array], Array], dtypes: tuple[str, ...]) -
     """
     value = _Traced.of(dict.fromkeys(dtypes, function))
     missing = missing_primitive(value.programs[0]) or missing_primitive(value.slope.programs[0])
-    obstacle = missing and (
-        f"has no {missing}, which the activation or its derivative uses; write it without that"
-    )
-    return Activation(value, value.slope, obstacle=obstacle)
+    return Activation(value, value.slope, obstacle=missing)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -39,10 +39,9 @@ def _row_of_our_own(function: Callable[..., Array]) -> Activation | None:
     """Recognise the activations of jaxops and partials of them, so that they keep their gates."""
     options: dict[str, Any] = {}
     if isinstance(function, functools.partial) and not function.args:
-        function, options = function.func, function.keywords
-    if getattr(function, "__module__", None) != "jaxops.activations" or hasattr(
-        function, "__wrapped__"
-    ):
+        options, function = function.keywords, function.func
+    is_wrapped = hasattr(function, "__wrapped__")  # A wrapper copies the name and the module.
+    if is_wrapped or getattr(function, "__module__", None) != "jaxops.activations":
         return None
     match function.__name__, list(options.items()):
         case name, []:
@@ -55,7 +54,7 @@ def _row_of_our_own(function: Callable[..., Array]) -> Activation | None:
 
 
 def _row_of_function(op: str, function: Callable[[Array], Array]) -> Activation:
-    dtypes = ("float32", "float64") if jax.config.jax_enable_x64 else ("float32",)  # type: ignore[attr-defined]
+    dtypes = ("float32", "float64") if jax.config.jax_enable_x64 else ("float32",)
     name = getattr(function, "__name__", type(function).__name__)
     try:
         # Ops that the function calls become part of the formula, not kernels of their own.
@@ -66,7 +65,7 @@ def _row_of_function(op: str, function: Callable[[Array], Array]) -> Activation:
             f"{op}: activation must compute each element from that element and constants alone, "
             f"but {name} {error}; leave activation out and apply the function to the result"
         ) from None
-    except (TypeError, ValueError, IndexError) as error:
+    except Exception as error:
         raise ValueError(
             f"{op}: activation must be a differentiable, elementwise JAX function of one array, "
             f"but on an array of any length n, {name} raised {type(error).__name__}: {error}"

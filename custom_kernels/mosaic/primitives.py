@@ -64,4 +64,8 @@ def lowerable(function: Callable[..., Any], types: dict[str, Any]) -> Callable[.
     """Trace `function(**operands)` once, and return it in the primitives that Mosaic lowers."""
     closed, out_types = jax.make_jaxpr(function, return_shape=True)(**types)
     program, tree = Program.of(closed), jax.tree.structure(out_types)
-    return lambda **operands: tree.unflatten(program.run(jax.tree.leaves(operands), SUBSTITUTES))
+
+    def run(**operands: Array) -> Any:
+        return jax.tree.unflatten(tree, program.run(jax.tree.leaves(operands), SUBSTITUTES))
+
+    return run
