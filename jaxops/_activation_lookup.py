@@ -24,8 +24,8 @@ def lookup(op: str, activation: ActivationLike) -> Activation:
         return ACTIVATIONS[activation]
     if not callable(activation):
         raise ValueError(
-            f"{op}: activation must be an elementwise function or one of {', '.join(ACTIVATIONS)}, "
-            f"got {activation!r}"
+            f"{op}: activation must be one of {', '.join(ACTIVATIONS)}, or an elementwise "
+            f"function, got {activation!r}"
         )
     return _row_of_our_own(activation) or _row_of_function(op, activation)
 

@@ -8,7 +8,7 @@ from refusals.inputs import ACC, INT8, M, V
 NOT_ELEMENTWISE = "bias_activation: activation must compute each element from that element and constants alone, but"
 
 REFUSALS = {
-    f"bias_activation: activation must be an elementwise function or one of {', '.join(ACTIVATIONS)}, got 'ReLU'": lambda: (
+    f"bias_activation: activation must be one of {', '.join(ACTIVATIONS)}, or an elementwise function, got 'ReLU'": lambda: (
         j.bias_activation(M, V, "ReLU")
     ),
     f"{NOT_ELEMENTWISE} softmax uses reduce_max": lambda: j.bias_activation(M, V, jax.nn.softmax),
