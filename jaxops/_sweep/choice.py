@@ -76,7 +76,12 @@ def _obstacle(x: Array, dtype: Any, activation: Activation | None) -> str | None
         return f"takes at most {MAX_ELEMENTS:,} elements, got {x.size:,}; split the array"
     if any(spec := jax.typeof(x).sharding.spec):
         return f"runs on one device, got an array sharded as {spec}; call it inside jax.shard_map"
-    return activation.obstacle if activation else None
+    if activation and activation.obstacle:
+        return (
+            f"cannot run this activation, since kernels lack the primitive {activation.obstacle}; "
+            "write the function without it"
+        )
+    return None
 
 
 def _in_sharding_mesh(x: Array) -> bool:
