@@ -1,8 +1,7 @@
 """Per-channel mean and variance that are accurate at any offset, from one pass over the data.
 
-The pass sums `x - shift` and its square, where the shift is the mean of a sample. A sample of one
-value in k lies within sqrt(k) standard deviations of the true mean, whatever the data, and that
-bounds what can cancel.
+The pass sums `x - shift` and its square, where the shift is an estimate of the mean. Little then
+cancels, as long as the shift is within a few standard deviations of the mean.
 """
 
 import functools
@@ -12,16 +11,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, export, lax
 from jax.lax import stop_gradient
 
-from custom_kernels.formula import Formula, Results
+from custom_kernels.batch_norm import centred, masked, statistics
 from jaxops._autodiff.collectives import pooled, pooled_max
 from jaxops._dtypes import cast, compute_dtype, widen
 from jaxops._sweep.sweeper import Sweeper, along
 
-_MAX_THINNING = 64
-_MIN_SAMPLE = 64  # With this many values, one outlier among them costs no digits.
+_SAMPLE_SIZE = 128
 
 
 class Moments(NamedTuple):
@@ -33,77 +32,87 @@ class Moments(NamedTuple):
     n_values: Array
 
 
-def masked(values: Array, mask: Array | None) -> Array:
-    return values if mask is None else jnp.where(mask, values, 0)
-
-
-def centred(x: Array, shift: Array, mask: Array | None) -> Array:
-    return masked(cast(x, shift.dtype) - shift, mask)
-
-
-def _batch_norm_statistics(x: Array, shift: Array, mask: Array | None = None) -> Results:
-    deviation = centred(x, shift, mask)
-    return {}, {"first": deviation, "second": deviation * deviation}
-
-
 def batch_moments(
     x: Array, mask: Array | None, sweep: Sweeper, axis_name: Hashable | None
 ) -> Moments:
-    axes = tuple(i for i in range(x.ndim) if i != sweep.channel_axis)
-    local_count = _count(x, mask, axes)
+    assert sweep.channel_axis is not None
+    local_count = count_values(x, mask, sweep.channel_axis)
     count = pooled(local_count, axis_name)
-    shift = _shift(stop_gradient(x), mask, axes, local_count / jnp.maximum(count, 1), axis_name)
-    _, sums = sweep(
-        Formula.of(_batch_norm_statistics), x.shape, {"x": x, "mask": mask}, {"shift": shift}
-    )
+    share = local_count / jnp.maximum(count, 1)
+    shift = estimate_mean(x, mask, sweep.channel_axis, share, axis_name)
     first, second = (
-        pooled(sums[k], axis_name) / jnp.maximum(count, 1) for k in ("first", "second")
+        pooled(total, axis_name) / jnp.maximum(count, 1)
+        for total in statistics(sweep, x, shift, mask)
     )
-    variance = second - first * first
-    # An overflowed variance would quietly normalise everything to zero.
-    variance = jnp.where(variance == jnp.inf, jnp.nan, jnp.where(variance < 0, 0, variance))
+    variance = sound_variance(second - first * first)
     if mask is not None:
         variance = jnp.where(count == 0, 1, variance)  # With eps = 0 it would be divided by.
     return Moments(shift, first, variance, count)
 
 
-def _count(x: Array, mask: Array | None, axes: tuple[int, ...]) -> Array:
+def sound_variance(variance: Array) -> Array:
+    """Round up to 0, and turn infinity, which would quietly normalise everything to 0, into NaN."""
+    # No NaN is written out, since jax.debug_nans would report it.
+    return jnp.where(variance < 0, 0, variance) + 0 * stop_gradient(variance)
+
+
+def other_axes(x: Array, channel_axis: int) -> tuple[int, ...]:
+    return tuple(i for i in range(x.ndim) if i != channel_axis)
+
+
+def count_values(x: Array, mask: Array | None, channel_axis: int) -> Array:
     """Return the number of values in each channel, or one number that holds for all."""
-    dtype = compute_dtype(x.dtype)
+    dtype, axes = compute_dtype(x.dtype), other_axes(x, channel_axis)
     if mask is None:
         return math.prod((jnp.asarray(x.shape[i]).astype(dtype) for i in axes), start=1)  # type: ignore[return-value]
     return jnp.broadcast_to(mask, x.shape).sum(axes, dtype=jnp.uint32).astype(dtype)
 
 
-def _shift(
-    x: Array, mask: Array | None, axes: tuple[int, ...], share: Array, axis_name: Hashable | None
+def estimate_mean(
+    x: Array, mask: Array | None, channel_axis: int, share: Array, axis_name: Hashable | None
 ) -> Array:
-    """Estimate the mean. `share` is this device's part of all the values."""
-    # A mask might hide the whole of a sample, so it costs passes over everything.
-    sample = widen(_sample(x, axes) if mask is None else x)
-    where = None if mask is None else jnp.broadcast_to(mask, x.shape)
-    mean = sample.sum(axes, where=where) / jnp.maximum(_count(sample, mask, axes), 1)
-    low = sample.min(axes, where=where, initial=jnp.inf)
-    high = sample.max(axes, where=where, initial=-jnp.inf)
+    """Estimate each channel's mean, exactly for a constant one, which then normalises to 0.
+
+    `share` is this device's part of all the values.
+    """
+    x, axes = stop_gradient(x), other_axes(x, channel_axis)
+    size = math.prod(x.shape[i] for i in axes)
+    # A mask might hide the whole of a sample, so it costs a pass over everything.
+    if mask is None and (export.is_symbolic_dim(size) or size > _SAMPLE_SIZE):
+        sample = widen(_sample(x, channel_axis))
+        low, high = sample.min(0), sample.max(0)
+        # Without its extremes, a sample that hits a rare spike is as good as any other.
+        mean = (sample.sum(0) - low - high) / (_SAMPLE_SIZE - 2)
+    else:
+        x, where = widen(x), None if mask is None else jnp.broadcast_to(mask, x.shape)
+        low = x.min(axes, where=where, initial=jnp.inf)
+        high = x.max(axes, where=where, initial=-jnp.inf)
+        mean = x.sum(axes, where=where) / jnp.maximum(count_values(x, mask, channel_axis), 1)
     if axis_name is not None:
         mean = pooled(mean * share, axis_name)
         high, minus_low = pooled_max(jnp.stack([high, -low]), axis_name)
         low = -minus_low
-    # The clip makes the shift of a constant channel exact, so that it normalises to exactly 0.
     return jnp.where(low <= high, jnp.clip(mean, low, high), 0)
 
 
-def _sample(x: Array, axes: tuple[int, ...]) -> Array:
-    """Thin out `x`, starting from the last axis, since the first is the one that gets sharded."""
-    fixed = [i for i in axes if not export.is_symbolic_dim(x.shape[i])]
-    thinning = min(_MAX_THINNING, math.prod(x.shape[i] for i in fixed) // _MIN_SAMPLE)
-    spec = jax.typeof(x).sharding.spec
-    for axis in reversed(fixed):
-        step = min(thinning, x.shape[axis])
-        if step > 1 and spec[axis] is None:
-            x = lax.slice_in_dim(x, step // 2, None, step, axis)
-            thinning = -(-thinning // step)
-    return x
+def _sample(x: Array, channel_axis: int) -> Array:
+    """Return `(_SAMPLE_SIZE, C)` values from fixed random places.
+
+    Any regular grid would line up with some pattern of stripes or borders.
+    """
+    draws = np.random.default_rng(0).integers(2**31, size=(x.ndim, _SAMPLE_SIZE), dtype=np.int32)
+    sizes = (jnp.asarray(n, jnp.int32) if export.is_symbolic_dim(n) else n for n in x.shape)
+    places: list[Any] = [draw % size for draw, size in zip(draws, sizes, strict=True)]
+    places[channel_axis] = slice(None)
+    # Indexing leaves a leading channel axis where it is, and moves any other to the end.
+    sharding, leads = jax.typeof(x).sharding, channel_axis == 0
+    channels = sharding.spec[channel_axis]
+    spec = jax.P(channels, None) if leads else jax.P(None, channels)
+    sample = x.at[tuple(places)].get(
+        mode="promise_in_bounds",
+        out_sharding=jax.NamedSharding(sharding.mesh, spec) if any(sharding.spec) else None,
+    )
+    return sample.T if leads else sample
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))

@@ -1,7 +1,4 @@
-"""Batch norm's forward and backward passes, as sweeps that XLA or a kernel runs.
-
-Each sweep works on `x - shift`, with everything else folded into per-channel coefficients.
-"""
+"""Batch norm's forward and backward passes, as sweeps that XLA or a kernel runs."""
 
 import dataclasses
 import functools
@@ -12,16 +9,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from custom_kernels import batch_norm as kernels
 from custom_kernels.activation_table import ACTIVATIONS, Activation
-from custom_kernels.formula import Formula, Results
+from custom_kernels.batch_norm import Affine, Upstream
+from custom_kernels.formula import Gate
 from jaxops._autodiff.collectives import pooled
 from jaxops._autodiff.rule import differentiable
 from jaxops._autodiff.tangents import jvp_of_perturbed
 from jaxops._dtypes import cast, compute_dtype, widen
 from jaxops._sweep.sweeper import Sweeper
-from jaxops.normalization.moments import Moments, batch_moments, centred, masked
+from jaxops.normalization.moments import Moments, batch_moments
 
-Gradients = tuple[Array, Array, Array, Array | None]
+Output = Array | tuple[Array, Array]
+"""y or its gradient: a pair with `fork`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +31,14 @@ class Mode:
     axis_name: Hashable | None
     activation: Activation | None = None
     fork: bool = False
+
+    @property
+    def channel_axis(self) -> int:
+        assert self.sweep.channel_axis is not None
+        return self.sweep.channel_axis
+
+    def forked(self, y: Array) -> Output:
+        return (y, y) if self.fork else y
 
 
 class Kept(NamedTuple):
@@ -45,36 +53,24 @@ class Kept(NamedTuple):
     mask: Array | None
     offset: Array | None = None
     residual: Array | None = None
-    gate: Any = None
+    gate: Gate | None = None
+
+
+class Gradients(NamedTuple):
+    """Those per channel are not pooled over `axis_name`."""
+
+    x: Array
+    scale: Array
+    bias: Array
+    residual: Array | None
 
 
 def inverse_std(variance: Array, eps: Array) -> Array:
     return 1 / jnp.sqrt(variance + cast(eps, variance.dtype))
 
 
-def _pre_activation(
-    deviation: Array, gain: Array, offset: Array, residual: Array | None, mask: Array | None
-) -> Array:
-    z = deviation * gain + offset
-    return z if residual is None else z + masked(cast(residual, z.dtype), mask)
-
-
-def _batch_norm_normalize(
-    x: Array,
-    shift: Array,
-    gain: Array,
-    offset: Array,
-    residual: Array | None = None,
-    mask: Array | None = None,
-    *,
-    activation: Activation | None,
-    keep_gate: bool,
-) -> Results:
-    z = _pre_activation(centred(x, shift, mask), gain, offset, residual, mask)
-    results = {"y": cast(masked(activation.value(z) if activation else z, mask), x.dtype)}
-    if keep_gate and activation and activation.gate:
-        results["gate"] = activation.gate(z)
-    return results, {}
+def both_gradients(g: Output) -> tuple[Array, Array | None]:
+    return g if isinstance(g, tuple) else (g, None)
 
 
 def _forward(
@@ -89,36 +85,35 @@ def _forward(
     *,
     mode: Mode,
     keep_gate: bool = True,
-) -> tuple[tuple[Any, Moments], Kept]:
+) -> tuple[tuple[Output, Moments], Kept]:
     dtype = compute_dtype(x.dtype)
     if mode.training:
         moments = batch_moments(x, mask, mode.sweep, mode.axis_name)
     else:
-        mean = running_mean.astype(dtype)
-        moments = Moments(
-            mean, jnp.zeros_like(mean), running_var.astype(dtype), jnp.ones((), dtype)
-        )
-    scale, inv_std = scale.astype(dtype), inverse_std(moments.variance, eps)
+        mean, variance = running_mean.astype(dtype), running_var.astype(dtype)
+        moments = Moments(mean, jnp.zeros_like(mean), variance, jnp.ones((), dtype))
+    shift, correction, variance, count = moments
+    scale, inv_std = scale.astype(dtype), inverse_std(variance, eps)
     gain = scale * inv_std
-    offset = bias.astype(dtype) - moments.correction * gain
-    # Without a residual, the backward pass gets the gate for free from x, which it reads anyway.
-    keep_gate = keep_gate and residual is not None
-    results, _ = mode.sweep(
-        Formula.of(_batch_norm_normalize, activation=mode.activation, keep_gate=keep_gate),
-        x.shape,
-        {"x": x, "residual": residual, "mask": mask},
-        {"shift": moments.shift, "gain": gain, "offset": offset},
-        second=mode.training,
+    offset = bias.astype(dtype) - correction * gain
+    y, gate = kernels.normalize(
+        mode.sweep,
+        x,
+        Affine(shift, gain, offset),
+        residual,
+        mask,
+        mode.activation,
+        # Without a residual, the backward pass gets the gate from x, which it reads anyway.
+        keep_gate=keep_gate and residual is not None,
+        after_statistics=mode.training,
     )
-    y, gate = results["y"], results.get("gate")
     if gate is not None and _output_shows_gate(y, mode):
         y = mode.sweep.stored(y)
         gate = y > 0
     elif residual is not None:
         y, gate = mode.sweep.stored((y, gate))
-    shift, correction, _, count = moments
     kept = Kept(x, scale, shift, correction, inv_std, count, mask, offset, residual, gate)
-    return ((y, y) if mode.fork else y, moments), kept
+    return (mode.forked(y), moments), kept
 
 
 def _output_shows_gate(y: Array, mode: Mode) -> bool:
@@ -128,101 +123,74 @@ def _output_shows_gate(y: Array, mode: Mode) -> bool:
     return is_relu and mode.sweep.implementation == "xla" and y.dtype != jnp.float16
 
 
-def _before_activation(
-    g: Array,
-    x: Array,
-    shift: Array,
-    gain: Array | None = None,
-    g_fork: Array | None = None,
-    offset: Array | None = None,
-    residual: Array | None = None,
-    gate: Array | None = None,
-    mask: Array | None = None,
-    *,
-    activation: Activation | None,
-) -> tuple[Array, Array]:
-    """Return the gradient at the activation's input, and `x - shift`."""
-    deviation = centred(x, shift, mask)
-    dz = cast(g if g_fork is None else (widen(g) + widen(g_fork)).astype(g.dtype), shift.dtype)
-    dz = masked(dz, mask)
-    if gate is not None:
-        assert activation
-        dz = activation.through_gate(gate, dz)
-    elif activation:
-        assert gain is not None and offset is not None
-        dz = activation.pull_back(dz, _pre_activation(deviation, gain, offset, residual, mask))
-    return dz, deviation
+class _Plan(NamedTuple):
+    """How the backward passes get at dz, the gradient at the activation's input."""
+
+    affine: Affine
+    upstream: Upstream
+    dz_dtype: Any
+    """The narrowest type in which to store dz for the residual, or `None` without one."""
+    rereads_dz: bool
+    """The stored dz is exact, so the input pass reads it in place of all that it was made from."""
 
 
-def _batch_norm_gradient_sums(*, dz_dtype: Any, dx_dtype: Any, **operands: Any) -> Results:
-    dz, deviation = _before_activation(**operands)
-    results = {} if dz_dtype is None else {"dz": cast(dz, dz_dtype)}
-    if dx_dtype is not None:
-        results["dx"] = cast(dz * operands["gain"], dx_dtype)
-    return results, {"dz": dz, "dz_deviation": dz * deviation}
+def _plan(mode: Mode, kept: Kept, output_gradient: Output) -> _Plan:
+    g, g_fork = both_gradients(output_gradient)
+    activation, residual = mode.activation, kept.residual
+    recomputes_z = activation is not None and kept.gate is None
+    affine = Affine(kept.shift, kept.scale * kept.inv_std, kept.offset if recomputes_z else None)
+    upstream = Upstream(g, g_fork, activation, kept.gate, residual if recomputes_z else None)
+    if residual is None:
+        return _Plan(affine, upstream, None, rereads_dz=False)
+    if activation is None or (activation.only_selects and not recomputes_z):
+        return _Plan(affine, upstream, g.dtype, rereads_dz=True)
+    is_summed = residual.shape != kept.x.shape
+    dz_dtype = compute_dtype(kept.x.dtype) if is_summed else residual.dtype
+    return _Plan(affine, upstream, dz_dtype, rereads_dz=False)
 
 
-def _batch_norm_input_gradient(slope: Array, intercept: Array, **operands: Any) -> Results:
-    dz, deviation = _before_activation(**operands)
-    dx = dz * operands["gain"] - (deviation * slope + intercept)
-    return {"dx": cast(masked(dx, operands.get("mask")), operands["x"].dtype)}, {}
-
-
-def gradients(kept: Kept, g: Any, mode: Mode) -> Gradients:
-    """Return the gradients of x, scale, bias and residual. Those per channel are not pooled."""
-    is_half = jax.tree.leaves(g)[0].dtype.itemsize < 4
-    return _half_gradients(mode, kept, g) if is_half else _gradients(mode, kept, g)
-
-
-def _recomputes_slope(kept: Kept, mode: Mode) -> bool:
-    return mode.activation is not None and kept.gate is None
-
-
-def _dz_dtype(kept: Kept, g: Array, mode: Mode) -> Any:
-    """Return the narrowest type in which to store the residual's gradient."""
-    if kept.residual is None:
-        return None
-    if not _recomputes_slope(kept, mode):
-        return g.dtype  # dz holds g's own values, and the second sweep can read it.
-    is_summed = kept.residual.shape != kept.x.shape
-    return compute_dtype(kept.x.dtype) if is_summed else kept.residual.dtype
-
-
-def _gradients(mode: Mode, kept: Kept, g: Any) -> Gradients:
-    x, residual, activation = kept.x, kept.residual, mode.activation
-    g, g_fork = g if mode.fork else (g, None)
-    gain = kept.scale * kept.inv_std
-    recompute = _recomputes_slope(kept, mode)
-    elements = {"x": mode.sweep.stored(x), "g": g, "g_fork": g_fork, "mask": kept.mask}
-    elements |= {"residual": residual} if recompute else {"gate": kept.gate}
-    per_channel = {"shift": kept.shift, "gain": gain, "offset": kept.offset if recompute else None}
-
-    formula = Formula.of(
-        _batch_norm_gradient_sums,
-        activation=activation,
-        dz_dtype=_dz_dtype(kept, g, mode),
-        dx_dtype=None if mode.training else x.dtype,
+def _reducing_pass(
+    mode: Mode, kept: Kept, plan: _Plan
+) -> tuple[Array | None, Array, Array, Array | None]:
+    """`dbias = sum(dz)` and `dscale = sum(dz * x_hat)`. In evaluation, also `dx = dz * gain`."""
+    sums = kernels.gradient_sums(
+        mode.sweep,
+        mode.sweep.stored(kept.x),
+        plan.affine,
+        plan.upstream,
+        kept.mask,
+        dz_dtype=plan.dz_dtype,
+        with_dx=not mode.training,
     )
-    results, sums = mode.sweep(formula, x.shape, elements, per_channel)
-    dz, dbias = results.get("dz"), sums["dz"]
-    dz = dz if dz is None else mode.sweep.stored(dz)
-    dscale = (sums["dz_deviation"] - kept.correction * dbias) * kept.inv_std
-    if not mode.training:
-        return results["dx"], dscale, dbias, dz
+    dscale = (sums.dz_deviation_sum - kept.correction * sums.dz_sum) * kept.inv_std
+    dz = None if sums.dz is None else mode.sweep.stored(sums.dz)
+    return sums.dx, dscale, sums.dz_sum, dz
 
-    count = jnp.maximum(kept.n_values, 1)
+
+def _input_pass(
+    mode: Mode, kept: Kept, plan: _Plan, dscale: Array, dbias: Array, dz: Array | None
+) -> Array:
+    """`dx = gain * (dz - (dbias + x_hat * dscale) / n)`."""
+    gain, count = plan.affine.gain, jnp.maximum(kept.n_values, 1)
     slope = pooled(gain * dscale, mode.axis_name) * kept.inv_std / count
     intercept = pooled(gain * dbias, mode.axis_name) / count - kept.correction * slope
-    if dz is not None and not recompute:
-        elements, activation = {"x": x, "g": dz, "mask": kept.mask}, None
-    results, _ = mode.sweep(
-        Formula.of(_batch_norm_input_gradient, activation=activation),
-        x.shape,
-        elements | {"x": mode.sweep.stored(elements["x"])},
-        per_channel | {"slope": slope, "intercept": intercept},
-        second=True,
+    return kernels.input_gradient(
+        mode.sweep,
+        mode.sweep.stored(kept.x),
+        plan.affine,
+        Upstream(dz) if dz is not None and plan.rereads_dz else plan.upstream,
+        kept.mask,
+        slope=slope,
+        intercept=intercept,
     )
-    return results["dx"], dscale, dbias, dz
+
+
+def _gradients(mode: Mode, kept: Kept, g: Output) -> Gradients:
+    plan = _plan(mode, kept, g)
+    dx, dscale, dbias, dz = _reducing_pass(mode, kept, plan)
+    if dx is None:
+        dx = _input_pass(mode, kept, plan, dscale, dbias, dz)
+    return Gradients(dx, dscale, dbias, dz)
 
 
 _half_gradients = jax.custom_jvp(_gradients, nondiff_argnums=(0,))
@@ -232,22 +200,28 @@ _half_gradients = jax.custom_jvp(_gradients, nondiff_argnums=(0,))
 def _widened_once(mode: Mode, primals: Any, tangents: Any) -> Any:
     """Forward mode transposes both sweeps, whose terms must cancel before they are rounded."""
 
-    def in_float32(kept: Kept, g: Any) -> Gradients:
-        dx, dscale, dbias, dz = _gradients(mode, kept, jax.tree.map(widen, g))
-        dtype = _dz_dtype(kept, jax.tree.leaves(g)[0], mode)
-        return dx, dscale, dbias, None if dz is None else cast(dz, dtype)
+    def in_float32(kept: Kept, g: Output) -> Gradients:
+        wide = _gradients(mode, kept, jax.tree.map(widen, g))
+        if wide.residual is None:
+            return wide
+        return wide._replace(residual=cast(wide.residual, _plan(mode, kept, g).dz_dtype))
 
     return jvp_of_perturbed(in_float32, primals, tangents)
 
 
-def _batch_norm(*arrays: Any, mode: Mode) -> tuple[Any, Moments]:
+def gradients(kept: Kept, g: Output, mode: Mode) -> Gradients:
+    is_half = both_gradients(g)[0].dtype.itemsize < 4
+    return _half_gradients(mode, kept, g) if is_half else _gradients(mode, kept, g)
+
+
+def _batch_norm(*arrays: Any, mode: Mode) -> tuple[Output, Moments]:
     return _forward(*arrays, mode=mode, keep_gate=False)[0]
 
 
-def _backward(kept: Kept, g: Any, *, mode: Mode) -> tuple[Array | None, ...]:
-    dx, dscale, dbias, dresidual = gradients(kept, g, mode)
-    deps = -0.5 * kept.inv_std * kept.inv_std * kept.scale * dscale
-    return dx, dscale, dbias, dresidual, deps, None, None, None
+def _backward(kept: Kept, g: Output, *, mode: Mode) -> tuple[Array | None, ...]:
+    grads = gradients(kept, g, mode)
+    deps = -0.5 * kept.inv_std * kept.inv_std * kept.scale * grads.scale
+    return *grads, deps, None, None, None
 
 
 normalize = differentiable(_batch_norm, _backward, forward=_forward, has_aux=True)

@@ -57,13 +57,17 @@ def updated_stats(
     if unbiased:
         variance = variance * count / jnp.maximum(count - 1, 1)
 
+    mean, variance = cast(shift + correction, stats.mean.dtype), cast(variance, stats.var.dtype)
+    # A step that overflowed is skipped by the optimizer, and must leave no trace here either.
+    is_sound = jnp.isfinite(mean) & jnp.isfinite(variance)
+
     def blend(old: Array, new: Array, enough: Array) -> Array:
         weight = cast(stop_gradient(rate), old.dtype)
-        blended = jnp.where(enough, (1 - weight) * old + weight * cast(new, old.dtype), old)
+        blended = jnp.where(enough & is_sound, (1 - weight) * old + weight * new, old)
         # full_like keeps a weak type too, whose loss would make jit trace a second time.
         return jax.vmap(lax.full_like)(old, blended) if old.weak_type else blended
 
     return RunningStats(
-        blend(stats.mean, shift + correction, count > 0),
+        blend(stats.mean, mean, count > 0),
         blend(stats.var, variance, count > int(unbiased)),
     )
