@@ -28,6 +28,8 @@ def batch_norm(shape: Shape, dtype: Any, residual: bool = False) -> Work:
 
 
 class ResNet50(nn.Module):
+    depths: tuple[int, ...]
+
     @nn.compact
     def __call__(self, x: Array) -> Array:
         norm = functools.partial(
@@ -41,7 +43,7 @@ class ResNet50(nn.Module):
             return norm()(conv(x))
 
         x = nn.max_pool(nn.relu(unit(x, 64, 7, 2)), (3, 3), (2, 2), ((1, 1), (1, 1)))
-        for stage, depth in enumerate((3, 4, 6, 3)):
+        for stage, depth in enumerate(self.depths):
             for block in range(depth):
                 width, stride = 64 << stage, 2 if stage and not block else 1
                 y = nn.relu(unit(nn.relu(unit(x, width, 1)), width, 3, stride))
@@ -51,7 +53,7 @@ class ResNet50(nn.Module):
 
 
 class SmallNetwork(nn.Module):
-    """The main job's network."""
+    """The network of `examples/train.py`."""
 
     stages: tuple[tuple[int, bool], ...]
     hidden: int
@@ -78,5 +80,5 @@ def init_and_apply(module: nn.Module, image_shape: Shape) -> tuple[Function, Fun
     return init, apply
 
 
-def resnet50() -> tuple[Function, Function]:
-    return init_and_apply(ResNet50(), (32, 32, 3))
+def resnet50(depths: tuple[int, ...] = (3, 4, 6, 3)) -> tuple[Function, Function]:
+    return init_and_apply(ResNet50(depths), (32, 32, 3))

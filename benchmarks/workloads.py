@@ -10,6 +10,7 @@ import optax
 from jax import Array, ShapeDtypeStruct
 
 import jaxops
+from jaxops.nn import resnet
 
 Function = Callable[..., Any]
 Shape = tuple[int, ...]
@@ -143,11 +144,15 @@ def apply_model(model: jaxops.nn.Layer, state: Any, images: Array) -> Any:
     return model(images, state, training=True)
 
 
-def resnet50(implementation: Any) -> tuple[Function, Function]:
+def resnet50(
+    implementation: Any, depths: tuple[int, ...] = (3, 4, 6, 3)
+) -> tuple[Function, Function]:
     """Return `init(key)`, which gives the parameters and the state, and `apply`."""
 
     def init(key: Array) -> Any:
-        model = jaxops.nn.resnet50(key, implementation=implementation)
+        model = resnet.build(
+            resnet.Architecture(depths, bottleneck=True), key, 1000, implementation
+        )
         return model, model.init_state()
 
     return init, apply_model

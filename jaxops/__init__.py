@@ -1,14 +1,22 @@
 """Pure, differentiable JAX ops with written-out gradients and Pallas GPU kernels."""
 
 from jaxops import nn
-from jaxops._sweep.default import default_implementation
+from jaxops._activation_lookup import ActivationLike
+from jaxops._autodiff.rule import differentiable
+from jaxops._sweep.default import Implementation, default_implementation
+from jaxops._windows.geometry import Padding, Pair
 from jaxops.activations import (
     abs,
     bias_activation,
+    gelu,
+    hard_swish,
     hard_tanh,
+    leaky_relu,
     relu,
+    relu6,
     relu_backward,
     sigmoid,
+    silu,
     softplus,
     tanh,
 )
@@ -24,8 +32,14 @@ from jaxops.arithmetic import (
     scalar_mul,
     subtract,
 )
-from jaxops.checkpoint import load, save
-from jaxops.convolution import conv2d, conv2d_backward_data, conv2d_backward_filter
+from jaxops.checkpoint import LeftOut, load, save
+from jaxops.convolution import (
+    conv1d,
+    conv2d,
+    conv2d_backward_data,
+    conv2d_backward_filter,
+    conv_transpose2d,
+)
 from jaxops.creation import fill, rand
 from jaxops.functional import no_grad, reduce, transform
 from jaxops.int8 import Quantized, dequantize, hybrid_dense, quantize
@@ -36,6 +50,8 @@ from jaxops.normalization.batch import (
     batch_norm_backward,
     batch_norm_forward,
 )
+from jaxops.normalization.convolved import conv_batch_norm
+from jaxops.normalization.per_example import group_norm, layer_norm
 from jaxops.normalization.running_stats import RunningStats
 from jaxops.pooling import (
     avg_pool,
@@ -45,17 +61,27 @@ from jaxops.pooling import (
     relu_max_pool,
     relu_max_pool_backward,
 )
-from jaxops.reductions import equals, max, min, sum
+from jaxops.reductions import Axis, equals, max, min, sum
 from jaxops.scale_factor import multiply_scale_factor
+from jaxops.tuning.autotune import autotune
+from jaxops.tuning.step import TunedStep
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ActivationLike",
+    "Axis",
     "BatchNormSaved",
+    "Implementation",
+    "LeftOut",
+    "Padding",
+    "Pair",
     "Quantized",
     "RunningStats",
+    "TunedStep",
     "abs",
     "add",
+    "autotune",
     "avg_pool",
     "avg_pool_backward",
     "axpby",
@@ -66,17 +92,26 @@ __all__ = [
     "bias_activation",
     "bias_add",
     "bias_multiply",
+    "conv1d",
     "conv2d",
     "conv2d_backward_data",
     "conv2d_backward_filter",
+    "conv_batch_norm",
+    "conv_transpose2d",
     "default_implementation",
     "dequantize",
+    "differentiable",
     "divide",
     "equals",
     "fill",
+    "gelu",
+    "group_norm",
     "hadamard",
+    "hard_swish",
     "hard_tanh",
     "hybrid_dense",
+    "layer_norm",
+    "leaky_relu",
     "load",
     "log",
     "matmul",
@@ -91,12 +126,14 @@ __all__ = [
     "rand",
     "reduce",
     "relu",
+    "relu6",
     "relu_backward",
     "relu_max_pool",
     "relu_max_pool_backward",
     "save",
     "scalar_mul",
     "sigmoid",
+    "silu",
     "softplus",
     "subtract",
     "sum",

@@ -2,27 +2,22 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
-from jax import Array, export, lax
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops import _checks
-from jaxops._activation_lookup import lookup
+from jaxops._activation_lookup import ActivationLike
 from jaxops._compat import varying_axes
 from jaxops._dtypes import cast, compute_dtype, float_result_type
-from jaxops._sweep.choice import Implementation, choose
-from jaxops._sweep.sweeper import Sweeper
-from jaxops.normalization.moments import Moments, tied_to_input
-from jaxops.normalization.passes import Kept, Mode, gradients, inverse_std, normalize
-from jaxops.normalization.running_stats import (
-    RunningStats,
-    checked_stats,
-    update_rate,
-    updated_stats,
-)
+from jaxops._sweep.choice import Implementation
+from jaxops.normalization.arguments import Norm, checked_mask, checked_mode, checked_residual
+from jaxops.normalization.moments import tied_to_input
+from jaxops.normalization.passes import Kept, gradients, inverse_std
+from jaxops.normalization.running_stats import RunningStats
 
 
 @jax.tree_util.register_dataclass
@@ -48,6 +43,59 @@ class BatchNormSaved:
     axis_name: Hashable | None = dataclasses.field(metadata={"static": True})
 
 
+class NormOptions(TypedDict, total=False):
+    """The keywords that do not change the type of the result."""
+
+    decay: ArrayLike
+    eps: ArrayLike
+    unbiased: bool
+    activation: ActivationLike | None
+    residual: ArrayLike | None
+    mask: ArrayLike | None
+    channel_axis: int
+    axis_name: Hashable | None
+    implementation: Implementation | None
+
+
+@overload
+def batch_norm(
+    x: ArrayLike,
+    scale: ArrayLike,
+    bias: ArrayLike,
+    stats: RunningStats,
+    *,
+    training: bool,
+    fork: Literal[False] = False,
+    **options: Unpack[NormOptions],
+) -> tuple[Array, RunningStats]: ...
+
+
+@overload
+def batch_norm(
+    x: ArrayLike,
+    scale: ArrayLike,
+    bias: ArrayLike,
+    stats: RunningStats,
+    *,
+    training: bool,
+    fork: Literal[True],
+    **options: Unpack[NormOptions],
+) -> tuple[tuple[Array, Array], RunningStats]: ...
+
+
+@overload
+def batch_norm(
+    x: ArrayLike,
+    scale: ArrayLike,
+    bias: ArrayLike,
+    stats: RunningStats,
+    *,
+    training: bool,
+    fork: bool,
+    **options: Unpack[NormOptions],
+) -> tuple[Array | tuple[Array, Array], RunningStats]: ...
+
+
 def batch_norm(
     x: ArrayLike,
     scale: ArrayLike,
@@ -58,7 +106,7 @@ def batch_norm(
     decay: ArrayLike = 0.9,
     eps: ArrayLike = 1e-5,
     unbiased: bool = False,
-    activation: str | None = None,
+    activation: ActivationLike | None = None,
     residual: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     channel_axis: int = -1,
@@ -79,10 +127,11 @@ def batch_norm(
 
     Args:
         training: Normalise with the batch's mean and variance and update `stats`, or else
-            normalise with `stats` and return them unchanged.
+            normalise with `stats` and return them unchanged. A channel whose mean or variance
+            is not finite keeps its statistics.
         decay: The weight of the old running value.
         unbiased: Store the variance times n / (n - 1), as PyTorch does.
-        activation: One of the names that `bias_activation` takes.
+        activation: A name or an elementwise function, as for `bias_activation`.
         residual: Broadcasts to `x`.
         mask: Boolean, and broadcasts to `x`. Where it is false, x is ignored whatever it holds,
             and y and dx are 0. A channel with nothing left keeps its statistics.
@@ -97,15 +146,11 @@ def batch_norm(
     [-1.342 -0.447  0.447  1.342] [0.25] [1.025]
     """
     op = "batch_norm"
-    x, mode = _input_and_mode(op, x, training, channel_axis, axis_name, implementation)
-    row = None if activation is None else lookup(op, activation)
-    mode = dataclasses.replace(mode, activation=row, fork=_checks.flag(op, "fork", fork))
-    if residual is not None:
-        residual = _checks.floats(op, "residual", residual)
-        _checks.broadcasts_to(op, "residual", residual, x.shape)
-        residual = cast(residual, compute_dtype(x.dtype)) if residual.itemsize > 4 else residual
-    mask = _checked_mask(op, mask, x)
-    return _run(x, scale, bias, stats, residual, mask, decay, eps, unbiased, mode)[:2]
+    x = _checks.floats(op, "x", x)
+    mode = checked_mode(op, x, training, channel_axis, axis_name, implementation, activation, fork)
+    norm = Norm.checked(x, mode, scale, bias, stats, decay, eps, unbiased)
+    y, moments = norm.apply(x, checked_residual(op, residual, x), checked_mask(op, mask, x))
+    return y, norm.stats_after(moments)
 
 
 def batch_norm_forward(
@@ -133,18 +178,24 @@ def batch_norm_forward(
     [-1.  1.] [3.] [0.5]
     """
     op = "batch_norm_forward"
-    x, mode = _input_and_mode(op, x, training, channel_axis, axis_name, implementation)
-    mask = _checked_mask(op, mask, x)
-    y, stats, moments = _run(x, scale, bias, stats, None, mask, decay, eps, unbiased, mode)
+    x = _checks.floats(op, "x", x)
+    mode = checked_mode(op, x, training, channel_axis, axis_name, implementation)
+    norm = Norm.checked(x, mode, scale, bias, stats, decay, eps, unbiased)
+    mask = checked_mask(op, mask, x)
+    y, moments = norm.apply(x, None, mask)
+    assert isinstance(y, Array)
     shift, correction, variance, count = moments
     if mode.training:
-        correction, variance = tied_to_input(x, mask, moments, mode.sweep.channel_axis, axis_name)
+        correction, variance = tied_to_input(x, mask, moments, mode.channel_axis, axis_name)
+    else:
+        shift, variance = (cast(a, compute_dtype(x.dtype)) for a in norm.stats)
+        correction = jnp.zeros_like(shift)
     # The barrier keeps XLA from simplifying the rounding error of the sum to zero.
     mean = lax.optimization_barrier(shift + correction)
     inv_std = inverse_std(variance, jnp.asarray(eps))
     remainder = correction - lax.optimization_barrier(mean - shift)
     saved = BatchNormSaved(mean, inv_std, remainder, count, mask, mode.training, mode.axis_name)
-    return y, stats, saved
+    return y, norm.stats_after(moments), saved
 
 
 def batch_norm_backward(
@@ -173,11 +224,12 @@ def batch_norm_backward(
             f"{op}: saved must be the third result of batch_norm_forward, "
             f"got {type(saved).__name__}"
         )
-    x, mode = _input_and_mode(op, x, saved.training, channel_axis, saved.axis_name, implementation)
+    x = _checks.floats(op, "x", x)
+    mode = checked_mode(op, x, saved.training, channel_axis, saved.axis_name, implementation)
     g = _checks.floats(op, "g", g)
     _checks.has_shape(op, "g", g, x.shape)
-    vector = _channel_vector(op, "scale", scale, x, mode)
-    _channel_vector(op, "saved.mean", saved.mean, x, mode)
+    vector = _checks.per_channel(op, "scale", scale, x, mode.channel_axis)
+    _checks.per_channel(op, "saved.mean", saved.mean, x, mode.channel_axis)
     dtype = compute_dtype(x.dtype)
     kept = Kept(
         x,
@@ -186,7 +238,7 @@ def batch_norm_backward(
         correction=cast(saved.correction, dtype),
         inv_std=cast(saved.inv_std, dtype),
         n_values=cast(saved.count, dtype),
-        mask=_checked_mask(op, saved.mask, x),
+        mask=checked_mask(op, saved.mask, x),
     )
     dx, dscale, dbias, _ = _jitted_gradients(kept, cast(g, dtype) if g.itemsize > 4 else g, mode)
     # As under jax.grad, a parameter that shard_map replicates gets the sum over the shards.
@@ -197,81 +249,3 @@ def batch_norm_backward(
 
 
 _jitted_gradients = jax.jit(gradients, static_argnums=2)
-
-
-def _input_and_mode(
-    op: str,
-    x: ArrayLike,
-    training: bool,
-    channel_axis: int,
-    axis_name: Hashable | None,
-    implementation: Implementation | None,
-) -> tuple[Array, Mode]:
-    x = _checks.floats(op, "x", x)
-    if x.ndim < 2:
-        raise ValueError(f"{op}: x must have rank 2 or more, got shape {x.shape}")
-    axis = _checks.axis(op, "channel_axis", channel_axis, x.shape)
-    training = _checks.flag(op, "training", training)
-    if training:
-        count = _parts(op, axis_name)
-        for size in x.shape[:axis] + x.shape[axis + 1 :]:
-            count *= size
-        if not export.is_symbolic_dim(count) and count < 2:
-            raise ValueError(
-                f"{op}: training needs more than one value per channel in x, got shape {x.shape} "
-                f"with channels on axis {axis}; use a larger batch, axis_name, or training=False"
-            )
-    choice = choose(op, implementation, x, saves_passes=axis == x.ndim - 1)
-    return x, Mode(Sweeper(op, choice, axis), training, axis_name)
-
-
-def _parts(op: str, axis_name: Hashable | None) -> int:
-    try:
-        return 1 if axis_name is None else lax.axis_size(axis_name)
-    except NameError:
-        raise ValueError(
-            f"{op}: axis_name must name an axis of a vmap or shard_map, got {axis_name!r}"
-        ) from None
-
-
-def _checked_mask(op: str, mask: ArrayLike | None, x: Array) -> Array | None:
-    if mask is None:
-        return None
-    mask = _checks.array(op, "mask", mask)
-    if mask.dtype != bool:
-        raise TypeError(f"{op}: mask must be boolean, got {mask.dtype}")
-    _checks.broadcasts_to(op, "mask", mask, x.shape)
-    return mask
-
-
-def _channel_vector(op: str, name: str, value: ArrayLike, x: Array, mode: Mode) -> Array:
-    assert mode.sweep.channel_axis is not None
-    return _checks.per_channel(op, name, value, x, mode.sweep.channel_axis)
-
-
-def _run(
-    x: Array,
-    scale: ArrayLike,
-    bias: ArrayLike,
-    stats: RunningStats,
-    residual: Array | None,
-    mask: Array | None,
-    decay: ArrayLike,
-    eps: ArrayLike,
-    unbiased: bool,
-    mode: Mode,
-) -> tuple[Any, RunningStats, Moments]:
-    op = mode.sweep.op
-    scale, bias = (
-        _channel_vector(op, n, a, x, mode) for n, a in (("scale", scale), ("bias", bias))
-    )
-    stats = checked_stats(op, stats, scale.shape)
-    unbiased = _checks.flag(op, "unbiased", unbiased)
-    rate = update_rate(op, decay)
-    eps = _checks.bounded(op, "eps", eps)
-
-    y, moments = normalize(x, scale, bias, residual, eps, mask, *stats, mode=mode)
-    if mode.training:
-        return y, updated_stats(stats, moments, rate, unbiased), moments
-    mean, var = (cast(a, compute_dtype(x.dtype)) for a in stats)
-    return y, stats, Moments(mean, jnp.zeros_like(mean), var, moments.n_values)

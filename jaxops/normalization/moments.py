@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, export, lax
+from jax import Array, export
 from jax.lax import stop_gradient
 
 from custom_kernels.batch_norm import centred, masked, statistics
 from jaxops._autodiff.collectives import pooled, pooled_max
-from jaxops._dtypes import cast, compute_dtype, widen
+from jaxops._dtypes import compute_dtype, widen
 from jaxops._sweep.sweeper import Sweeper, along
 
 _SAMPLE_SIZE = 128

@@ -224,4 +224,6 @@ def _backward(kept: Kept, g: Output, *, mode: Mode) -> tuple[Array | None, ...]:
     return *grads, deps, None, None, None
 
 
-normalize = differentiable(_batch_norm, _backward, forward=_forward, has_aux=True)
+normalize = differentiable(
+    _batch_norm, _backward, forward=_forward, has_aux=True, name="batch_norm"
+)

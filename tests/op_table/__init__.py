@@ -3,10 +3,12 @@
 Each row has a function and its arguments' shapes, where "b" is the batch.
 """
 
+import jaxops
 from op_table import activations, arrays, batch_norm
 
 WITH_KERNELS = activations.ROWS | batch_norm.ROWS
 TABLE = WITH_KERNELS | arrays.ROWS
 
 NOT_DIFFERENTIABLE = {"equals", "rand", "no_grad", "save", "load"}
-NOT_OPS = {"nn", "default_implementation", "RunningStats", "BatchNormSaved", "Quantized"}
+TOOLS = {"nn", "autotune", "default_implementation", "differentiable"}
+NOT_OPS = TOOLS | {name for name in jaxops.__all__ if name[0].isupper()}

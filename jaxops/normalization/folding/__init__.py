@@ -1,0 +1,1 @@
+"""Batch norm folded into the convolution before it, whose own output is then never stored."""

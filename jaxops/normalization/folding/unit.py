@@ -1,0 +1,75 @@
+"""A convolution and its batch norm, with their arguments checked."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import jax
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxops import _checks
+from jaxops._activation_lookup import ActivationLike
+from jaxops._dtypes import cast
+from jaxops._sweep.choice import Implementation
+from jaxops._windows.convolving import Convolution
+from jaxops._windows.geometry import Padding, Pair
+from jaxops.convolution import _conv2d
+from jaxops.normalization.arguments import Norm, checked_mode
+from jaxops.normalization.running_stats import RunningStats
+
+OP = "conv_batch_norm"
+
+
+class Unit(NamedTuple):
+    x: Array
+    w: Array
+    conv: Convolution
+    norm: Norm
+
+    @classmethod
+    def checked(
+        cls,
+        x: ArrayLike,
+        w: ArrayLike,
+        scale: ArrayLike,
+        bias: ArrayLike,
+        stats: RunningStats,
+        *,
+        training: bool,
+        stride: Pair = 1,
+        padding: Padding = 0,
+        dilation: Pair = 1,
+        groups: int = 1,
+        precision: lax.PrecisionLike = None,
+        decay: ArrayLike = 0.9,
+        eps: ArrayLike = 1e-5,
+        unbiased: bool = False,
+        activation: ActivationLike | None = None,
+        channel_axis: int = -1,
+        axis_name: Hashable | None = None,
+        implementation: Implementation | None = None,
+        fork: bool = False,
+    ) -> "Unit":
+        x, w = _checks.floats(OP, "x", x), _checks.array(OP, "w", w)
+        conv = Convolution.checked(
+            OP, x.shape, w.shape, stride, padding, dilation, groups, channel_axis, precision
+        )
+        y = _output_type(x, conv)
+        mode = checked_mode(
+            OP, y, training, channel_axis, axis_name, implementation, activation, fork
+        )
+        return cls(x, w, conv, Norm.checked(y, mode, scale, bias, stats, decay, eps, unbiased))
+
+    @property
+    def output_type(self) -> jax.ShapeDtypeStruct:
+        return _output_type(self.x, self.conv)
+
+    def convolved(self) -> Array:
+        return _conv2d(self.x, cast(self.w, self.x.dtype), None, conv=self.conv)
+
+
+def _output_type(x: Array, conv: Convolution) -> jax.ShapeDtypeStruct:
+    sharding = jax.typeof(x).sharding
+    return jax.ShapeDtypeStruct(
+        conv.y_shape, x.dtype, sharding=sharding if any(sharding.spec) else None
+    )
