@@ -1,12 +1,16 @@
 """Argument checks. Each message names the op, the argument, what was expected and what came."""
 
+import itertools
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, export
+from jax.dtypes import canonicalize_dtype
+from jax.errors import InconclusiveDimensionOperation
 from jax.typing import ArrayLike
 
 from jaxops._dtypes import is_float
@@ -129,3 +133,34 @@ def per_channel(op: str, name: str, value: ArrayLike, x: Any, channel_axis: int)
             f"{channel_axis} of shape {x.shape}, got {vector.shape}"
         )
     return vector.reshape(channels)
+
+
+def integer_total(op: str, what: str, terms: Any, factors: Sequence[Array], dtype: Any) -> np.dtype:
+    """Return a dtype that holds any sum of `terms` products of such integer `factors`.
+
+    It is `dtype` if that does, or else int64 if that is enabled.
+    """
+    ranges = [
+        (0, 1) if x.dtype == bool else (jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max)
+        for x in factors
+    ]
+    products = [math.prod(corner) for corner in itertools.product(*ranges)]
+    most = 0
+    for total in (jnp.dtype(dtype), canonicalize_dtype(np.int64)):
+        limits = jnp.iinfo(total)
+        fitting = min((limits.max if p > 0 else limits.min) // p for p in products if p)
+        if _is_at_most(terms, fitting):
+            return total
+        most = max(most, fitting)
+    raise ValueError(
+        f"{op}: {what} could overflow {jnp.dtype(dtype)}, which is safe for a sum of at most "
+        f"{most:,} terms, got {terms}; cast to a float dtype, or enable jax_enable_x64 for int64, "
+        "or cast to int32 if the values are known to be small"
+    )
+
+
+def _is_at_most(size: Any, limit: int) -> bool:
+    try:
+        return bool(size <= limit)
+    except InconclusiveDimensionOperation:
+        return False

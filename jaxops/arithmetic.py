@@ -1,6 +1,5 @@
 """Elementwise arithmetic. Shapes broadcast and dtypes promote as in `jax.numpy`."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from jaxops._sweep.sweeper import along
 
 
 def _elementwise(
+    name: str,
     value: Callable[..., Array],
     gradients: Callable[..., Sequence[Array]],
     result_type: Callable[..., Any] = jnp.result_type,
@@ -29,26 +29,30 @@ def _elementwise(
             arrays = [x if is_float(x.dtype) else x * 1.0 for x in arrays]
         return [jnp.expand_dims(cast(x, dtype), range(rank - x.ndim)) for x in arrays]
 
-    @functools.wraps(value)
     def forward(*arrays: Array) -> Array:
         return cast(value(*prepared(arrays)), result_type(*arrays))
 
     def backward(arrays: Sequence[Array], g: Array) -> Sequence[Array]:
         return gradients(cast(g, compute_dtype(g.dtype)), *prepared(arrays))
 
-    return differentiable(forward, backward)
+    return differentiable(forward, backward, name=name)
 
 
-_add = _elementwise(lambda a, b: a + b, lambda g, a, b: (g, g))
-_subtract = _elementwise(lambda a, b: a - b, lambda g, a, b: (g, -g))
-_multiply = _elementwise(lambda a, b: a * b, lambda g, a, b: (g * b, g * a))
-_divide = _elementwise(
-    lambda a, b: a / b, lambda g, a, b: (g / b, -_over(g, b) * (a / b)), float_result_type
+_add, _bias_add = (
+    _elementwise(name, lambda a, b: a + b, lambda g, a, b: (g, g)) for name in ("add", "bias_add")
 )
-_log = _elementwise(lambda x: jnp.log(x), lambda g, x: (g / x,), float_result_type)
-_axpy = _elementwise(lambda a, x, y: a * x + y, lambda g, a, x, y: (g * x, g * a, g))
+_subtract = _elementwise("subtract", lambda a, b: a - b, lambda g, a, b: (g, -g))
+_scalar_mul, _hadamard, _bias_multiply = (
+    _elementwise(name, lambda a, b: a * b, lambda g, a, b: (g * b, g * a))
+    for name in ("scalar_mul", "hadamard", "bias_multiply")
+)
+_divide = _elementwise(
+    "divide", lambda a, b: a / b, lambda g, a, b: (g / b, -_over(g, b) * (a / b)), float_result_type
+)
+_log = _elementwise("log", jnp.log, lambda g, x: (g / x,), float_result_type)
+_axpy = _elementwise("axpy", lambda a, x, y: a * x + y, lambda g, a, x, y: (g * x, g * a, g))
 _axpby = _elementwise(
-    lambda a, x, b, y: a * x + b * y, lambda g, a, x, b, y: (g * x, g * a, g * y, g * b)
+    "axpby", lambda a, x, b, y: a * x + b * y, lambda g, a, x, b, y: (g * x, g * a, g * y, g * b)
 )
 
 
@@ -66,7 +70,7 @@ def scalar_mul(x: ArrayLike, scalar: ArrayLike) -> Array:
     [3. 6.]
     """
     op = "scalar_mul"
-    return _multiply(_checks.array(op, "x", x), _checks.scalar(op, "scalar", scalar))
+    return _scalar_mul(_checks.array(op, "x", x), _checks.scalar(op, "scalar", scalar))
 
 
 def add(a: ArrayLike, b: ArrayLike) -> Array:
@@ -99,7 +103,7 @@ def hadamard(a: ArrayLike, b: ArrayLike) -> Array:
     >>> print(jaxops.hadamard(jnp.array([1.0, 2.0]), jnp.array([3.0, 4.0])))
     [3. 8.]
     """
-    return _multiply(*_checks.broadcastable("hadamard", a=a, b=b))
+    return _hadamard(*_checks.broadcastable("hadamard", a=a, b=b))
 
 
 def divide(a: ArrayLike, b: ArrayLike) -> Array:
@@ -157,7 +161,7 @@ def bias_add(x: ArrayLike, bias: ArrayLike, *, channel_axis: int = -1) -> Array:
     [[1. 1.]
      [2. 2.]]
     """
-    return _add(*_with_bias("bias_add", x, bias, channel_axis))
+    return _bias_add(*_with_bias("bias_add", x, bias, channel_axis))
 
 
 def bias_multiply(x: ArrayLike, bias: ArrayLike, *, channel_axis: int = -1) -> Array:
@@ -168,7 +172,7 @@ def bias_multiply(x: ArrayLike, bias: ArrayLike, *, channel_axis: int = -1) -> A
     >>> print(jaxops.bias_multiply(jnp.ones((1, 2)), jnp.array([2.0, 3.0])))
     [[2. 3.]]
     """
-    return _multiply(*_with_bias("bias_multiply", x, bias, channel_axis))
+    return _bias_multiply(*_with_bias("bias_multiply", x, bias, channel_axis))
 
 
 def _with_bias(op: str, x: ArrayLike, bias: ArrayLike, channel_axis: int) -> tuple[Array, Array]:

@@ -44,7 +44,7 @@ def conv2d(
     conv = Convolution.checked(
         op, x.shape, w.shape, stride, padding, dilation, groups, channel_axis, precision
     )
-    return _conv2d(x, w, _checked_bias(op, bias, conv.y_shape, channel_axis), conv=conv)
+    return convolve(x, w, _checked_bias(op, bias, conv.y_shape, channel_axis), conv=conv)
 
 
 def conv1d(
@@ -223,7 +223,7 @@ def _filter_gradient_backward(saved: Any, h: Array, *, conv: Convolution) -> tup
     return conv.data_gradient(h, g, like=x), conv.apply(x, h)
 
 
-_conv2d = differentiable(_value, _gradients, name="conv2d")
+convolve = differentiable(_value, _gradients, name="conv2d")
 _conv1d = differentiable(_value, _gradients, name="conv1d")
 _transposed = differentiable(_data_gradient, _data_gradient_backward, name="conv_transpose2d")
 _backward_data = differentiable(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike, DTypeLike
@@ -24,9 +25,14 @@ def fill(value: ArrayLike, like: ArrayLike) -> Array:
     >>> print(jaxops.fill(7.0, jnp.zeros(3)))
     [7. 7. 7.]
     """
+    given = value
     value, like = _checks.array("fill", "value", value), _checks.array("fill", "like", like)
     if value.size != 1:
         raise ValueError(f"fill: value must have one element, got shape {value.shape}")
+    if jnp.issubdtype(like.dtype, jnp.integer) and not isinstance(given, jax.core.Tracer):
+        number, limits = np.asarray(given).item(), jnp.iinfo(like.dtype)
+        if not limits.min <= number <= limits.max:
+            raise ValueError(f"fill: value must fit like's dtype {like.dtype}, got {number}")
     value = value if is_float(like.dtype) else stop_gradient(value)
     return _fill(value.reshape(()), stop_gradient(like))
 
@@ -35,7 +41,7 @@ def _full(value: Array, like: Array) -> Array:
     return reshard_like(jnp.broadcast_to(value.astype(like.dtype), like.shape), jax.typeof(like))
 
 
-_fill = differentiable(_full, lambda _, g: (g, None))
+_fill = differentiable(_full, lambda _, g: (g, None), name="fill")
 
 
 def rand(key: Array, shape: int | Sequence[int], dtype: DTypeLike = jnp.float32) -> Array:

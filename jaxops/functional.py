@@ -1,7 +1,9 @@
 """Ops that take a function."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -22,7 +24,7 @@ T = TypeVar("T")
 def transform(fn: Callable[..., ArrayLike], *arrays: ArrayLike) -> Array:
     """`fn(a[i], b[i], ...)` for every index, where `fn` is written for scalars.
 
-    The shapes broadcast, and the result has that shape.
+    The shapes broadcast, and the result has that shape. `fn` gets each element in its own dtype.
 
     Gradient: JAX's derivative of `fn`.
 
@@ -30,12 +32,12 @@ def transform(fn: Callable[..., ArrayLike], *arrays: ArrayLike) -> Array:
     [4. 7.]
     """
     operands = _operands("transform", arrays)
-    dtype = _scalar_result("transform", fn, *operands).dtype
+    _scalar_result("transform", fn, *operands)
     operands = _spread(operands)
     mapped: Callable[..., Any] = fn
     for _ in operands[0].shape:
         mapped = jax.vmap(mapped)
-    return cast(jnp.asarray(mapped(*operands)), dtype)
+    return jnp.asarray(mapped(*operands))
 
 
 def reduce(fn: Callable[..., ArrayLike], *arrays: ArrayLike, init: ArrayLike) -> Array:
@@ -43,6 +45,9 @@ def reduce(fn: Callable[..., ArrayLike], *arrays: ArrayLike, init: ArrayLike) ->
 
     The shapes broadcast; `init` and the result are 0-d. The fold is sequential, so `fn` need not
     be associative. Where `sum`, `min` or `max` will do, they are much faster.
+
+    `fn` gets each element in its own dtype. A half-precision `acc` is held in float32 and rounded
+    at the end, unless `fn` insists on one dtype, as `lax.add` does where `jnp.add` promotes.
 
     Gradient: JAX's derivative of `fn`.
 
@@ -52,16 +57,52 @@ def reduce(fn: Callable[..., ArrayLike], *arrays: ArrayLike, init: ArrayLike) ->
     operands = _operands("reduce", arrays)
     init = _checks.scalar("reduce", "init", init)
     dtype = jnp.result_type(init, _scalar_result("reduce", fn, *operands, init))
-    running = compute_dtype(dtype)
+    # Traced anew on each call, since what `fn` closes over may have changed.
+    traced = jax.make_jaxpr(functools.partial(_fold, fn, dtype))(init, *operands)
+    if any(isinstance(const, jax.core.Tracer) for const in traced.consts):
+        return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, init, *operands)[0]
+    return _compiled(_Program(traced.jaxpr, fn))(traced.consts, init, *operands)[0]
 
+
+def _fold(fn: Callable[..., ArrayLike], dtype: Any, init: Array, *operands: Array) -> Array:
     # Under shard_map, the accumulator must vary over the same axes before and after each step.
     axes = varying_axes((init, operands))
-
-    def step(acc: Array, values: list[Array]) -> tuple[Array, None]:
-        return vary(jnp.asarray(fn(*values, acc)).astype(running), axes), None
-
     flat = [replicated(x).ravel() for x in _spread(operands)]
-    return cast(lax.scan(step, vary(init.astype(running), axes), flat)[0], dtype)
+
+    def held_in(running: Any) -> Array:
+        def step(acc: Array, values: list[Array]) -> tuple[Array, None]:
+            return vary(jnp.asarray(fn(*values, acc)).astype(running), axes), None
+
+        return lax.scan(step, vary(init.astype(running), axes), flat)[0].astype(dtype)
+
+    if compute_dtype(dtype) != dtype:
+        with contextlib.suppress(TypeError), jax.numpy_dtype_promotion("standard"):
+            return held_in(compute_dtype(dtype))
+    return held_in(dtype)
+
+
+class _Program:
+    """Equal where one function was traced to the same equations."""
+
+    def __init__(self, jaxpr: Any, fn: Any) -> None:
+        self.jaxpr, self.fn = jaxpr, fn  # While it is held, no other function can take its id.
+        # Each look-up of a method makes a new object.
+        identity = (id(fn.__self__), id(fn.__func__)) if inspect.ismethod(fn) else id(fn)
+        self.key = (identity, str(jaxpr), *(v.aval for v in jaxpr.invars))
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Program) and self.key == other.key
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(program: _Program) -> Callable[..., list[Array]]:
+    def reduce(consts: list[Array], *args: Array) -> list[Array]:
+        return jax.core.eval_jaxpr(program.jaxpr, consts, *args)
+
+    return jax.jit(reduce)
 
 
 def no_grad(op: Callable[P, T]) -> Callable[P, T]:
@@ -92,9 +133,11 @@ def _operands(op: str, arrays: tuple[ArrayLike, ...]) -> list[Array]:
     return _checks.broadcastable(op, **named)
 
 
-def _spread(operands: list[Array]) -> list[Array]:
-    """Widen before broadcasting, so that a broadcast operand's gradient is summed in float32."""
-    return list(jnp.broadcast_arrays(*map(widen, operands)))
+def _spread(operands: Sequence[Array]) -> list[Array]:
+    """Broadcast by way of float32, so that a half-precision gradient is summed in float32."""
+    shape = jnp.broadcast_shapes(*(x.shape for x in operands))
+    spread = jnp.broadcast_arrays(*(x if x.shape == shape else widen(x) for x in operands))
+    return [cast(wide, x.dtype) for wide, x in zip(spread, operands, strict=True)]
 
 
 def _scalar_result(op: str, fn: Callable[..., ArrayLike], *operands: Array) -> Any:

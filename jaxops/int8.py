@@ -11,11 +11,12 @@ from jaxops._activation_lookup import ActivationLike, lookup
 from jaxops._autodiff.rule import differentiable
 from jaxops._dtypes import cast, widen
 from jaxops._sweep.choice import Implementation, choose
+from jaxops._sweep.sweeper import Sweeper
 from jaxops.activations import bias_activation
-from jaxops.arithmetic import bias_add, hadamard
-from jaxops.linalg import matmul, matmul_gradients
+from jaxops.arithmetic import bias_add
+from jaxops.linalg import matmul_gradients, matmul_product
 from jaxops.reductions import Axis
-from jaxops.scale_factor import multiply_scale_factor
+from jaxops.scale_factor import _scale
 
 _LIMIT = 127
 _MAX_INPUTS = (2**31 - 1) // (127 * 128)  # A longer dot product could overflow int32.
@@ -59,7 +60,7 @@ def dequantize(q: Quantized) -> Array:
     [254.   4.]
     """
     values, scale = _checked_quantized("dequantize", "q", q)
-    return hadamard(values.astype(scale.dtype), scale)
+    return _dequantize(values, scale)
 
 
 def hybrid_dense(
@@ -97,11 +98,12 @@ def hybrid_dense(
             f"{op}: weights must have at most {_MAX_INPUTS:,} rows, or int32 could overflow, "
             f"got {inputs:,}"
         )
-    if activation is not None:
-        lookup(op, activation)
-    choose(op, implementation, x)  # So that a refusal names this op.
+    row = None if activation is None else lookup(op, activation)
+    choose(op, implementation, x, activation=row)  # So that a refusal names this op.
+    # Chosen here, since JAX may trace the rule after a default_implementation block has ended.
+    sweep = Sweeper(op, choose(op, implementation, x), x.ndim - 1)
 
-    y = _int8_product(x, values, scale, implementation=implementation)
+    y = _int8_product(x, values, scale, sweep=sweep)
     if bias is not None:
         bias = cast(_checks.per_channel(op, "bias", bias, y, y.ndim - 1), y.dtype)
     if activation is not None:
@@ -164,17 +166,25 @@ def _scale_backward(saved: Any, g: Array, *, axes: tuple[int, ...]) -> tuple[Arr
     return (jnp.where(largest, jnp.sign(x) * g / (_LIMIT * jnp.maximum(ties, 1)), 0),)
 
 
-_quantize = differentiable(_scale_and_values, _scale_backward, has_aux=True)
+_quantize = differentiable(_scale_and_values, _scale_backward, has_aux=True, name="quantize")
 
 
-def _product(
-    x: Array, weights: Array, scale: Array | None, *, implementation: Implementation | None
-) -> Array:
+def _scaled(values: Array, scale: Array) -> Array:
+    lined_up = jnp.expand_dims(widen(scale), range(values.ndim - scale.ndim))
+    return cast(values.astype(lined_up.dtype) * lined_up, scale.dtype)
+
+
+_dequantize = differentiable(
+    _scaled, lambda saved, g: (None, widen(g) * saved[0].astype(widen(g).dtype)), name="dequantize"
+)
+
+
+def _product(x: Array, weights: Array, scale: Array | None, *, sweep: Sweeper) -> Array:
     if scale is None:
         weights, scale = quantize(weights, axis=0)
     rows = quantize(x)
-    acc = matmul(rows.values, weights)
-    return multiply_scale_factor(acc, rows.scale, scale.ravel(), implementation=implementation)
+    acc = matmul_product(rows.values, weights, dtype=jnp.int32, precision=None)
+    return _scale(acc, rows.scale[..., 0], scale.ravel(), sweep=sweep)
 
 
 def _straight_through(saved: Any, g: Array, **_: Any) -> tuple[Array, Array | None, Array | None]:
@@ -191,4 +201,6 @@ def _product_forward(*arrays: Any, **options: Any) -> tuple[Array, Any]:
     return _int8_product(*arrays, **options), arrays
 
 
-_int8_product = differentiable(_product, _straight_through, forward=_product_forward)
+_int8_product = differentiable(
+    _product, _straight_through, forward=_product_forward, name="hybrid_dense"
+)

@@ -17,7 +17,9 @@ def matmul(a: ArrayLike, b: ArrayLike, *, precision: lax.PrecisionLike = None) -
     """The matrix product `a @ b`: `(..., m, k)` times `(..., k, n)` gives `(..., m, n)`.
 
     Leading axes broadcast, and either side may be a vector `(k,)`, as in `jnp.matmul`. Integers
-    narrower than 32 bits give int32, so int8 products do not wrap.
+    narrower than 32 bits never wrap. They give int32 if no values of their types could overflow
+    it, as for int8 with k up to 131,071. Otherwise they give int64 under `jax_enable_x64`, and are
+    refused without it. Wider integers keep their dtype, as in `jnp.matmul`.
 
     Gradient: `da = g @ b.T` and `db = a.T @ g`.
 
@@ -34,7 +36,11 @@ def matmul(a: ArrayLike, b: ArrayLike, *, precision: lax.PrecisionLike = None) -
         jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     except ValueError:
         raise ValueError(f"matmul: the leading axes of a and b must broadcast, {shapes}") from None
-    return _matmul(a, b, precision=precision)
+    dtype = jnp.result_type(a, b)
+    if not is_float(dtype) and max(a.itemsize, b.itemsize) < 4:
+        what = f"a of {a.dtype} times b of {b.dtype}"
+        dtype = _checks.integer_total("matmul", what, a.shape[-1], (a, b), jnp.int32)
+    return _matmul(a, b, dtype=dtype, precision=precision)
 
 
 def transpose(x: ArrayLike) -> Array:
@@ -50,7 +56,7 @@ def transpose(x: ArrayLike) -> Array:
     return _transpose(x)
 
 
-_transpose = differentiable(jnp.transpose, lambda _, g: (g.T,))
+_transpose = differentiable(jnp.transpose, lambda _, g: (g.T,), name="transpose")
 
 
 def _subscripts(a: Array, b: Array) -> tuple[str, str, str]:
@@ -65,21 +71,19 @@ def _subscripts(a: Array, b: Array) -> tuple[str, str, str]:
     )
 
 
-def _product(a: Array, b: Array, *, precision: Any) -> Array:
-    dtype = jnp.result_type(a, b)
-    narrow_integers = not is_float(dtype) and dtype.itemsize < 4
-    total = jnp.dtype(jnp.int32) if narrow_integers else compute_dtype(dtype)
+def matmul_product(a: Array, b: Array, *, dtype: Any, precision: Any) -> Array:
+    common = jnp.result_type(a, b)
     product = jnp.einsum(
         "{},{}->{}".format(*_subscripts(a, b)),
-        cast(a, dtype),
-        cast(b, dtype),
+        cast(a, common),
+        cast(b, common),
         precision=precision,
-        preferred_element_type=total,
+        preferred_element_type=compute_dtype(dtype),
     )
-    return product if narrow_integers else cast(product, dtype)
+    return cast(product, dtype)
 
 
-def matmul_gradients(saved: Any, g: Array, *, precision: Any) -> tuple[Array, Array]:
+def matmul_gradients(saved: Any, g: Array, *, precision: Any, **_: Any) -> tuple[Array, Array]:
     a, b = saved
     of_a, of_b, of_g = _subscripts(a, b)
 
@@ -96,4 +100,4 @@ def matmul_gradients(saved: Any, g: Array, *, precision: Any) -> tuple[Array, Ar
     return gradient(a, of_a, b, of_b), gradient(b, of_b, a, of_a)
 
 
-_matmul = differentiable(_product, matmul_gradients)
+_matmul = differentiable(matmul_product, matmul_gradients, name="matmul")

@@ -49,39 +49,96 @@ def split(function, in_specs, out_specs, **options):
     )
 
 
-@pytest.mark.parametrize("mode", ["explicit", "shard_map"])
-@pytest.mark.parametrize("name", TABLE)
-def test_every_op_takes_a_sharded_batch(name, mode):
+def loss_of(function):
+    return lambda *args: jnp.sin(function(*args)).sum()
+
+
+def value_and_grads(loss):
+    return lambda *args: jax.value_and_grad(loss, tuple(range(len(args))))(*args)
+
+
+@functools.cache
+def on_one_device(name):
+    return jax.jit(value_and_grads(loss_of(TABLE[name].function)))
+
+
+def in_parts(name, count):
+    """Return arguments in which each batch is a stack of parts, and each part's own results.
+
+    A part is one example, or two where batch statistics would otherwise have only one value.
+    """
     row = TABLE[name]
-    args, mesh = row.arguments(batch=8), mesh_for(mode, CPUS)
-    specs = tuple(P("batch") if "b" in shape else P() for shape in row.shapes)
+    size = 1 if max(map(len, row.shapes)) > 2 else 2
+    args, is_batch = row.arguments(batch=count * size), ["b" in shape for shape in row.shapes]
+    args = [np.stack(np.split(a, count)) if on else a for a, on in zip(args, is_batch, strict=True)]
+    results = [
+        on_one_device(name)(*(a[i] if on else a for a, on in zip(args, is_batch, strict=True)))
+        for i in range(count)
+    ]
+    return args, is_batch, jax.tree.map(lambda *a: np.stack(a), *results)
 
-    def loss(*args):
-        return jnp.sin(row.function(*args)).sum()
 
-    def one_by_one(*args):
-        parts = [jnp.split(a, 4) if spec else [a] * 4 for a, spec in zip(args, specs, strict=True)]
-        return jax.vmap(loss)(*map(jnp.stack, parts)).sum()
-
-    def both_modes(function):
-        grad = jax.grad(function, tuple(range(len(args))))
-        return jax.jit(lambda *a: (jax.jvp(function, a, a), grad(*a)))
-
-    if mode == "explicit":
-        whole, sharded = loss, loss
-    else:
-        whole, sharded = one_by_one, split(lambda *a: jax.lax.psum(loss(*a), "batch"), specs, P())
-    if (name, mode) == ("batch_norm_backward", "shard_map"):
-        # Its parameter gradients are sums over the shards, as the next test checks.
-        whole = loss
-        pooled = functools.partial(row.function, axis_name="batch")
-        sharded = split(lambda *a: jax.lax.psum(jnp.sin(pooled(*a)).sum(), "batch"), specs, P())
-    want = jax.device_get(both_modes(whole)(*args))
+def sharded_call(mode, function, args, is_batch):
+    mesh = mesh_for(mode, CPUS)
+    shardings = [NamedSharding(mesh, P("batch") if on else P()) for on in is_batch]
     with jax.set_mesh(mesh):
-        placed = [
-            jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip(args, specs, strict=True)
-        ]
-        assert_same(jax.device_get(both_modes(sharded)(*placed)), want, atol=1e-4)
+        return jax.device_get(jax.jit(function)(*map(jax.device_put, args, shardings)))
+
+
+def assert_both_modes_give(want, mode, loss, args, is_batch):
+    def both_modes(*args):
+        return value_and_grads(loss)(*args), jax.jvp(loss, args, args)[1]
+
+    slope = sum(map(np.vdot, want[1], args))
+    assert_same(sharded_call(mode, both_modes, args, is_batch), (want, slope), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_every_op_under_explicit_sharding(name):
+    row = TABLE[name]
+    args, is_batch = row.arguments(batch=8), ["b" in shape for shape in row.shapes]
+    want = jax.device_get(on_one_device(name)(*args))
+    assert_both_modes_give(want, "explicit", loss_of(row.function), args, is_batch)
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_every_op_under_shard_map(name):
+    function = TABLE[name].function
+    parts, is_batch, (values, grads) = in_parts(name, 4)
+    args = [np.concatenate(a) if on else a for a, on in zip(parts, is_batch, strict=True)]
+    grads = (np.concatenate(g) if on else g.sum(0) for g, on in zip(grads, is_batch, strict=True))
+    want = values.sum(), tuple(grads)
+    if name == "batch_norm_backward":
+        # Its parameter gradients are sums over the shards.
+        want = jax.device_get(on_one_device(name)(*args))
+        function = functools.partial(function, axis_name="batch")
+    specs = tuple(P("batch") if on else P() for on in is_batch)
+    loss = split(lambda *a: jax.lax.psum(loss_of(function)(*a), "batch"), specs, P())
+    assert_both_modes_give(want, "shard_map", loss, args, is_batch)
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize("name", TABLE)
+def test_per_example_gradients_under_auto_sharding(name):
+    args, is_batch, want = in_parts(name, 8)
+    axes = [0 if on else None for on in is_batch]
+    mapped = jax.vmap(value_and_grads(loss_of(TABLE[name].function)), axes)
+    assert_same(sharded_call("auto", mapped, args, is_batch), want, atol=1e-4)
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize("groups", [1, 2])
+def test_per_example_filter_gradients_of_both_orders_under_auto_sharding(groups):
+    """Before JAX 0.12.2, XLA splits what vmap makes of an HWIO filter's gradient wrongly."""
+    x, w = normal("x", (8, 1, 5, 5, 2)), normal("w", (3, 3, 2 // groups, 4)) / 4
+    loss = loss_of(functools.partial(jaxops.conv2d, padding=1, groups=groups))
+
+    def gradients(x, w):
+        return [jax.grad(f, 1)(x, w) for f in (loss, loss_of(jax.grad(loss)))]
+
+    want = jax.tree.map(lambda *a: np.stack(a), *map(jax.jit(gradients), x, [w] * 8))
+    got = sharded_call("auto", jax.vmap(gradients, (0, None)), [x, w], [True, False])
+    assert_same(got, want, atol=1e-4)
 
 
 def test_a_replicated_bias_gets_the_gradient_of_all_shards():

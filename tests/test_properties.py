@@ -248,11 +248,14 @@ def test_transform_and_reduce_follow_python(shapes, dtype):
         (np.uint8([3]), np.uint8([5]), 2, True),
         (np.int8([-128]), np.int8([127]), 254, False),
         (np.int32([2**31 - 1]), np.int32([-(2**31)]), 1, False),
+        (np.uint32([2**32 - 1]), np.int32([-1]), 2**31 - 1, False),
+        (np.uint8([44]), 300, 0, False),
+        (np.uint8([2]), np.int8([-3]), 5, True),
         (np.int32([2**30]), np.int32([2**30 + 1]), 0.5, False),
     ],
 )
 def test_equals(a, b, tol, equal):
-    assert jaxops.equals(np.asarray(a), np.asarray(b), tol) == equal
+    assert jaxops.equals(np.asarray(a), b if np.isscalar(b) else np.asarray(b), tol) == equal
 
 
 @pytest.mark.parametrize(

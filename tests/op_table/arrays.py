@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import jaxops
 from op_table.row import IMAGE, MATRIX, VALUES, VECTOR, Row, like_rows, with_options
 
-CONV = {"stride": (1, 2), "padding": 1, "groups": 2}
-FILTER, CONVOLVED = (2, 2, 1, 4), ("b", 4, 3, 4)
+CONV = {"stride": (1, 2), "padding": 1}
+FILTER, CONVOLVED = (2, 2, 2, 4), ("b", 4, 3, 4)
 POOL, POOLED = {"window": (2, 3), "stride": (1, 2), "padding": (0, 1)}, ("b", 2, 2, 2)
 
 ROWS = {
@@ -40,6 +40,20 @@ ROWS = {
     ),
     "relu_backward": Row(jaxops.relu_backward, (MATRIX, MATRIX)),
     "conv2d": Row(with_options("conv2d", **CONV), (IMAGE, FILTER, (4,))),
+    "conv2d:depthwise": Row(
+        with_options("conv2d", stride=(2, 1), padding="SAME", groups=2), (IMAGE, (2, 2, 1, 2))
+    ),
+    "conv1d": Row(
+        with_options("conv1d", padding="CAUSAL", dilation=2), (("b", 4, 2), (2, 2, 3), (3,))
+    ),
+    "conv_transpose2d": Row(
+        with_options("conv_transpose2d", stride=2, padding=(1, (0, 1)), output_padding=(1, 0)),
+        (("b", 2, 2, 2), (2, 2, 3, 2), (3,)),
+    ),
+    "layer_norm": Row(jaxops.layer_norm, (MATRIX, VECTOR, VECTOR)),
+    "group_norm": Row(
+        with_options("group_norm", groups=2, activation="tanh"), (("b", 3, 4), (4,), (4,))
+    ),
     "conv2d_backward_data": Row(
         lambda w, g: jaxops.conv2d_backward_data(w, g, (g.shape[0], *IMAGE[1:]), **CONV),
         (FILTER, CONVOLVED),

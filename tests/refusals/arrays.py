@@ -60,6 +60,42 @@ REFUSALS = {
     "conv2d_backward_filter: filter_shape must have rank 4": lambda: j.conv2d_backward_filter(
         IMAGE, IMAGE, (3, 3)
     ),
+    'conv2d: padding must be an int, a pair, "SAME" or "VALID", got (1, 0, 1, 0); a pair has': lambda: (
+        j.conv2d(IMAGE, W, padding=(1, 0, 1, 0))
+    ),
+    "conv2d: padding must be at least 0, got -2": lambda: j.conv2d(IMAGE, W, padding=(0, (1, -2))),
+    "conv1d: x must have rank 3, got shape (2, 5, 5, 3)": lambda: j.conv1d(IMAGE, W),
+    "conv1d: w must be a non-empty OIW filter for the 5 channels": lambda: j.conv1d(
+        IMAGE[0], W[0], channel_axis=1
+    ),
+    "conv1d: stride must be an int, got (1, 2)": lambda: j.conv1d(IMAGE[0], W[0], stride=(1, 2)),
+    'conv1d: padding must be an int, (before, after), "SAME", "VALID" or "CAUSAL"': lambda: (
+        j.conv1d(IMAGE[0], W[0], padding="causal")
+    ),
+    "conv1d: the window must fit in the padded sequence of size (5,), got (7,)": lambda: j.conv1d(
+        IMAGE[0], W[0], dilation=3
+    ),
+    "conv_transpose2d: w must be a non-empty (R, S, K / groups, C) filter, where C is the 3 channels": lambda: (
+        j.conv_transpose2d(IMAGE, W)
+    ),
+    "conv_transpose2d: output_padding must be less than the stride or the dilation": lambda: (
+        j.conv_transpose2d(IMAGE, W[..., :3], output_padding=1)
+    ),
+    "conv_transpose2d: padding is cut from the result and must leave some of it": lambda: (
+        j.conv_transpose2d(IMAGE, W[..., :3], padding=4)
+    ),
+    "layer_norm: x must have rank 1 or more": lambda: j.layer_norm(1.0, None, None),
+    "layer_norm: scale must have shape (4,)": lambda: j.layer_norm(M.T, V, V),
+    "group_norm: groups must divide the 3 channels on axis 1 of shape (4, 3), got 2": lambda: (
+        j.group_norm(M, V, V, groups=2)
+    ),
+    "group_norm: channel_axis must not be the first axis": lambda: j.group_norm(
+        M.T, V, V, groups=1, channel_axis=0
+    ),
+    "group_norm: x must have rank 2 or more": lambda: j.group_norm(V, V, V, groups=1),
+    "group_norm: eps must be at least 0": lambda: j.group_norm(M, V, V, groups=1, eps=-1),
+    "fill: value must fit like's dtype int8, got 300": lambda: j.fill(300, INT8),
+    "max_pool: ceil_mode must be a Python bool": lambda: j.max_pool(IMAGE, 2, ceil_mode="yes"),
     "max_pool: the window must fit in the padded image of size (7, 7), got (8, 8)": lambda: (
         j.max_pool(IMAGE, 8, padding=1)
     ),

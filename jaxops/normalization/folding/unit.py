@@ -13,7 +13,7 @@ from jaxops._dtypes import cast
 from jaxops._sweep.choice import Implementation
 from jaxops._windows.convolving import Convolution
 from jaxops._windows.geometry import Padding, Pair
-from jaxops.convolution import _conv2d
+from jaxops.convolution import convolve
 from jaxops.normalization.arguments import Norm, checked_mode
 from jaxops.normalization.running_stats import RunningStats
 
@@ -65,7 +65,7 @@ class Unit(NamedTuple):
         return _output_type(self.x, self.conv)
 
     def convolved(self) -> Array:
-        return _conv2d(self.x, cast(self.w, self.x.dtype), None, conv=self.conv)
+        return convolve(self.x, cast(self.w, self.x.dtype), None, conv=self.conv)
 
 
 def _output_type(x: Array, conv: Convolution) -> jax.ShapeDtypeStruct:

@@ -1,0 +1,97 @@
+"""Conventions and hard cases of convolution and pooling. `test_properties.py` has random ones."""
+
+import functools
+import json
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import DATA, assert_close, normal, value_and_pullback
+
+import jaxops
+from benchmarks.reference import f64
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+TORCH = dict(np.load(DATA / "torch_ops.npz"))
+CALLS = json.loads(TORCH["calls"].item())
+
+
+@pytest.mark.oldest_jax
+@pytest.mark.parametrize("channel_axis", [1, -1])
+@pytest.mark.parametrize("index", range(len(CALLS)), ids=[name for name, _ in CALLS])
+def test_ops_match_pytorch(index, channel_axis):
+    name, options = CALLS[index]
+    options = {{"kernel_size": "window"}.get(key, key): value for key, value in options.items()}
+    op = getattr(jaxops, name.replace("pool2d", "pool"))
+
+    def as_in_pytorch(x, *rest):
+        if rest and channel_axis == -1:
+            rest = (rest[0].transpose(*range(2, x.ndim), 1, 0), rest[1])
+        y = op(jnp.moveaxis(x, 1, channel_axis), *rest, channel_axis=channel_axis, **options)
+        return jnp.moveaxis(y, channel_axis, 1)
+
+    def recorded(prefix):
+        return [a for key, a in TORCH.items() if key.startswith(f"{index}/{prefix}")]
+
+    got = value_and_pullback(as_in_pytorch, TORCH[f"{index}/g"], *recorded("arg"))
+    assert_close(got, (TORCH[f"{index}/y"], recorded("grad")))
+
+
+@pytest.mark.parametrize("padding", ["CAUSAL", (4, 0), [(4, 0)]])
+def test_causal_padding_reads_no_later_input(padding):
+    x, w = normal("x", (1, 9, 1)), np.float32([3, 5, 7]).reshape(3, 1, 1)
+    y = jaxops.conv1d(x, w, padding=padding, dilation=2)
+    assert_close(y.ravel(), np.convolve(f64(x).ravel(), [7, 0, 5, 0, 3])[:9])
+
+
+@pytest.mark.parametrize("window", [1, 4, 5])
+def test_a_transposed_convolution_with_same_padding_multiplies_the_size_by_the_stride(window):
+    x, w = normal("x", (1, 3, 2, 2)), normal("w", (window, window, 3, 2))
+    y = jaxops.conv_transpose2d(x, w, stride=(2, 3), padding="SAME")
+    assert y.shape == (1, 6, 6, 3)
+    assert_close(y, jax.lax.conv_transpose(x, w, (2, 3), "SAME", transpose_kernel=True))
+
+
+def test_ceil_mode_keeps_the_last_partial_window():
+    x = np.arange(7.0).reshape(1, 1, 7, 1)
+    assert jaxops.max_pool(x, (1, 3), ceil_mode=True).ravel().tolist() == [2, 5, 6]
+    assert jaxops.avg_pool(x, (1, 3), ceil_mode=True).ravel().tolist() == [1, 4, 6]
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz"])
+def test_max_pool_of_types_with_and_without_infinity(dtype):
+    x = -np.arange(1.0, 10).reshape(1, 3, 3, 1).astype(jnp.dtype(dtype))
+    assert jaxops.max_pool(-x, 2).item() == 5
+    pool = functools.partial(jaxops.max_pool, window=2, padding=(0, (1, 2)))
+    y, (dx,) = value_and_pullback(pool, np.ones((1, 1, 3, 1), x.dtype), x)
+    assert f64(y).ravel().tolist() == [-1, -2, float(jnp.finfo(dtype).min)]
+    assert f64(dx).ravel().tolist() == [1, 1, *[0] * 7]
+
+
+def elements_computed(jaxpr):
+    """Count the elements that a program's equations produce, or read in the case of windows."""
+    total = 0
+    for eqn in jaxpr.eqns:
+        inner = sum(map(elements_computed, jax.extend.core.jaxprs_in_params(eqn.params)))
+        own = sum(v.aval.size for v in eqn.outvars) * np.prod(
+            eqn.params.get("window_dimensions", 1)
+        )
+        total += inner * eqn.params.get("length", 1) + own
+    return total
+
+
+@pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
+@pytest.mark.parametrize(
+    "geometry",
+    [lambda n: (n, 1), lambda n: (n - 1, 1), lambda n: (n // 2, n // 2), lambda n: (n, n * n)],
+    ids=["global", "nearly global", "to 2 x 2", "a stride past the image"],
+)
+def test_the_gradient_of_a_few_large_windows_is_linear_in_the_pixels(name, geometry):
+    def work(side):
+        window, stride = geometry(side)
+        grad = jax.grad(lambda x: getattr(jaxops, name)(x, window, stride=stride).sum())
+        return elements_computed(jax.make_jaxpr(grad)(np.ones((2, side, side, 32), "f")).jaxpr)
+
+    assert work(160) < 4.5 * work(80)
