@@ -1,3 +1,5 @@
+import gc
+
 import hypothesis
 import jax
 import pytest
@@ -5,6 +7,11 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
+jax.config.update("jax_traceback_in_locations_limit", 0)  # Lowering is quicker without them.
+
+# Tracing makes millions of short-lived objects, and at the default thresholds a tenth of its time
+# goes to looking for cycles among them.
+gc.set_threshold(100_000, 20, 100)
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -24,6 +31,14 @@ def implementation(request, capfd):
     yield request.param
     # JAX 0.11 only prints the races that it finds.
     assert "RACE DETECTED" not in "".join(capfd.readouterr())
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache_folder(tmp_path_factory):
+    """Keeps `autotune`, here and in subprocesses, out of the home folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAXOPS_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")
