@@ -1,126 +1,43 @@
 """ResNet v1.5, laid out as in timm and torchvision."""
 
 import itertools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 
 from jaxops._sweep.choice import Implementation
-from jaxops.nn.layers import (
-    AxisName,
-    BatchNorm,
-    Conv2d,
-    Dense,
-    GlobalAvgPool,
-    Layer,
-    MaxPool,
-)
+from jaxops.nn.classifier import Classifier, State, dense_head
+from jaxops.nn.conv_norm import ConvNorm
+from jaxops.nn.convolution import Conv2d
+from jaxops.nn.layer import Layer
+from jaxops.nn.normalization import BatchNorm
+from jaxops.nn.resampling import GlobalAvgPool, MaxPool
+from jaxops.nn.residual import ResidualBlock
+
+_POOL = MaxPool(3, stride=2, padding=1)
 
 
-class ConvNorm(Layer):
-    """A convolution and its batch norm, whose state and extra keywords it takes.
-
-    >>> conv = jaxops.nn.Conv2d.init(jax.random.key(0), 3, 8, 1)
-    >>> layer = jaxops.nn.ConvNorm(conv, jaxops.nn.BatchNorm.init(8, activation="relu"))
-    >>> print(layer(jnp.ones((2, 4, 4, 3)), layer.init_state(), training=True)[0].shape)
-    (2, 4, 4, 8)
-    """
-
-    conv: Conv2d
-    norm: BatchNorm
-
-    def init_state(self) -> Any:
-        return self.norm.init_state()
-
-    def __call__(
-        self, x: Array, state: Any, *, training: bool, axis_name: AxisName = None, **extras: Any
-    ) -> tuple[Any, Any]:
-        return self.norm(
-            self.conv.apply(x), state, training=training, axis_name=axis_name, **extras
-        )
-
-
-class ResidualBlock(Layer):
-    """`path` applied in order, with `shortcut(x)`, or `x`, added before the last activation.
-
-    `x` may be the pair that a previous block returns when it is called with `fork=True`.
-
-    >>> conv = jaxops.nn.Conv2d.init(jax.random.key(0), 3, 3, 1)
-    >>> block = jaxops.nn.ResidualBlock([jaxops.nn.ConvNorm(conv, jaxops.nn.BatchNorm.init(3))])
-    >>> print(block(jnp.ones((2, 4, 4, 3)), block.init_state(), training=True)[0].shape)
-    (2, 4, 4, 3)
-    """
-
-    path: Sequence[ConvNorm]
-    shortcut: ConvNorm | None = None
-
-    def init_state(self) -> dict[str, Any]:
-        return {
-            "path": tuple(layer.init_state() for layer in self.path),
-            "shortcut": self.shortcut and self.shortcut.init_state(),
-        }
-
-    def __call__(
-        self, x: Any, state: Any, *, training: bool, axis_name: AxisName = None, fork: bool = False
-    ) -> tuple[Any, dict[str, Any]]:
-        mode: Any = {"training": training, "axis_name": axis_name}
-        x, residual = x if isinstance(x, tuple) else (x, x)
-        shortcut_stats, path_stats = None, []
-        if self.shortcut:
-            residual, shortcut_stats = self.shortcut(residual, state["shortcut"], **mode)
-        for i, (layer, stats) in enumerate(zip(self.path, state["path"], strict=True), 1):
-            last = {"residual": residual, "fork": fork} if i == len(self.path) else {}
-            x, stats = layer(x, stats, **mode, **last)
-            path_stats.append(stats)
-        return x, {"path": tuple(path_stats), "shortcut": shortcut_stats}
-
-
-class ResNet(Layer):
-    """A `stem`, `stages` of residual blocks, and a `head`: `(N, H, W, 3)` gives `(N, classes)`.
+class ResNet(Classifier):
+    """A `stem`, a max pool, `stages` of residual blocks, an average pool and a `head`.
 
     >>> model = jax.eval_shape(jaxops.nn.resnet18, jax.random.key(0))
     >>> print([len(stage) for stage in model.stages], model.head.weight.shape)
     [2, 2, 2, 2] (512, 1000)
     """
 
-    stem: ConvNorm
-    stages: Sequence[Sequence[ResidualBlock]]
-    head: Dense
+    def _stem(self, x: Array, state: State, mode: Any) -> tuple[Array, State]:
+        x, state = super()._stem(x, state, mode)
+        return _POOL(x)[0], state
 
-    def init_state(self) -> dict[str, Any]:
-        stages = tuple(tuple(block.init_state() for block in stage) for stage in self.stages)
-        return {"stem": self.stem.init_state(), "stages": stages}
+    def _maps(self, x: Array, state: State, mode: Any) -> tuple[list[Array], State]:
+        unpooled, state = super()._stem(x, state, mode)
+        maps, state = self._stages(_POOL(unpooled)[0], state, mode)
+        return [unpooled, *maps[1:]], state
 
-    def __call__(
-        self, x: Array, state: Any, *, training: bool, axis_name: AxisName = None
-    ) -> tuple[Array, dict[str, Any]]:
-        features, state = self.features(x, state, training=training, axis_name=axis_name)
-        return self.head.apply(features), state
-
-    def features(
-        self, x: Array, state: Any, *, training: bool, axis_name: AxisName = None
-    ) -> tuple[Array, dict[str, Any]]:
-        """Return what the head is given, `(N, width)`, and the new state."""
-        depths = list(map(len, self.stages))
-        if not isinstance(state, dict) or list(map(len, state.get("stages", ()))) != depths:
-            raise ValueError(
-                f"ResNet: state must come from this model's init_state(), for stages of {depths} "
-                f"blocks, got a {type(state).__name__} with {len(jax.tree.leaves(state))} leaves"
-            )
-        mode: Any = {"training": training, "axis_name": axis_name}
-        x, stem_stats = self.stem(x, state["stem"], **mode)
-        x = MaxPool(3, stride=2, padding=1).apply(x)
-        remaining, stages = sum(depths), []
-        for stage, stage_state in zip(self.stages, state["stages"], strict=True):
-            blocks = []
-            for block, block_state in zip(stage, stage_state, strict=True):
-                remaining -= 1
-                x, block_state = block(x, block_state, fork=remaining > 0, **mode)
-                blocks.append(block_state)
-            stages.append(tuple(blocks))
-        return GlobalAvgPool().apply(x), {"stem": stem_stats, "stages": tuple(stages)}
+    def _chain(self, state: State) -> list[tuple[Layer, Any]]:
+        stem = [(self.stem, state["stem"]), (_POOL, None)]
+        return [*stem, *self._blocks(state), (GlobalAvgPool(), None)]
 
 
 class Architecture(NamedTuple):
@@ -138,7 +55,7 @@ ARCHITECTURES = {
 def resnet18(
     key: Array, num_classes: int = 1000, implementation: Implementation | None = None
 ) -> ResNet:
-    """A randomly initialised ResNet-18.
+    """A randomly initialised ResNet-18. With `num_classes=0` it has no head.
 
     >>> model = jax.eval_shape(jaxops.nn.resnet18, jax.random.key(0))
     >>> print(sum(leaf.size for leaf in jax.tree.leaves(model)))
@@ -203,5 +120,5 @@ def build(
         first = block(inputs, width, outputs, stride=2 if i else 1)
         stages.append((first, *(block(outputs, width, outputs, 1) for _ in range(depth - 1))))
         inputs = outputs
-    head = Dense.init(next(keys), inputs, num_classes, implementation=implementation)
+    head = dense_head(next(keys), inputs, num_classes, implementation)
     return ResNet(stem, tuple(stages), head)

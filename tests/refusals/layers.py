@@ -1,28 +1,111 @@
+import jax
+import jax.numpy as jnp
+
 import jaxops as j
+from jaxops import nn
 from refusals.inputs import ACC, IMAGE, KEY, M
 
-REFUSALS = {
-    "Dense: x must have a float dtype, got int32": lambda: j.nn.Dense.init(KEY, 3, 2)(ACC),
-    "Dense: weight must be an array, got a scalar; make the layer with Dense.init": lambda: (
-        j.nn.Dense(3, 2)(M)
-    ),
-    "Dense: implementation must be None or one of": lambda: j.nn.Dense.init(
+
+def unit():
+    return nn.ConvNorm(nn.Conv2d.init(KEY, 3, 3, 1), nn.BatchNorm.init(3))
+
+
+def with_state(model):
+    return model, model.init_state()
+
+
+def frozen_unit():
+    return nn.freeze(*with_state(unit()), lambda m: m)
+
+
+WHEN_MADE = {
+    "Dense: implementation must be None or one of": lambda: nn.Dense.init(
         KEY, 3, 2, implementation="palas"
-    )(M),
-    "Conv2d: groups must divide 5 input and 4 output channels, got 2": lambda: j.nn.Conv2d.init(
+    ),
+    "Dense: activation must be one of relu": lambda: nn.Dense.init(KEY, 3, 2, activation="rellu"),
+    "Dense: in_features must be at least 1, got 0": lambda: nn.Dense.init(KEY, 0, 2),
+    "Conv2d: groups must divide 5 input and 4 output channels, got 2": lambda: nn.Conv2d.init(
         KEY, 5, 4, 3, groups=2
     ),
-    "GlobalAvgPool: x must have rank 4, got shape (5, 5, 3)": lambda: j.nn.GlobalAvgPool()(
-        IMAGE[0]
+    "Conv2d: stride must be at least 1, got 0": lambda: nn.Conv2d.init(KEY, 3, 4, 3, stride=0),
+    "Conv2d: padding must be": lambda: nn.Conv2d.init(KEY, 3, 4, 3).replace(padding="same"),
+    "Conv1d: window must be an int, got (3, 3)": lambda: nn.Conv1d.init(KEY, 3, 4, (3, 3)),
+    "ConvTranspose2d: output_padding must be at least 0": lambda: nn.ConvTranspose2d.init(
+        KEY, 3, 4, 3, output_padding=-1
     ),
-    "Activation: activation must be one of relu": lambda: j.nn.Activation("gelu")(M),
-    "Sequential: layers must be Layers, got function": lambda: j.nn.Sequential(
-        [j.relu]
-    ).init_state(),
-    "ResNet: state must come from this model's init_state()": lambda: j.nn.ResNet(
-        j.nn.Flatten(), (), None
+    "BatchNorm: decay must be between 0 and 1, got 9": lambda: nn.BatchNorm.init(3, decay=9),
+    "BatchNorm: eps must be a number, got '1e-5'": lambda: nn.BatchNorm.init(3, eps="1e-5"),
+    "GroupNorm: groups must divide the 6 channels, got 4": lambda: nn.GroupNorm.init(6, 4),
+    "LayerNorm: eps must be at least 0": lambda: nn.LayerNorm.init(6, eps=-1.0),
+    "MaxPool: window must be at least 1, got 0": lambda: nn.MaxPool(0),
+    "Upsample: scale must be a Python int, got 1.5": lambda: nn.Upsample(1.5),
+    'Upsample: method must be "nearest" or "bilinear"': lambda: nn.Upsample(2, "cubic"),
+    "Dropout: rate must be between 0 and 1, got 20": lambda: nn.Dropout(20),
+    "Activation: activation must be one of relu": lambda: nn.Activation("gelü"),
+    "Lambda: function must not belong to a layer": lambda: nn.Lambda(unit().conv.apply),
+    "Sequential: layers must be Layers, got function": lambda: nn.Sequential([j.relu]),
+    "Sequential: layers must be Layers, got the class Flatten": lambda: nn.Sequential([nn.Flatten]),
+    "Sequential: layers must be a list or tuple of layers, got generator": lambda: nn.Sequential(
+        nn.Flatten() for _ in range(2)
+    ),
+    "ResidualBlock: path must have at least one layer": lambda: nn.ResidualBlock([]),
+    "Frozen: make one with freeze": lambda: nn.Frozen(unit()),
+}
+
+WHEN_CALLED = {
+    "Dense: x must have a float dtype, got int32": lambda: nn.Dense.init(KEY, 3, 2)(ACC),
+    "Dense: weight must be an array, got a scalar; make the layer with Dense.init": lambda: (
+        nn.Dense(3, 2)(M)
+    ),
+    "GlobalAvgPool: x must have rank 4, got shape (5, 5, 3)": lambda: nn.GlobalAvgPool()(IMAGE[0]),
+    "Dropout: training needs one PRNG key, got None": lambda: nn.Dropout(0.5)(M, training=True),
+    "Sequential: layers must be Layers, got str": lambda: nn.Sequential(["relu"]).init_state(),
+    "ResNet: state must come from this model's init_state()": lambda: nn.ResNet(
+        nn.Flatten(), (), None
     )(IMAGE, None, training=True),
-    "Sequential: state must come from init_state()": lambda: j.nn.Sequential([j.nn.Flatten()])(
+    "ResNet: state must have an entry for a head": lambda: nn.ResNet(
+        nn.MaxPool(1), (), nn.BatchNorm.init(3)
+    )(IMAGE, {"stem": None, "stages": ()}, training=False),
+    "Sequential: state must come from init_state()": lambda: nn.Sequential([nn.Flatten()])(
         M, None, training=True
     ),
+    "ResidualBlock: state must come from init_state()": lambda: nn.ResidualBlock([unit()])(
+        IMAGE, None, training=True
+    ),
+    "ResidualBlock: residual must broadcast to shape": lambda: nn.ResidualBlock([nn.MaxPool()])(
+        IMAGE, {"path": (None,), "shortcut": None}, training=True
+    ),
 }
+
+WHEN_ADAPTED = {
+    "Frozen: state must be what freeze returned, which holds": lambda: frozen_unit()[0](
+        IMAGE, unit().init_state()
+    ),
+    "Frozen: state must be what freeze returned, got that of init_state()": lambda: frozen_unit()[
+        0
+    ](IMAGE, frozen_unit()[0].init_state()),
+    "freeze: where must be a function": lambda: nn.freeze(*with_state(unit()), ["conv"]),
+    "freeze: where must return layers of the model that it is given, got another": lambda: (
+        nn.freeze(*with_state(unit()), lambda m: unit().conv)
+    ),
+    "freeze: the init_state of SqueezeExcite must have a place for the state of reduce": lambda: (
+        nn.freeze(*with_state(nn.SqueezeExcite.init(KEY, 4, 2)), lambda m: m.reduce)
+    ),
+    "freeze: state must be this model's": lambda: nn.freeze(
+        nn.Sequential([unit()]), None, lambda m: m.layers
+    ),
+    "unfreeze: where must return whole frozen layers": lambda: nn.unfreeze(
+        *frozen_unit(), lambda m: m.conv
+    ),
+    "recalibrate: batches must yield at least one batch": lambda: nn.recalibrate(
+        *with_state(unit()), iter([])
+    ),
+    "for_inference: stats.mean must have shape (3,)": lambda: nn.for_inference(
+        unit(), j.RunningStats.init(1)
+    ),
+    "summary: model must be a Layer, got tuple": lambda: nn.summary(
+        with_state(unit()), jax.ShapeDtypeStruct((1, 2, 2, 3), jnp.float32)
+    ),
+}
+
+REFUSALS = WHEN_MADE | WHEN_CALLED | WHEN_ADAPTED

@@ -1,0 +1,80 @@
+"""The dense layer."""
+
+import math
+from typing import Any, Self, TypedDict, Unpack
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._activation_lookup import ActivationLike
+from jaxops._sweep.choice import Implementation
+from jaxops.activations import bias_activation
+from jaxops.arithmetic import bias_add
+from jaxops.int8 import Quantized, hybrid_dense, quantize
+from jaxops.linalg import matmul
+from jaxops.nn import _layer_checks as check
+from jaxops.nn.functions import activated
+from jaxops.nn.layer import Stateless, static
+
+
+class DenseOptions(TypedDict, total=False):
+    """The settings that `Dense.init` passes on to the layer.
+
+    >>> options = jaxops.nn.DenseOptions(activation="relu")
+    >>> print(jaxops.nn.Dense.init(jax.random.key(0), 4, 2, **options))
+    Dense(weight=f32[4,2], bias=f32[2], activation='relu')
+    """
+
+    activation: ActivationLike | None
+    implementation: Implementation | None
+
+
+class Dense(Stateless):
+    """`activation(x @ weight + bias)`, where the bias and the activation may be `None`.
+
+    >>> layer = jaxops.nn.Dense.init(jax.random.key(0), 4, 2, activation="relu")
+    >>> print(layer.quantized()(jnp.ones((3, 4)))[0].shape)
+    (3, 2)
+    """
+
+    weight: Array | Quantized
+    bias: Array | None = None
+    activation: ActivationLike | None = static(None)
+    implementation: Implementation | None = static(None)
+
+    def __check_init__(self) -> None:
+        check.activation(self)
+        check.implementation(self)
+
+    @classmethod
+    def init(
+        cls,
+        key: Array,
+        in_features: int,
+        out_features: int,
+        *,
+        use_bias: bool = True,
+        **options: Unpack[DenseOptions],
+    ) -> Self:
+        """Draw the weight uniformly within `1 / sqrt(in_features)`. The bias starts at 0."""
+        check.sizes(cls, in_features=in_features, out_features=out_features)
+        bound = 1 / math.sqrt(in_features)
+        weight = jax.random.uniform(key, (in_features, out_features), jnp.float32, -bound, bound)
+        return cls(weight, jnp.zeros(out_features, jnp.float32) if use_bias else None, **options)
+
+    def quantized(self) -> Self:
+        """Return the layer that stores its weight and multiplies in int8, for inference."""
+        if isinstance(self.weight, Quantized):
+            return self
+        return self.replace(weight=quantize(self.weight, axis=0))
+
+    def apply(self, x: Array) -> Array:
+        options: Any = {"activation": self.activation, "implementation": self.implementation}
+        if isinstance(self.weight, Quantized):
+            return hybrid_dense(x, self.weight, self.bias, **options)
+        y = matmul(x, check.like_input(self, x, self.weight))
+        if self.bias is None:
+            return activated(y, **options)
+        bias = check.like_input(self, x, self.bias)
+        return bias_add(y, bias) if self.activation is None else bias_activation(y, bias, **options)

@@ -1,0 +1,103 @@
+"""Freezing parts of a model, and thawing them."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+
+from jaxops.nn import _surgery
+from jaxops.nn.frozen import Frozen, frozen
+from jaxops.nn.layer import Layer, is_layer
+
+Model = TypeVar("Model", bound=Layer)
+
+
+def freeze(model: Model, state: Any, where: Callable[[Model], Any]) -> tuple[Model, Any]:
+    """Move the parameters of some layers into `state`, and run those layers in evaluation mode.
+
+    `where(model)` returns the layers: one, or any nest of lists and tuples of them. The model's
+    leaves are then still all trainable, so no gradient, weight decay or optimiser moment exists for
+    the frozen ones. Make the optimiser's state afterwards.
+
+    >>> model = jaxops.nn.Sequential([jaxops.nn.BatchNorm.init(3), jaxops.nn.BatchNorm.init(3)])
+    >>> model, state = jaxops.nn.freeze(model, model.init_state(), lambda m: m.layers[0])
+    >>> print(len(jax.tree.leaves(model)), len(jax.tree.leaves(state)))
+    2 6
+    """
+    model, pending = _selection("freeze", model, where)
+
+    def change(layer: Layer, state: Any) -> tuple[Layer, Any]:
+        inside = [node for _, node in _surgery.walk(layer) if node in pending]
+        if not inside:
+            return layer, state
+        if layer not in pending and not isinstance(layer, Frozen):
+            return _surgery.map_children("freeze", layer, state, change)
+        for node in inside:
+            del pending[node]
+        return frozen(*thaw_all("freeze", layer, state))
+
+    result: Any = change(model, state)
+    if pending:
+        raise ValueError(
+            f"freeze: the state of {next(iter(pending.values()))} must be found, but the layer "
+            "around it does not call its init_state just once; freeze that layer instead"
+        )
+    return result
+
+
+def unfreeze(
+    model: Model, state: Any, where: Callable[[Model], Any] | None = None
+) -> tuple[Model, Any]:
+    """Undo `freeze`, for the whole model or for the layers that `where(model)` returns.
+
+    >>> norm = jaxops.nn.BatchNorm.init(3)
+    >>> model, state = jaxops.nn.freeze(norm, norm.init_state(), lambda m: m)
+    >>> print(jaxops.nn.unfreeze(model, state)[0])
+    BatchNorm(scale=f32[3], bias=f32[3])
+    """
+    model, chosen = _selection("unfreeze", model, where or (lambda m: m))
+
+    def change(layer: Layer, state: Any) -> tuple[Layer, Any]:
+        if layer in chosen:
+            return thaw_all("unfreeze", layer, state)
+        inside = [node for _, node in _surgery.walk(layer) if node in chosen]
+        if inside and isinstance(layer, Frozen):
+            raise ValueError(
+                f"unfreeze: where must return whole frozen layers, got {chosen[inside[0]]}, which "
+                f"is part of a frozen {type(layer.layer).__name__}; unfreeze that, and freeze the "
+                "rest of it again"
+            )
+        return _surgery.map_children("unfreeze", layer, state, change) if inside else (layer, state)
+
+    result: Any = change(model, state)
+    return result
+
+
+def thaw_all(op: str, layer: Layer, state: Any) -> tuple[Layer, Any]:
+    if isinstance(layer, Frozen):
+        return layer.thawed(state)
+    if not any(isinstance(node, Frozen) for _, node in _surgery.walk(layer)):
+        return layer, state
+    return _surgery.map_children(op, layer, state, lambda *pair: thaw_all(op, *pair))
+
+
+def _selection(op: str, model: Model, where: Any) -> tuple[Model, dict[Layer, str]]:
+    """Return a copy of the model, and the layers chosen in it with their paths."""
+    _surgery.check_model(op, model)
+    if not callable(where) or is_layer(where):
+        raise TypeError(
+            f"{op}: where must be a function such as lambda m: [m.stem], got {type(where).__name__}"
+        )
+    # In the copy, a layer that stood at two places is two objects.
+    model = jax.tree.map(lambda leaf: leaf, model)
+    paths = {layer: path for path, layer in _surgery.walk(model)}
+    chosen = jax.tree.leaves(where(model), is_leaf=is_layer)
+    for node in chosen:
+        if not is_layer(node) or node not in paths:
+            got = (
+                f"another model's {type(node).__name__}" if is_layer(node) else type(node).__name__
+            )
+            raise ValueError(
+                f"{op}: where must return layers of the model that it is given, got {got}"
+            )
+    return model, {layer: paths[layer] for layer in chosen}

@@ -1,0 +1,146 @@
+"""A layer whose parameters live in its state."""
+
+import dataclasses
+from typing import Any, ClassVar, NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import Array, export, lax
+
+from jaxops.nn import _pytree
+from jaxops.nn._calls import tracked
+from jaxops.nn.layer import AxisName, Layer, static
+
+
+@_pytree.register
+@dataclasses.dataclass(frozen=True)
+class Absent:
+    """Marks the place of a frozen parameter. It is a pytree without leaves."""
+
+    shape: tuple[int, ...] = static()
+    dtype: str = static()
+
+
+def is_absent(node: Any) -> bool:
+    return isinstance(node, Absent)
+
+
+class FrozenState(NamedTuple):
+    """The state of a `Frozen` layer: the `layer` with its parameters, and that layer's `state`.
+
+    >>> norm = jaxops.nn.BatchNorm.init(2)
+    >>> _, state = jaxops.nn.freeze(norm, norm.init_state(), lambda m: m)
+    >>> print(state.layer.scale, state.state.mean)
+    [1. 1.] [0. 0.]
+    """
+
+    layer: Any
+    state: Any
+
+
+export.register_namedtuple_serialization(FrozenState, serialized_name="jaxops.nn.FrozenState")
+
+
+class Frozen(Layer):
+    """What `freeze` puts in a layer's place. It has no leaves, and always runs in evaluation mode.
+
+    `layer` keeps the structure and the settings. The parameters are in a `FrozenState`, so
+    `init_state()` can give only their shapes.
+
+    >>> norm = jaxops.nn.BatchNorm.init(2)
+    >>> print(jaxops.nn.freeze(norm, norm.init_state(), lambda m: m)[0])
+    Frozen(layer=BatchNorm(scale=f32[2], bias=f32[2]))
+    """
+
+    _is_wrapper: ClassVar[bool] = True
+
+    layer: Layer
+
+    def __check_init__(self) -> None:
+        if jax.tree.leaves(self.layer):
+            raise TypeError("Frozen: make one with freeze, which moves the parameters to the state")
+
+    def __getattr__(self, name: str) -> Any:
+        """Let the layer around this one go on reading its fields."""
+        layer = vars(self).get("layer")
+        if name not in getattr(layer, "__dataclass_fields__", ()):
+            raise AttributeError(f"Frozen has no attribute {name!r}; unfreeze the layer first")
+        return getattr(layer, name)
+
+    def init_state(self) -> FrozenState:
+        layer = jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), self.layer, is_leaf=is_absent
+        )
+        return FrozenState(layer, layer.init_state())
+
+    def thawed(self, state: Any) -> tuple[Any, Any]:
+        """Return the layer with its parameters, and its own state."""
+        layout: Any = jax.tree.structure(self.layer, is_leaf=is_absent)
+        if state is None and not jax.tree.leaves(empty := self.init_state()):
+            state = empty
+        values = jax.tree.leaves(state.layer) if isinstance(state, FrozenState) else None
+        if values is None or len(values) != layout.num_leaves:
+            raise ValueError(
+                f"Frozen: state must be what freeze returned, which holds the parameters of this "
+                f"{type(self.layer).__name__}, got {type(state).__name__}"
+            )
+        return jax.tree.unflatten(layout, values), state.state
+
+    def constant(self, state: Any) -> tuple[Any, Any]:
+        """Return what `thawed` does, ready to run and closed to gradients."""
+        layer, inner = self.thawed(state)
+        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(layer)):
+            raise ValueError(
+                "Frozen: state must be what freeze returned, got that of init_state(), which "
+                "cannot know the frozen parameters"
+            )
+        return lax.stop_gradient(layer), inner
+
+    def __call__(
+        self,
+        x: Any,
+        state: Any = None,
+        *,
+        training: bool = False,
+        axis_name: AxisName = None,
+        key: Array | None = None,
+        **extras: Any,
+    ) -> tuple[Any, Any]:
+        return self._run("__call__", x, state, axis_name=axis_name, **extras)
+
+    @tracked
+    def features(self, x: Array, state: Any, **options: Any) -> tuple[Array, Any]:
+        """Call `features` of a frozen model."""
+        return self._run("features", x, state, **options)
+
+    @tracked
+    def feature_maps(self, x: Array, state: Any, **options: Any) -> tuple[list[Array], Any]:
+        """Call `feature_maps` of a frozen model."""
+        return self._run("feature_maps", x, state, **options)
+
+    @tracked
+    def classify(self, x: Array, state: Any, **options: Any) -> tuple[Array, Any]:
+        """Call `classify` of a frozen model."""
+        return self._run("classify", x, state, **options)
+
+    def apply(self, x: Array) -> NoReturn:
+        raise TypeError(
+            f"Frozen: this {type(self.layer).__name__} has its parameters in its state, which "
+            "apply does not take; call layer(x, state), or freeze the layer around it"
+        )
+
+    def _run(self, method: str, x: Any, state: Any, **options: Any) -> tuple[Any, Any]:
+        layer, inner = self.constant(state)
+        return getattr(layer, method)(x, inner, **options | {"training": False})[0], state
+
+
+def frozen(layer: Layer, state: Any) -> tuple[Frozen, FrozenState]:
+    def absent(leaf: Any) -> Absent:
+        return Absent(getattr(leaf, "shape", ()), jnp.result_type(leaf).name)
+
+    return Frozen(jax.tree.map(absent, layer)), FrozenState(layer, state)
+
+
+def unwrapped(layer: Layer) -> Layer:
+    """Look through `Frozen`, to see what kind of layer it is."""
+    return layer.layer if isinstance(layer, Frozen) else layer

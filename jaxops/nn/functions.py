@@ -1,0 +1,59 @@
+"""Functions as layers."""
+
+from collections.abc import Callable
+
+from jax import Array
+
+from jaxops._activation_lookup import ActivationLike, lookup
+from jaxops._sweep.choice import Implementation
+from jaxops.activations import activate
+from jaxops.nn import _layer_checks as check
+from jaxops.nn.layer import Layer, Stateless, static
+
+
+def activated(
+    x: Array, activation: ActivationLike | None, implementation: Implementation | None = None
+) -> Array:
+    if activation is None:
+        return x
+    op = activation if isinstance(activation, str) else "activation"
+    return activate(op, x, implementation, row=lookup(op, activation))
+
+
+class Activation(Stateless):
+    """An activation, by name or as a function. `Dense` and the norms can fuse theirs instead.
+
+    >>> print(jaxops.nn.Activation("relu")(jnp.array([-1.0, 2.0]))[0])
+    [0. 2.]
+    """
+
+    name: ActivationLike = static("relu")
+
+    def __check_init__(self) -> None:
+        lookup(check.name(self), self.name)
+
+    def apply(self, x: Array) -> Array:
+        return activated(x, self.name)
+
+
+class Lambda(Stateless):
+    """Any function of one argument. Arrays that it closes over are neither trained nor saved.
+
+    >>> print(jaxops.nn.Lambda(lambda x: x.mean(axis=1))(jnp.ones((2, 5, 3)))[0].shape)
+    (2, 3)
+    """
+
+    function: Callable[[Array], Array] = static()
+
+    def __check_init__(self) -> None:
+        owner = getattr(self.function, "__self__", self.function)
+        if isinstance(owner, Layer):
+            raise TypeError(
+                f"Lambda: function must not belong to a layer, whose parameters it would hide from "
+                f"training, got a {check.name(owner)}; use that layer itself"
+            )
+        if not callable(self.function):
+            raise TypeError(f"Lambda: function must be callable, got {self.function!r}")
+
+    def apply(self, x: Array) -> Array:
+        return self.function(x)

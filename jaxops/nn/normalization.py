@@ -1,0 +1,212 @@
+"""Normalisation layers."""
+
+from typing import Any, Self, TypedDict, Unpack
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops import _checks
+from jaxops._activation_lookup import ActivationLike
+from jaxops._dtypes import cast, widen
+from jaxops._sweep.choice import Implementation
+from jaxops.nn import _layer_checks as check
+from jaxops.nn._tally import Tally
+from jaxops.nn.functions import activated
+from jaxops.nn.layer import AxisName, Layer, Stateless, static
+from jaxops.normalization.batch import batch_norm
+from jaxops.normalization.per_example import group_norm, layer_norm
+from jaxops.normalization.running_stats import RunningStats
+
+
+class BatchNormOptions(TypedDict, total=False):
+    """The settings that `BatchNorm.init` passes on to the layer.
+
+    >>> print(jaxops.nn.BatchNorm.init(8, **jaxops.nn.BatchNormOptions(decay=0.99)))
+    BatchNorm(scale=f32[8], bias=f32[8], decay=0.99)
+    """
+
+    activation: ActivationLike | None
+    decay: float
+    eps: float
+    unbiased: bool
+    implementation: Implementation | None
+
+
+class BatchNorm(Layer):
+    """`batch_norm` with a `RunningStats` as state. Calls also take `residual`, `mask`, `fork`.
+
+    >>> layer = jaxops.nn.BatchNorm.init(1, activation="relu")
+    >>> y, state = layer(jnp.array([[1.0], [3.0]]), layer.init_state(), training=True)
+    >>> print(y.ravel().round(3))
+    [0. 1.]
+    """
+
+    scale: Array
+    bias: Array
+    activation: ActivationLike | None = static(None)
+    decay: float = static(0.9)
+    eps: float = static(1e-5)
+    unbiased: bool = static(False)
+    implementation: Implementation | None = static(None)
+
+    def __check_init__(self) -> None:
+        check.activation(self)
+        check.number(self, "decay", 1)
+        check.number(self, "eps")
+        _checks.flag(check.name(self), "unbiased", self.unbiased)
+        check.implementation(self)
+
+    @classmethod
+    def init(cls, channels: int, **options: Unpack[BatchNormOptions]) -> Self:
+        """Start with scale 1 and bias 0."""
+        return cls(*_scale_and_bias(cls, channels), **options)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords of the op."""
+        return {name: getattr(self, name) for name in BatchNormOptions.__annotations__}
+
+    def init_state(self) -> RunningStats:
+        return RunningStats.init(self.scale.shape[-1], self.scale.dtype)
+
+    def __call__(
+        self,
+        x: Array,
+        state: Any,
+        *,
+        training: bool,
+        axis_name: AxisName = None,
+        key: Array | None = None,
+        **extras: Any,
+    ) -> tuple[Any, Any]:
+        options = {"training": training, "axis_name": axis_name, **self.options, **extras}
+        if isinstance(state, Tally):
+            y, _ = batch_norm(x, self.scale, self.bias, state.stats, **options)
+            axis = extras.get("channel_axis", -1)
+            mask = jnp.broadcast_to(True if extras.get("mask") is None else extras["mask"], x.shape)
+            x, mask = (jnp.moveaxis(a, axis, -1) for a in (x, mask))
+            return y, state.including(x, mask, self.unbiased)
+        return batch_norm(x, self.scale, self.bias, state, **options)
+
+
+class FoldedNorm(Layer):
+    """What `for_inference` leaves of a `BatchNorm`: its activation, `residual`, `mask` and `fork`.
+
+    >>> print(jaxops.nn.FoldedNorm("relu")(jnp.array([-3.0, 1.0]), residual=jnp.ones(2))[0])
+    [0. 2.]
+    """
+
+    activation: ActivationLike | None = static(None)
+
+    def __check_init__(self) -> None:
+        check.activation(self)
+
+    def __call__(
+        self,
+        x: Array,
+        state: Any = None,
+        *,
+        training: bool = False,
+        axis_name: AxisName = None,
+        key: Array | None = None,
+        residual: Array | None = None,
+        mask: Array | None = None,
+        fork: bool = False,
+    ) -> tuple[Any, Any]:
+        y = activated(plus_residual(self, x, residual), self.activation)
+        y = y if mask is None else jnp.where(mask, y, 0)
+        return (y, y) if fork else y, state
+
+
+class GroupNorm(Stateless):
+    """`group_norm` over the last axis in `groups` runs. Calls also take `residual` and `fork`.
+
+    >>> layer = jaxops.nn.GroupNorm.init(4, groups=2, activation="relu")
+    >>> print(layer(jnp.array([[1.0, 3.0, 50.0, 10.0]]))[0].round(3))
+    [[0. 1. 1. 0.]]
+    """
+
+    scale: Array
+    bias: Array
+    groups: int = static()
+    activation: ActivationLike | None = static(None)
+    eps: float = static(1e-5)
+
+    def __check_init__(self) -> None:
+        _checks.integer(check.name(self), "groups", self.groups, 1)
+        if any(channels % self.groups for channels in getattr(self.scale, "shape", ())[-1:]):
+            raise ValueError(
+                f"{check.name(self)}: groups must divide the {self.scale.shape[-1]} channels, "
+                f"got {self.groups}"
+            )
+        check.activation(self)
+        check.number(self, "eps")
+
+    @classmethod
+    def init(
+        cls,
+        channels: int,
+        groups: int,
+        *,
+        activation: ActivationLike | None = None,
+        eps: float = 1e-5,
+    ) -> Self:
+        """Start with scale 1 and bias 0."""
+        return cls(*_scale_and_bias(cls, channels), groups, activation, eps)
+
+    def apply(self, x: Array) -> Array:
+        options: Any = {"groups": self.groups, "eps": self.eps, "activation": self.activation}
+        return group_norm(x, self.scale, self.bias, **options)
+
+    def __call__(
+        self,
+        x: Array,
+        state: Any = None,
+        *,
+        training: bool = False,
+        axis_name: AxisName = None,
+        key: Array | None = None,
+        residual: Array | None = None,
+        fork: bool = False,
+    ) -> tuple[Any, Any]:
+        if residual is None:
+            y = self.apply(x)
+        else:
+            y = self.replace(activation=None).apply(x)
+            y = activated(plus_residual(self, y, residual), self.activation)
+        return (y, y) if fork else y, state
+
+
+class LayerNorm(Stateless):
+    """`layer_norm`, over the last axis.
+
+    >>> print(jaxops.nn.LayerNorm.init(2)(jnp.array([[1.0, 3.0]]))[0].round(3))
+    [[-1.  1.]]
+    """
+
+    scale: Array
+    bias: Array
+    eps: float = static(1e-5)
+
+    def __check_init__(self) -> None:
+        check.number(self, "eps")
+
+    @classmethod
+    def init(cls, channels: int, *, eps: float = 1e-5) -> Self:
+        """Start with scale 1 and bias 0."""
+        return cls(*_scale_and_bias(cls, channels), eps)
+
+    def apply(self, x: Array) -> Array:
+        return layer_norm(x, self.scale, self.bias, eps=self.eps)
+
+
+def plus_residual(layer: Layer, x: Array, residual: Array | None) -> Array:
+    if residual is None:
+        return x
+    _checks.broadcasts_to(check.name(layer), "residual", jnp.asarray(residual), x.shape)
+    return cast(widen(x) + widen(jnp.broadcast_to(residual, x.shape)), x.dtype)
+
+
+def _scale_and_bias(cls: type, channels: int) -> tuple[Array, Array]:
+    check.sizes(cls, channels=channels)
+    return jnp.ones(channels, jnp.float32), jnp.zeros(channels, jnp.float32)

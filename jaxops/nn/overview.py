@@ -1,0 +1,70 @@
+"""A table of a model's layers."""
+
+import math
+from typing import Any
+
+import jax
+
+from jaxops import _checks
+from jaxops.int8 import Quantized
+from jaxops.nn import _surgery
+from jaxops.nn._calls import Call, logged_calls
+from jaxops.nn.frozen import Frozen, is_absent, unwrapped
+from jaxops.nn.layer import Layer
+
+
+def summary(model: Layer, x: Any, *, depth: int | None = None) -> str:
+    """Return a table of each layer's output shape and parameter count, without running the model.
+
+    `x` and the model's leaves may be `jax.ShapeDtypeStruct`s. The layers are listed as evaluation
+    calls them, down to `depth` levels, and a layer's count includes the layers in it.
+
+    >>> dense = jaxops.nn.Dense.init(jax.random.key(0), 12, 2)
+    >>> model = jaxops.nn.Sequential([jaxops.nn.Flatten(), dense])
+    >>> print(jaxops.nn.summary(model, jnp.ones((5, 4, 3))))
+    layer        type        output   parameters
+    model        Sequential  (5, 2)           26
+      layers[0]  Flatten     (5, 12)           0
+      layers[1]  Dense       (5, 2)           26
+    26 parameters, of which 26 are trainable
+    """
+    _surgery.check_model("summary", model)
+    deepest = math.inf if depth is None else _checks.integer("summary", "depth", depth, 0)
+    rows = [("layer", "type", "output", "parameters")]
+
+    def trace(model: Layer, state: Any, x: Any) -> None:
+        with logged_calls() as calls:
+            model(x, state, training=False)
+        rows.extend(_row(c) for c in calls if (c.step or not c.parent) and _level(c) <= deepest)
+
+    jax.eval_shape(trace, model, model.init_state(), x)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        f"{path:{widths[0]}}  {kind:{widths[1]}}  {output:{widths[2]}}  {count:>{widths[3]}}"
+        for path, kind, output, count in rows
+    ]
+    total, trainable = _count(model), _count(model, with_frozen=False)
+    return "\n".join([*lines, f"{total:,} parameters, of which {trainable:,} are trainable"])
+
+
+def _level(call: Call) -> int:
+    return _level(call.parent) + bool(call.step) if call.parent else 0
+
+
+def _row(call: Call) -> tuple[str, str, str, str]:
+    kind = type(unwrapped(call.layer)).__name__ + isinstance(call.layer, Frozen) * ", frozen"
+    # A forked result is one array twice.
+    arrays = jax.tree.leaves(call.output[0] if isinstance(call.output, tuple) else call.output)
+    shapes = dict.fromkeys(str(getattr(array, "shape", ())) for array in arrays)
+    path = "  " * _level(call) + (call.path or "model")
+    return path, kind, " ".join(shapes), f"{_count(call.layer):,}"
+
+
+def _count(layer: Layer, with_frozen: bool = True) -> int:
+    nodes = jax.tree.leaves(
+        layer, is_leaf=lambda node: isinstance(node, Quantized) or (with_frozen and is_absent(node))
+    )
+    weights = [node.values if isinstance(node, Quantized) else node for node in nodes]
+    if not with_frozen:
+        weights = [node for node in nodes if not isinstance(node, Quantized)]
+    return sum(math.prod(getattr(weight, "shape", ())) for weight in weights)

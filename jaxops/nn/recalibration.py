@@ -1,0 +1,158 @@
+"""Measuring a model's running statistics anew.
+
+A norm's input depends on the statistics of the norms before it, so they are settled in order. The
+model is cut into a chain of links, such as residual blocks, and the batches move along it together.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.nn import _surgery
+from jaxops.nn._tally import Spread, Tally
+from jaxops.nn.efficientnet import EfficientNet
+from jaxops.nn.frozen import FrozenState
+from jaxops.nn.layer import Layer
+from jaxops.nn.resnet import ResNet
+from jaxops.nn.sequential import Sequential
+from jaxops.normalization.running_stats import RunningStats
+
+_KEPT_BYTES = 1 << 30
+
+
+@dataclasses.dataclass
+class _Slot:
+    """A place in the state whose statistics are being measured."""
+
+    path: str
+    stats: RunningStats
+
+
+def recalibrate(model: Layer, state: Any, batches: Iterable[Any]) -> Any:
+    """Return `state` with each batch norm's exact mean and variance over all of `batches`.
+
+    The result is what one batch of all the examples would give, however they are split and
+    ordered. Frozen layers keep their statistics, and dropout is off. Call it outside `jit`.
+
+    `batches` yields the model's inputs, without labels, and is read once. They are all held in
+    memory, with up to 1 GB of activations.
+
+    >>> norm, batches = jaxops.nn.BatchNorm.init(1), [jnp.zeros((3, 1)), jnp.full((1, 1), 4.0)]
+    >>> stats = jaxops.nn.recalibrate(norm, norm.init_state(), batches)
+    >>> print(stats.mean, stats.var)
+    [1.] [3.]
+    """
+    _surgery.check_model("recalibrate", model)
+    inputs = _Inputs(batches)
+    slotted = jax.tree.map_with_path(
+        lambda path, node: (
+            _Slot(jax.tree_util.keystr(path), node) if isinstance(node, RunningStats) else node
+        ),
+        state,
+        is_leaf=lambda node: isinstance(node, RunningStats | FrozenState),
+    )
+    for link, link_state in _links(model, slotted):
+        slots = [leaf for leaf in jax.tree.leaves(link_state) if isinstance(leaf, _Slot)]
+        # Each round makes at least one more norm exact. A scan may hold a stack of them in a slot.
+        for _ in range(sum(np.prod(slot.stats.mean.shape[:-1], dtype=int) for slot in slots)):
+            tallied = _with_tallies(link_state)
+            by_batch = [jax.device_get(_run(link, tallied, x)[1]) for x in inputs]
+            for slot, *tallies in zip(slots, *by_batch, strict=True):
+                slot.stats = _pooled(slot.stats, tallies)
+        for slot in slots:
+            if not np.isfinite(np.asarray(slot.stats)).all():
+                raise ValueError(
+                    f"recalibrate: statistics must be finite, got NaN or inf in state{slot.path}; "
+                    "look for them in the batches and the weights, or for overflow in float16"
+                )
+        inputs.links.append((link, _with_tallies(link_state)))
+    return jax.tree.map(lambda leaf: leaf.stats if isinstance(leaf, _Slot) else leaf, slotted)
+
+
+class _Inputs:
+    """The batches as they leave the links settled so far. Those that fit are kept on the way."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        # A loader may fill one buffer again and again.
+        is_lent = not isinstance(batches, Sequence)
+        self.batches = [x.copy() if is_lent and isinstance(x, np.ndarray) else x for x in batches]
+        if not self.batches:
+            raise ValueError(
+                "recalibrate: batches must yield at least one batch, got none; "
+                "a generator can be read only once"
+            )
+        self.links: list[tuple[Layer, Any]] = []
+        self.kept: dict[int, tuple[int, Any]] = {}
+        self.sizes: dict[int, int] = {}
+
+    def __iter__(self) -> Iterator[Any]:
+        for i, batch in enumerate(self.batches):
+            done, x = self.kept.pop(i, (0, batch))
+            self.sizes.pop(i, None)
+            for link, state in self.links[done:]:
+                x = _run(link, state, x)[0]
+            size = sum(
+                np.size(leaf) * jnp.result_type(leaf).itemsize for leaf in jax.tree.leaves(x)
+            )
+            if sum(self.sizes.values()) + size <= _KEPT_BYTES:
+                self.kept[i], self.sizes[i] = (len(self.links), x), size
+            yield x
+
+
+def _links(layer: Layer, state: Any) -> list[tuple[Layer, Any]]:
+    """A subclass may run its layers in another way, so it stays one link."""
+    if (
+        type(layer) is Sequential
+        and isinstance(state, Sequence)
+        and len(state) == len(layer.layers)
+    ):
+        chain = list(zip(layer.layers, state, strict=True))
+    elif type(layer) is ResNet or type(layer) is EfficientNet:
+        layer._check_state(state)
+        head = [(layer.head, layer._head_state(state))] if layer.head else []
+        chain = layer._chain(state) + head
+    else:
+        return [(layer, state)]
+    return [link for pair in chain for link in _links(*pair)]
+
+
+def _with_tallies(state: Any) -> Any:
+    return jax.tree.map(lambda s: Tally.of(s.stats) if isinstance(s, _Slot) else s, state)
+
+
+def _tallies(state: Any) -> list[Tally]:
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Tally))
+    return [node for node in nodes if isinstance(node, Tally)]
+
+
+@jax.jit
+def _run(link: Layer, state: Any, x: Any) -> tuple[Any, list[Tally]]:
+    try:
+        y, new_state = link(x, state, training=False)
+    except (TypeError, AttributeError) as error:
+        if Tally.__name__ not in str(error):
+            raise
+        raise TypeError(
+            f"recalibrate: statistics must belong to an nn.BatchNorm, got a {type(link).__name__} "
+            "in which a layer uses them itself; build that layer on nn.BatchNorm, or freeze it"
+        ) from error
+    if len(_tallies(new_state)) != len(_tallies(state)):
+        raise ValueError(
+            f"recalibrate: {type(link).__name__} must return the states of all its layers"
+        )
+    return y, _tallies(new_state)
+
+
+def _pooled(old: RunningStats, tallies: Sequence[Tally]) -> RunningStats:
+    """A channel with too few values, as in a branch that only training runs, stays as it was."""
+    spreads = (Spread(*np.asarray(tally.spread, np.float64)) for tally in tallies)
+    n_values, mean, squares = functools.reduce(Spread.joined, spreads)
+    freedom = n_values - tallies[0].unbiased
+    mean = np.where(n_values > 0, mean, old.mean)
+    var = np.where(freedom > 0, squares / freedom.clip(1), old.var)
+    return RunningStats(*(jnp.asarray(a.astype(old.mean.dtype)) for a in (mean, var)))

@@ -1,0 +1,161 @@
+"""Residual blocks."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from jax import Array
+
+from jaxops._activation_lookup import ActivationLike
+from jaxops.nn import _layer_checks as check
+from jaxops.nn.conv_norm import ConvNorm
+from jaxops.nn.dropout import DropPath
+from jaxops.nn.frozen import unwrapped
+from jaxops.nn.functions import activated
+from jaxops.nn.layer import AxisName, Layer, static
+from jaxops.nn.normalization import BatchNorm, plus_residual
+
+
+class ResidualBlock(Layer):
+    """`path` applied in order, plus `shortcut(x)` or `x`, and then `activation`.
+
+    Where `path` ends in a `ConvNorm`, `BatchNorm` or `GroupNorm`, the sum is taken inside it,
+    before its own activation. It may also end in any other layer, whose result is added to.
+
+    `x` may be the pair that a previous block returns when it is called with `fork=True`.
+
+    >>> conv = jaxops.nn.Conv2d.init(jax.random.key(0), 3, 3, 1)
+    >>> block = jaxops.nn.ResidualBlock([jaxops.nn.ConvNorm(conv, jaxops.nn.BatchNorm.init(3))])
+    >>> print(block(jnp.ones((2, 4, 4, 3)), block.init_state(), training=True)[0].shape)
+    (2, 4, 4, 3)
+    """
+
+    path: Sequence[Any]
+    shortcut: Any = None
+    activation: ActivationLike | None = static(None)
+
+    def __check_init__(self) -> None:
+        check.sequence(self, "path")
+        if not self.path:
+            raise ValueError("ResidualBlock: path must have at least one layer, got none")
+        check.layers(self, "path", "shortcut")
+        check.activation(self)
+
+    def init_state(self) -> dict[str, Any]:
+        return {
+            "path": tuple(layer.init_state() for layer in self.path),
+            "shortcut": self.shortcut and self.shortcut.init_state(),
+        }
+
+    def __call__(
+        self,
+        x: Any,
+        state: Any,
+        *,
+        training: bool,
+        axis_name: AxisName = None,
+        key: Array | None = None,
+        fork: bool = False,
+    ) -> tuple[Any, dict[str, Any]]:
+        check.state_entries(self, state, "path", "shortcut")
+        mode: Any = {"training": training, "axis_name": axis_name}
+        x, residual = x if isinstance(x, tuple) else (x, x)
+        shortcut_state, path_state = None, []
+        if self.shortcut:
+            residual, shortcut_state = self.shortcut(residual, state["shortcut"], **mode)
+        *first, (last, last_state) = zip(self.path, state["path"], strict=True)
+        for layer, layer_state in first:
+            x, layer_state = layer(x, layer_state, **mode)
+            path_state.append(layer_state)
+        y, last_state = _joined(self, last, x, last_state, residual, self.activation, fork, mode)
+        return y, {"path": (*path_state, last_state), "shortcut": shortcut_state}
+
+
+class InvertedResidual(Layer):
+    """The block of MobileNetV2 and EfficientNet: `expand`, `depthwise`, `excite` and `project`.
+
+    `expand` and `excite` may be `None`. With `residual`, x is added to the result, which training
+    first drops for a share `drop_path` of the examples. `fork` is as in `ResidualBlock`.
+
+    >>> block = jax.eval_shape(jaxops.nn.mobilenet_v2, jax.random.key(0)).stages[1][1]
+    >>> print(block.depthwise.conv, block.residual)
+    Conv2d(weight=f32[3,3,1,144], padding=1, groups=144) True
+    """
+
+    expand: Any
+    depthwise: Any
+    excite: Any
+    project: Any
+    residual: bool = static(False)
+    drop_path: float = static(0.0)
+
+    def __check_init__(self) -> None:
+        check.layers(self, "expand", "depthwise", "excite", "project")
+        check.number(self, "drop_path", 1)
+
+    def __call__(
+        self,
+        x: Any,
+        state: Any,
+        *,
+        training: bool,
+        axis_name: AxisName = None,
+        key: Array | None = None,
+        fork: bool = False,
+    ) -> tuple[Any, dict[str, Any]]:
+        first = [name for name in ("expand", "depthwise", "excite") if getattr(self, name)]
+        check.state_entries(self, state, *first, "project")
+        mode: Any = {"training": training, "axis_name": axis_name}
+        x, residual = x if isinstance(x, tuple) else (x, x)
+        state = dict(state)
+        for name in first:
+            x, state[name] = getattr(self, name)(x, state[name], **mode)
+        if self.residual and self.drop_path and training:
+            x, state["project"] = self.project(x, state["project"], **mode)
+            y, _ = _joined(self, DropPath(self.drop_path), x, None, residual, None, fork, mode)
+        else:
+            added = residual if self.residual else None
+            y, state["project"] = _joined(
+                self, self.project, x, state["project"], added, None, fork, mode
+            )
+        return y, state
+
+
+def can_fork(block: Layer, following: Layer | None) -> bool:
+    """Whether `block` can return a pair, and `following` has two uses for it."""
+    if following is None or not isinstance(unwrapped(block), ResidualBlock | InvertedResidual):
+        return False
+    following = unwrapped(following)
+    if isinstance(following, InvertedResidual):
+        return following.residual
+    return isinstance(following, ResidualBlock)
+
+
+def _joined(
+    block: Layer,
+    last: Layer,
+    x: Array,
+    state: Any,
+    residual: Array | None,
+    activation: ActivationLike | None,
+    fork: bool,
+    mode: dict[str, Any],
+) -> tuple[Any, Any]:
+    """Run a block's last layer, and add the residual."""
+    if _takes(last, "residual"):
+        if activation is None and _takes(last, "fork"):
+            return last(x, state, residual=residual, fork=fork, **mode)  # type: ignore[call-arg]
+        y, state = last(x, state, residual=residual, **mode)  # type: ignore[call-arg]
+    else:
+        y, state = last(x, state, **mode)
+        y = plus_residual(block, y, residual)
+    y = activated(y, activation)
+    return (y, y) if fork else y, state
+
+
+def _takes(layer: Layer, keyword: str) -> bool:
+    """A bare `**keywords` is not enough to go by, since a layer might ignore them."""
+    layer = unwrapped(layer)
+    if isinstance(layer, ConvNorm):
+        return _takes(layer.norm, keyword)
+    return isinstance(layer, BatchNorm) or keyword in inspect.signature(layer.__call__).parameters

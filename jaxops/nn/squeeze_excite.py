@@ -1,0 +1,62 @@
+"""Squeeze-and-excite."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops import _checks
+from jaxops._activation_lookup import ActivationLike
+from jaxops.nn import _layer_checks as check
+from jaxops.nn.convolution import Conv2d
+from jaxops.nn.functions import activated
+from jaxops.nn.layer import Stateless, static
+
+
+class SqueezeExcite(Stateless):
+    """`x * gate(expand(activation(reduce(mean))))`, with each image's mean over height and width.
+
+    `reduce` and `expand` are 1 x 1 convolutions, to `hidden` channels and back.
+
+    >>> layer = jaxops.nn.SqueezeExcite.init(jax.random.key(0), 8, 2)
+    >>> print(layer(jnp.ones((2, 4, 4, 8)))[0].shape)
+    (2, 4, 4, 8)
+    """
+
+    reduce: Conv2d
+    expand: Conv2d
+    activation: ActivationLike = static("relu")
+    gate: ActivationLike = static("sigmoid")
+
+    def __check_init__(self) -> None:
+        check.layers(self, "reduce", "expand")
+        check.activation(self)
+        check.activation(self, "gate")
+
+    @classmethod
+    def init(
+        cls,
+        key: Array,
+        channels: int,
+        hidden: int,
+        *,
+        activation: ActivationLike = "relu",
+        gate: ActivationLike = "sigmoid",
+    ) -> Self:
+        """Draw both convolutions as `Conv2d.init` does, with biases."""
+        check.sizes(cls, channels=channels, hidden=hidden)
+        first, second = jax.random.split(key)
+        reduce = Conv2d.init(first, channels, hidden, 1, use_bias=True)
+        return cls(
+            reduce, Conv2d.init(second, hidden, channels, 1, use_bias=True), activation, gate
+        )
+
+    def apply(self, x: Array) -> Array:
+        _checks.has_rank("SqueezeExcite", "x", x.shape, 4)
+        check.floats(self, x)
+        # These arrays have one pixel, which is too little for a kernel.
+        hidden = activated(
+            self.reduce(jnp.mean(x, (1, 2), keepdims=True))[0], self.activation, "xla"
+        )
+        return x * activated(self.expand(hidden)[0], self.gate, "xla")
