@@ -62,9 +62,8 @@ class ConvNorm(Layer):
         conv_state, norm_state = self._split(state)
         if parts := _parts(self, state, training):
             check.floats(parts.conv, x)
-            y, stats = conv_batch_norm(
-                x, *parts.arrays, **parts.options, axis_name=axis_name, **extras
-            )
+            options = {**parts.options, "axis_name": axis_name, **extras}
+            y, stats = conv_batch_norm(x, *parts.arrays, **options)
             return y, self._joined(conv_state, stats if parts.training else norm_state)
         x, conv_state = self.conv(x, conv_state, training=training, axis_name=axis_name)
         y, norm_state = self.norm(x, norm_state, training=training, axis_name=axis_name, **extras)
