@@ -1,18 +1,56 @@
 """Which implementation runs, and what is said when a kernel cannot."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import ShapeDtypeStruct, export
+from jax.extend.core import jaxpr_as_fun
+from jax.sharding import AxisType
 from support import needs_kernels, run_python, x64
 
 import jaxops
 from jaxops import _compat
+from jaxops._sweep.default import current_default
+from jaxops._sweep.kernel import launches_in
 
 relu_kernel = functools.partial(jaxops.relu, implementation="pallas")
+X = np.linspace(-1, 1, 1024, dtype=np.float32)
+
+
+def normalize(x, scale, **options):
+    stats = jaxops.RunningStats.init(len(scale))
+    return jaxops.batch_norm(x, scale, scale, stats, training=True, **options)[0]
+
+
+OPS = {
+    "tanh": lambda x: jaxops.tanh(x),
+    "batch_norm": lambda x: normalize(x, X[:8]),
+    "hybrid_dense": lambda x: jaxops.hybrid_dense(x, X[:64].reshape(8, 8)),
+}
+
+
+@pytest.fixture
+def one_device(monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def make_mesh(kind):
+    return jax.make_mesh((4,), ("batch",), (kind,), devices=jax.devices("cpu"))
+
+
+def sharded(shape, mesh):
+    return jax.device_put(np.ones(shape, np.float32), jax.NamedSharding(mesh, jax.P("batch")))
+
+
+def kernels_in(function, *args):
+    return list(map(str, launches_in(jax.jit(function).trace(*args).jaxpr)))
 
 
 def has_kernel(function, *args):
@@ -48,22 +86,130 @@ def test_other_obstacles_are_named():
         refused("takes float32, bfloat16 or float16, got float64", np.ones(3))
     refused("at most 2,146,435,072 elements", ShapeDtypeStruct((2**23 + 16, 256), jnp.bfloat16))
     refused("needs a fixed shape", ShapeDtypeStruct(export.symbolic_shape("b"), jnp.float32))
-    mesh = jax.make_mesh(
-        (4,), ("batch",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")
-    )
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
         refused(
             "call it inside jax.shard_map", jax.device_put(np.ones(4, np.float32), jax.P("batch"))
         )
 
 
 @needs_kernels
-def test_the_default_is_part_of_the_cache_key(monkeypatch):
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
-    x, relu = np.linspace(-1, 1, 4096, dtype=np.float32), jax.jit(lambda x: jaxops.relu(x))
-    assert not has_kernel(relu, x)
+def test_sharding_that_x_does_not_show_is_named():
+    mesh = make_mesh(AxisType.Explicit)
+    x = sharded((8, 1024), mesh)
+    with jax.set_mesh(mesh):
+        with pytest.raises(ValueError, match=r"relu: a kernel runs on one device.*vmap.*shard_map"):
+            jax.eval_shape(jax.vmap(relu_kernel), x)
+        with pytest.raises(ValueError, match=r"bias_activation: a kernel runs on one device"):
+            jax.eval_shape(
+                lambda b: jaxops.bias_activation(X[:8], b, "relu", implementation="pallas"),
+                sharded((8,), mesh),
+            )
+
+
+@pytest.mark.oldest_jax
+@pytest.mark.parametrize("name", ["cuda", "pallas-folded-unfolded", None, ["xla"]])
+def test_an_unknown_default_is_refused_at_once(name):
+    with pytest.raises(ValueError, match=r"default_implementation: name must be one of 'xla', "):
+        jaxops.default_implementation(name)
+
+
+@pytest.mark.oldest_jax
+def test_blocks_nest_and_end_and_belong_to_one_thread():
+    def folding():
+        return current_default.value.folding
+
+    with pytest.raises(KeyError), jaxops.default_implementation("xla-folded"):
+        with jaxops.default_implementation("pallas-large-unfolded"), ThreadPoolExecutor(1) as pool:
+            assert (folding(), pool.submit(folding).result()) == ("never", "where it pays")
+        assert folding() == "always"
+        raise KeyError
+    assert folding() == "where it pays"
+
+
+@pytest.mark.oldest_jax
+@pytest.mark.usefixtures("one_device")
+def test_the_default_gives_way_on_a_cpu_and_on_an_old_jax():
+    x = jax.device_put(X, jax.devices("cpu")[0])
     with jaxops.default_implementation("pallas"):
-        assert has_kernel(relu, x)
+        np.testing.assert_array_equal(jax.jit(jax.grad(lambda x: jaxops.relu(x).sum()))(x), X > 0)
+        assert bool(kernels_in(jaxops.relu, X)) == _compat.has_kernels()
+
+
+@needs_kernels
+@pytest.mark.usefixtures("one_device")
+class TestDefault:
+    def test_it_is_part_of_the_cache_key(self):
+        relu = jax.jit(lambda x: jaxops.relu(x))
+        assert not has_kernel(relu, X)
+        with jaxops.default_implementation("pallas"):
+            assert has_kernel(relu, X)
+        assert not has_kernel(relu, X)
+
+    def test_an_argument_comes_first(self):
+        with jaxops.default_implementation("pallas"):
+            assert not kernels_in(functools.partial(jaxops.relu, implementation="xla"), X)
+        with jaxops.default_implementation("xla"):
+            assert kernels_in(relu_kernel, X)
+
+    @pytest.mark.parametrize("op", OPS)
+    def test_a_gradient_that_is_traced_later_takes_the_same_path(self, op):
+        def loss(x):
+            return OPS[op](x).sum()
+
+        x = X.reshape(2, 8, 8, 8)
+        for inside, later in [("pallas", "xla"), ("xla", "pallas")]:
+            with jaxops.default_implementation(inside):
+                program = jaxpr_as_fun(jax.jit(loss).trace(x).jaxpr)
+            with jaxops.default_implementation(later):
+                got = kernels_in(jax.value_and_grad(lambda x, run=program: run(x)[0]), x)
+            with jaxops.default_implementation(inside):
+                assert got == kernels_in(jax.value_and_grad(loss), x)
+            assert bool(got) == (inside == "pallas")
+
+    def test_large_means_large_and_with_passes_to_save(self):
+        def kernels(shape, **options):
+            fused = functools.partial(jaxops.bias_activation, activation="relu", **options)
+            return kernels_in(fused, ShapeDtypeStruct(shape, jnp.bfloat16), X)
+
+        with jaxops.default_implementation("pallas-large"):
+            assert kernels((2048, 1024)) and not kernels((2047, 1024))
+            assert not kernels((1024, 2048), channel_axis=0)
+            assert not kernels_in(jaxops.tanh, ShapeDtypeStruct((1 << 24,), jnp.float32))
+
+    @pytest.mark.parametrize("name", ["pallas", "interpret"])
+    def test_it_gives_way_wherever_a_kernel_cannot_run(self, name):
+        with jaxops.default_implementation(name):
+            assert kernels_in(jaxops.relu, X) and kernels_in(jax.vmap(jaxops.relu), X)
+            for shape in [export.symbolic_shape("b"), (2**23 + 16, 256), (0, 4)]:
+                assert not kernels_in(jaxops.relu, ShapeDtypeStruct(shape, jnp.float32))
+            assert not kernels_in(jaxops.relu, np.arange(3))
+            with x64():
+                assert not kernels_in(jaxops.relu, np.ones(3))
+
+    @pytest.mark.parametrize("op", [jaxops.bias_activation, normalize])
+    def test_an_activation_that_cannot_be_a_kernel(self, op):
+        call = functools.partial(op, activation=jax.lax.lgamma)
+        with jaxops.default_implementation("pallas"):
+            assert not kernels_in(call, X.reshape(-1, 8), X[:8])
+        with pytest.raises(ValueError, match=r"implementation='pallas' .*lgamma"):
+            kernels_in(functools.partial(call, implementation="pallas"), X.reshape(-1, 8), X[:8])
+
+
+@needs_kernels
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_with_several_devices_kernels_need_shard_map(kind):
+    mesh = make_mesh(kind)
+    x = sharded((8, 1024), mesh)
+    per_device = jax.shard_map(
+        jaxops.relu, mesh=mesh, in_specs=jax.P("batch"), out_specs=jax.P("batch")
+    )
+    with jaxops.default_implementation("pallas"):
+        assert kernels_in(per_device, x) == ["activation_forward on (2048, 1) float32"]
+        assert not kernels_in(jaxops.relu, X)  # jit's in_shardings could still split it.
+    with jaxops.default_implementation("interpret"):
+        assert not kernels_in(jaxops.relu, x) and not kernels_in(jax.vmap(jaxops.relu), x)
+        with jax.set_mesh(mesh):
+            assert not kernels_in(jaxops.relu, X)
 
 
 def test_importing_starts_no_backend_and_loads_no_kernel_or_peer():

@@ -13,7 +13,7 @@ from jaxops._sweep.default import Implementation, current_default
 Choice = Implementation | Literal["pallas_on_cuda"]
 """The extra choice is a kernel that gives way to XLA if the program is not compiled for CUDA."""
 
-_LARGE_BYTES = 1 << 22
+LARGE_BYTES = 1 << 22
 _WAY_OUT = 'use implementation="xla" or leave it unset'
 
 
@@ -41,7 +41,7 @@ def choose(
         return "xla"
     if default.implementation == "interpret":
         return "interpret"
-    pays = not default.large_only or (saves_passes and x.size * x.dtype.itemsize >= _LARGE_BYTES)
+    pays = not default.large_only or (saves_passes and x.size * x.dtype.itemsize >= LARGE_BYTES)
     unsharded = default.one_device or not _may_be_auto_sharded()
     return "pallas_on_cuda" if pays and unsharded else "xla"
 

@@ -45,7 +45,7 @@ class Kernel:
         return run(*operands)
 
     def __repr__(self) -> str:
-        dtypes = dict.fromkeys(str(dtype) for _, dtype in self.operand_types[0])
+        dtypes = dict.fromkeys(str(t) for _, t in self.operand_types[0] if t != jnp.bool_)
         return f"{self.formula.name} on {self.shape} {', '.join(dtypes)}"
 
     def launch(self, *operands: Any) -> Any:
@@ -77,6 +77,14 @@ class Kernel:
         operands = (elements, others)
         outputs = jax.tree.map(lambda a: _mapped_with(operands, a), (packed, sums))
         return vary(outputs, varying_axes(operands))
+
+    def make_operands(self, make: Callable[..., Any]) -> tuple[dict[str, Any], ...]:
+        """Return operands for the kernel, each of them `make(name, shape, dtype)`."""
+        shapes = (self.shape, self.shape[-1:], self.shape[:-1])
+        return tuple(
+            {name: make(name, shape, dtype) for name, dtype in types}
+            for types, shape in zip(self.operand_types, shapes, strict=True)
+        )
 
     def plain(self, arrays: dict[str, Any]) -> Named:
         """Unpack the booleans among `arrays`."""

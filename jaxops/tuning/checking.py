@@ -24,9 +24,9 @@ def fault_in(launch: Launch, device: jax.Device) -> str | None:
     with jax.set_mesh(jax.sharding.Mesh(np.array([device]), ("device",))):
         count = jax.jit(functools.partial(_count_wrong_values, launch), compiler_options=options)
         results, sums = jax.device_get(count(np.uint32(launch.examples)))
-    faults = [f"{n:,} values of {name}" for name, n in results.items() if n]
-    faults += [f"{n:,} sums of {name}" for name, n in sums.items() if n]
-    return f"{' and '.join(faults)} differ from XLA's" if faults else None
+    wrong = results | {f"the sum {name}": n for name, n in sums.items()}
+    faults = [f"{name} differs from XLA's in {n:,} of its values" for name, n in wrong.items() if n]
+    return "; ".join(faults) or None
 
 
 def _count_wrong_values(launch: Launch, seed: Array) -> Any:
@@ -34,13 +34,7 @@ def _count_wrong_values(launch: Launch, seed: Array) -> Any:
     shape = kernel.shape
 
     def example(seed: Array) -> Any:
-        operands = [
-            {name: _noise(seed, name, size, dtype) for name, dtype in types}
-            for types, size in zip(
-                kernel.operand_types, (shape, shape[-1:], shape[:-1]), strict=True
-            )
-        ]
-        operands = lax.optimization_barrier(operands)
+        operands = lax.optimization_barrier(kernel.make_operands(functools.partial(_noise, seed)))
         results, sums = kernel.launch(*operands)
         right, right_sums = xla_sweep(kernel.formula, shape, len(shape) - 1, *operands)
         typical_sum = math.sqrt(math.prod(shape[:-1]))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxops._sweep.choice import version_obstacle
 from jaxops._sweep.default import DEFAULTS, Default, using
@@ -19,6 +20,7 @@ from jaxops.tuning.processes import from_any_process, from_every_process
 from jaxops.tuning.verdict import Verdict
 
 _log = logging.getLogger("jaxops")
+_WARM_UPS = 2
 _NO_KERNEL = (
     "no op in the step can be a kernel; each has its own implementation=, or arrays that are "
     "float64, integer or sharded outside jax.shard_map"
@@ -68,8 +70,8 @@ class Contest:
         names = self._passing([name for name in names if name not in same_as], self._wrong_kernel)
         samples = {}
         if len(candidates) - len(same_as) > 1:
-            names = self._passing(self._passing(names, self._compile), self._warm_up)
-            samples = self._time(names)
+            samples = self._time(self._passing(names, self._compile))
+            names = list(samples)
         # XLA comes first, so that it is a kernel which has to win by more than the noise.
         names.sort(key=lambda name: (DEFAULTS[name].implementation != "xla", name != "xla"))
         best = timing.winner({n: samples[n] for n in names}) if samples else [*names, "xla"][0]
@@ -118,34 +120,33 @@ class Contest:
         with using(self.default(name)):
             self._lowered[name].compile()
 
-    def _warm_up(self, name: str) -> None:
-        self._sample(name)
-
     def _time(self, names: list[str]) -> dict[str, list[float]]:
         """The candidates take turns, so that all meet the same clock speed and the same load."""
+        samples: dict[str, list[float]] = {name: [] for name in names}
+
+        def sample(name: str) -> None:
+            args, kwargs = jax.block_until_ready(jax.tree.map(self._expendable, self.arguments))
+            with using(self.default(name)):
+                samples[name].append(timing.seconds_for(lambda: self.step(*args, **kwargs)))
+
+        for _ in range(_WARM_UPS):
+            names = self._passing(names, sample)
         if not names:
             return {}
-        rounds = max(from_every_process(timing.rounds_for(max(map(self._sample, names)))))
-        samples: dict[str, list[float]] = {name: [] for name in names}
-        for turn in range(rounds):
-            first = turn % len(names)
-            for name in names[first:] + names[:first]:
-                samples[name].append(self._sample(name))
+        rounds = timing.rounds_for(max(samples[name][-1] for name in names))
+        for _ in range(min(from_every_process(rounds))):
+            names = self._passing(names[1:] + names[:1], sample)
+        kept = {name: times[_WARM_UPS:] for name, times in samples.items() if name in names}
         # A step is over when the slowest process has finished it.
-        everyone = from_every_process(samples)
-        return {n: list(map(max, zip(*(s[n] for s in everyone), strict=True))) for n in names}
-
-    def _sample(self, name: str) -> float:
-        args, kwargs = jax.block_until_ready(jax.tree.map(self._expendable, self.arguments))
-        with using(self.default(name)):
-            return timing.seconds_for(lambda: self.step(*args, **kwargs))
+        everyone = from_every_process(kept)
+        return {n: np.max([each[n] for each in everyone], axis=0).tolist() for n in kept}
 
     def _expendable(self, leaf: Any) -> Any:
         """Return an argument that the step may donate or write to."""
         if isinstance(leaf, jax.Ref):
             return jax.new_ref(leaf[...])
         if isinstance(leaf, jax.Array) and (leaf.shape, leaf.dtype) in self._donated_types:
-            return jax.device_put(leaf, may_alias=False)
+            return leaf.copy()
         return leaf
 
     @functools.cached_property
@@ -160,4 +161,5 @@ def _attempt(stage: Callable[..., str | None], *args: Any) -> str | None:
     try:
         return stage(*args)
     except Exception as error:
-        return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+        first_line = str(error).strip().partition("\n")[0]
+        return f"{type(error).__name__}: {first_line[:300]}"
