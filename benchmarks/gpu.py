@@ -9,11 +9,11 @@ python -m benchmarks.gpu --toy          # a dry run under the interpreter, whose
 import argparse
 import dataclasses
 import functools
-import itertools
+import importlib.util
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,44 +21,77 @@ import jax.numpy as jnp
 
 import custom_kernels
 from benchmarks import reference, timing, workloads
-from benchmarks.sweeps import sweeps_of
+from benchmarks.sweeps import alone, sweeps_of, useful_bytes
 from benchmarks.workloads import Shape, Work
+from jaxops._sweep.choice import LARGE_BYTES, version_obstacle
+from jaxops._sweep.default import DEFAULTS, using
 
 DTYPE = jnp.bfloat16
 Rows = Iterator[list[Any]]
 
+TARGET_SHARE_OF_COPY = 0.9
+TARGET_NORM_OVER_FLAX = 1.3
+TARGET_STEP_OVER_FLAX = 1.25
+
 
 class Setup(NamedTuple):
     kernel: str
+    device: str
+    """As PyTorch names it."""
+    timer: Callable[..., dict[str, float]]
     ragged: Shape
     large: Shape
     norms: dict[Shape, int]
     """Batch-norm shapes, and how many layers have each."""
     row_counts: tuple[int, ...]
+    depths: tuple[int, ...]
     images: tuple[int, int]
     """The ResNet's batch and side."""
-    repeats: int
-    burst: int
+    steps: tuple[str, ...]
+    """The defaults under which its step is timed."""
+    alternatives: dict[str, list[Any]]
+    """Values to try for the fields of `Tuning`."""
 
     def race(self, works: dict[str, Work], **others: Callable[[], Any]) -> dict[str, float]:
         calls = {name: timing.runner(work, cold=True) for name, work in works.items()}
-        return timing.race(calls | others, self.repeats, self.burst)
+        return self.timer(calls | others)
 
     def both(self, make: Callable[[str], Work]) -> dict[str, Work]:
         return {"pallas": make(self.kernel), "xla": make("xla")}
 
 
 REAL = Setup(
-    "pallas",
+    kernel="pallas",
+    device="cuda",
+    timer=functools.partial(timing.device_race, repeats=5, burst=10),
     ragged=(25, 55, 55, 96),
     large=(256, 56, 56, 256),
     norms={(256, side, side, c): n for (side, c), n in workloads.RESNET50_NORMS.items()},
     row_counts=tuple(2**n for n in range(11, 21, 2)),
+    depths=(3, 4, 6, 3),
     images=(256, 224),
-    repeats=9,
-    burst=10,
+    steps=("xla", "xla-unfolded", "pallas", "pallas-unfolded"),
+    alternatives={
+        "loads_in_flight": [2, 4, 8, 16],
+        "tiles_per_block": [16, 32, 64, 128],
+        "tiles_per_summing_block": [32, 64, 128, 256, 512],
+        "min_blocks": [132, 264, 528, 1056],
+        "reverse_second_sweeps": [False, True],
+    },
 )
-TOY = Setup("interpret", (3, 5, 7, 12), (2, 4, 4, 64), {(2, 4, 4, 64): 1}, (4,), (2, 32), 1, 1)
+TOY = Setup(
+    kernel="interpret",
+    device="cpu",
+    timer=functools.partial(timing.race, repeats=1),
+    ragged=(3, 5, 7, 12),
+    large=(4, 256),
+    norms={(1, 2, 2, 256): 1},
+    row_counts=(4,),
+    depths=(1,),
+    images=(2, 16),
+    steps=("xla-folded", "xla-unfolded"),  # The interpreter would take minutes.
+    alternatives={"reverse_second_sweeps": [False]},
+)
 
 
 class Op(NamedTuple):
@@ -84,10 +117,20 @@ OPS = {
     for name in reference.ACTIVATIONS
     if name
 }
+SAVE_PASSES = ("batch_norm", "batch_norm with residual", "bias_activation relu")
 
 
 def milliseconds(seconds: dict[str, float]) -> list[str]:
     return [f"{1e3 * s:.3f}" for s in seconds.values()]
+
+
+def beside_target(ratio: float, target: float, form: str = "{:.2f}x") -> str:
+    outcome = "met" if ratio >= target else "missed"
+    return f"{form.format(ratio)} (target {form.format(target)}: {outcome})"
+
+
+def has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
 
 
 def errors(setup: Setup) -> Rows:
@@ -107,79 +150,88 @@ def errors(setup: Setup) -> Rows:
 def sweeps(setup: Setup) -> Rows:
     """Each sweep's time, and its useful bytes per second as a share of a copy's."""
     yield ["op", "sweep", "pallas ms", "xla ms", "pallas share", "xla share", "copy GB/s"]
-    x = jax.ShapeDtypeStruct(setup.large, DTYPE)
-    copy = timing.runner(Work(jnp.copy, (x,)), cold=True)
+    # A plain copy is not a kernel, so the timer would not see it. Negating moves the same bytes.
+    x = jax.ShapeDtypeStruct(setup.large, jnp.float32)
+    copy = timing.runner(Work(jnp.negative, (x,)), cold=True)
     for name, op in OPS.items():
-        for sweep in sweeps_of(op.make(setup.large, DTYPE, "xla")):
-            seconds = setup.race(setup.both(sweep.work), copy=copy)
+        for kernel in sweeps_of(op.make(setup.large, DTYPE, setup.kernel)):
+            seconds = setup.race(setup.both(functools.partial(alone, kernel)), copy=copy)
             bandwidth = 2 * x.size * x.dtype.itemsize / seconds.pop("copy")
-            shares = [f"{sweep.useful_bytes() / s / bandwidth:.0%}" for s in seconds.values()]
-            yield [name, sweep.name, *milliseconds(seconds), *shares, f"{bandwidth / 1e9:.0f}"]
+            ours, xla = (useful_bytes(kernel) / s / bandwidth for s in seconds.values())
+            shares = [beside_target(ours, TARGET_SHARE_OF_COPY, "{:.0%}"), f"{xla:.0%}"]
+            copied = f"{bandwidth / 1e9:.0f}"
+            yield [name, kernel.formula.name, *milliseconds(seconds), *shares, copied]
 
 
 def peers(setup: Setup) -> Rows:
     """Batch norm + ReLU, forward and backward, on ResNet-50's shapes, in milliseconds."""
-    from benchmarks import flax_peer, torch_peer
+    from benchmarks import flax_peer
 
-    yield ["shape", "pallas", "xla", "Flax", "PyTorch cuDNN", "torch.compile"]
+    torch_modes = {"PyTorch cuDNN": False, "torch.compile": True} if has_torch() else {}
+    yield ["shape", "pallas", "xla", "Flax", *torch_modes]
     totals: dict[str, float] = {}
-    device = "cuda" if setup is REAL else "cpu"
     for shape, layers in setup.norms.items():
         works = setup.both(functools.partial(workloads.batch_norm, shape, DTYPE))
-        seconds = setup.race(works | {"flax": flax_peer.batch_norm(shape, DTYPE)})
-        calls = {f"torch {c}": torch_peer.batch_norm(shape, device, c) for c in (False, True)}
-        seconds |= timing.race(calls, setup.repeats, setup.burst, torch_peer.wait)
+        seconds = setup.race(works | {"Flax": flax_peer.batch_norm(shape, DTYPE)})
+        for name, compiled in torch_modes.items():
+            from benchmarks import torch_peer
+
+            call = torch_peer.batch_norm(shape, setup.device, compiled)
+            seconds |= setup.timer({name: call}, wait=torch_peer.wait)
         totals = {name: totals.get(name, 0) + layers * s for name, s in seconds.items()}
         yield [shape, *milliseconds(seconds)]
     yield ["all layers", *milliseconds(totals)]
+    targets = {"Flax": TARGET_NORM_OVER_FLAX} | dict.fromkeys(torch_modes, 1.0)
+    leads = [beside_target(totals[n] / totals["pallas"], target) for n, target in targets.items()]
+    yield ["pallas's speed over it", "", f"{totals['xla'] / totals['pallas']:.2f}x", *leads]
 
 
 def resnet(setup: Setup) -> Rows:
-    """A ResNet-50 training step in bfloat16, in milliseconds."""
+    """A ResNet-50 training step in bfloat16. Its speed counts the gaps between its kernels too."""
     from benchmarks import flax_peer
 
-    # The interpreter would take many minutes over a whole ResNet.
-    names = ["pallas", "xla"] if setup is REAL else ["xla"]
-    yield [*names, "Flax"]
+    yield ["step", "ms in kernels", "ms in all", "speed over Flax"]
+    calls = _resnet_steps(setup, *flax_peer.resnet50(setup.depths), {"Flax": "xla"})
+    ours = {name: name for name in setup.steps}
+    calls |= _resnet_steps(setup, *workloads.resnet50(None, setup.depths), ours)
+    # A step takes far longer than its dispatch, so the host's clock is the device's.
+    whole, busy = timing.race(calls, repeats=9, burst=3), setup.timer(calls)
+    if has_torch():
+        from benchmarks import torch_peer, torch_resnet
+
+        step = torch_resnet.compiled_step(setup.depths, *setup.images, setup.device)
+        whole |= timing.race({"torch.compile": step}, repeats=9, burst=3, wait=torch_peer.wait)
+        busy |= setup.timer({"torch.compile": step}, wait=torch_peer.wait)
+    for name in whole:
+        speed = whole["Flax"] / whole[name]
+        folds = name in ours and DEFAULTS[name].folding != "never"
+        text = beside_target(speed, TARGET_STEP_OVER_FLAX) if folds else f"{speed:.2f}x"
+        yield [name, *milliseconds({"busy": busy[name], "whole": whole[name]}), text]
+
+
+def _resnet_steps(
+    setup: Setup, init: Callable[..., Any], apply: Callable[..., Any], defaults: dict[str, str]
+) -> dict[str, Callable[[], Any]]:
+    """Compile one model's step under each of `defaults`."""
+    work = workloads.step_work(init, apply, *setup.images)
+    params, state = jax.jit(init)(jax.random.key(0))
+    images, labels = workloads.random_arguments(work.args[3:])
+    args = (params, state, jax.jit(workloads.SGD.init)(params), images, labels % 1000)
     calls = {}
-    for name in [*names, "flax"]:
-        init, apply = flax_peer.resnet50() if name == "flax" else workloads.resnet50(name)
-        work = workloads.step_work(init, apply, *setup.images)
-        params, state = jax.jit(init)(jax.random.key(0))
-        images, labels = workloads.random_arguments(work.args[3:])
-        args = (params, state, workloads.SGD.init(params), images, labels % 1000)
-        calls[name] = timing.runner(work, args)
-    yield milliseconds(timing.race(calls, setup.repeats, min(setup.burst, 3)))
+    for label, name in defaults.items():
+        with using(dataclasses.replace(DEFAULTS[name], one_device=True)):
+            calls[label] = timing.runner(work, args)
+    return calls
 
 
 def defaults(setup: Setup) -> Rows:
-    """The kernel's speed over XLA's by size, and the rows that it earns in KERNEL_WINS_FROM."""
-    generation = getattr(jax.devices()[0], "compute_capability", "none")
+    """The kernel's speed over XLA's by size. "pallas-large" takes the sizes that have a star."""
     shapes = [(rows, 256) for rows in setup.row_counts]
-    yield ["op", *shapes, "row"]
-    for name in (
-        "multiply_scale_factor",
-        "bias_activation relu",
-        "bias_activation hard_tanh",
-        "batch_norm",
-    ):
+    sizes = [math.prod(shape) * jnp.dtype(DTYPE).itemsize for shape in shapes]
+    yield ["op", *(f"{size / 2**20:.3g} MiB" + "*" * (size >= LARGE_BYTES) for size in sizes)]
+    for name in filter(SAVE_PASSES.__contains__, OPS):
         works = [setup.both(functools.partial(OPS[name].make, shape, DTYPE)) for shape in shapes]
-        gains = [seconds["xla"] / seconds["pallas"] for seconds in map(setup.race, works)]
-        # A kernel also stops fusion with its neighbours, so a tie is not a win.
-        wins = [w for i, w in enumerate(works) if min(gains[i:]) > 1.05]
-        sizes = [math.prod(x.shape) * x.dtype.itemsize for x in (w["xla"].args[0] for w in wins)]
-        work = name.replace("batch_norm", "batch_norm training")
-        row = f'("{generation}", "{work}"): {sizes[0]},' if sizes else "none"
-        yield [name, *(f"{gain:.2f}" for gain in gains), row]
-
-
-ALTERNATIVES: dict[str, list[Any]] = {
-    "loads_in_flight": [2, 4, 16, 32],
-    "tiles_per_block": [32, 64, 128],
-    "tiles_per_summing_block": [32, 64, 256, 512],
-    "min_blocks": [132, 264, 528, 1056],
-    "reverse_second_sweeps": [False],
-}
+        yield [name, *(f"{s['xla'] / s['pallas']:.2f}x" for s in map(setup.race, works))]
 
 
 def tune(setup: Setup) -> Rows:
@@ -187,12 +239,9 @@ def tune(setup: Setup) -> Rows:
     shapes = list(setup.norms)[::3]
     yield ["setting", "value", *shapes, "sum"]
     best = custom_kernels.Tuning()
-    for setting, values in ALTERNATIVES.items():
+    for setting, values in setup.alternatives.items():
         totals = {}
-        for value in [
-            getattr(best, setting),
-            *itertools.islice(values, None if setup is REAL else 1),
-        ]:
+        for value in dict.fromkeys([getattr(best, setting), *values]):
             tuning = dataclasses.replace(best, **{setting: value})
             with custom_kernels.tuned(tuning):
                 seconds = setup.race(
@@ -207,22 +256,26 @@ def tune(setup: Setup) -> Rows:
 SECTIONS = {f.__name__: f for f in (errors, sweeps, defaults, resnet, peers, tune)}
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(SECTIONS)}")
     parser.add_argument("--toy", action="store_true")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     if unknown := set(args.sections) - SECTIONS.keys():
         parser.error(f"sections are {', '.join(SECTIONS)}; got {', '.join(unknown)}")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs room too.
+    if too_old := version_obstacle():
+        parser.error(f"the benchmark {too_old}")
     if not args.toy and jax.default_backend() != "gpu":
         parser.error("JAX sees no GPU; --toy makes a dry run without one")
 
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, bfloat16")
     if args.toy:
         print("A dry run under the interpreter: the times mean nothing.")
+    if not has_torch():
+        print("PyTorch is not installed, so it is left out.")
     for name in args.sections or ["errors", "sweeps", "defaults"]:
         start = time.perf_counter()
         print(f"\n## {name}\n\n{SECTIONS[name].__doc__}")

@@ -1,5 +1,6 @@
 """Timing rivals against each other, and printing the results."""
 
+import dataclasses
 import itertools
 import math
 import statistics
@@ -50,11 +51,47 @@ def race(
     for _ in range(repeats + 1):
         for name, call in calls.items():
             start = time.perf_counter()
-            for _ in range(burst - 1):
-                call()
-            wait(call())
+            _Burst(call, burst, wait)()
             samples[name].append((time.perf_counter() - start) / burst)
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
+
+
+def device_race(
+    calls: dict[str, Callable[[], Any]],
+    repeats: int,
+    burst: int = 1,
+    wait: Callable[[Any], Any] = jax.block_until_ready,
+) -> dict[str, float]:
+    """Like `race`, but add up the times that an NVIDIA GPU itself reports for each kernel.
+
+    That leaves out dispatch, and also the gaps between launches and copies that are not kernels.
+    The timer, CUPTI, sees every kernel of the process, so it serves JAX and PyTorch alike.
+    """
+    from jax.experimental.mosaic.gpu import profiler
+
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(repeats):
+        for name, call in calls.items():
+            _, milliseconds = profiler.measure(_Burst(call, burst, wait))()
+            if milliseconds is None:
+                raise RuntimeError(f"the GPU reported no kernel for {name}")
+            samples[name].append(milliseconds / 1e3 / burst)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+@dataclasses.dataclass
+class _Burst:
+    """Calls queued back to back. `measure` would jit it if it had no `trace` and `lower`."""
+
+    call: Callable[[], Any]
+    count: int
+    wait: Callable[[Any], Any]
+    trace = lower = NotImplemented
+
+    def __call__(self) -> None:
+        for _ in range(self.count - 1):
+            self.call()
+        self.wait(self.call())
 
 
 def print_table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> None:
