@@ -9,8 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, export
+from jax.core import max_dim
 from jax.dtypes import canonicalize_dtype
-from jax.errors import InconclusiveDimensionOperation
 from jax.typing import ArrayLike
 
 from jaxops._dtypes import is_float
@@ -149,7 +149,7 @@ def integer_total(op: str, what: str, terms: Any, factors: Sequence[Array], dtyp
     for total in (jnp.dtype(dtype), canonicalize_dtype(np.int64)):
         limits = jnp.iinfo(total)
         fitting = min((limits.max if p > 0 else limits.min) // p for p in products if p)
-        if _is_at_most(terms, fitting):
+        if max_dim(terms, fitting) == fitting:  # `terms` may be symbolic.
             return total
         most = max(most, fitting)
     raise ValueError(
@@ -157,10 +157,3 @@ def integer_total(op: str, what: str, terms: Any, factors: Sequence[Array], dtyp
         f"{most:,} terms, got {terms}; cast to a float dtype, or enable jax_enable_x64 for int64, "
         "or cast to int32 if the values are known to be small"
     )
-
-
-def _is_at_most(size: Any, limit: int) -> bool:
-    try:
-        return bool(size <= limit)
-    except InconclusiveDimensionOperation:
-        return False
