@@ -300,13 +300,17 @@ class TestKernels:
 
     @needs_kernels
     def test_kernels_lower_alike_for_a_card_under_names_that_change_nothing(self):
-        def program(name):
-            default = dataclasses.replace(entry.DEFAULTS[name], one_device=True)
-            with current_default(default):
-                return jax.jit(relu).trace(X).lower(lowering_platforms=("cuda",)).as_text()
+        def digest(name):
+            with current_default(dataclasses.replace(entry.DEFAULTS[name], one_device=True)):
+                traced = jax.jit(normalize).trace(jax.ShapeDtypeStruct((1024, 8), jnp.bfloat16))
+                lowered = traced.lower(lowering_platforms=("cuda",))
+            return contest.digest(lowered, launches_in(traced.jaxpr))
 
-        first, second = map(program, ["pallas", "pallas-unfolded"])
-        assert "mosaic_gpu" in first and first == second
+        def normalize(x):
+            return jaxops.batch_norm(x, X[:8], X[:8], jaxops.RunningStats.init(8), training=True)
+
+        first, second, third = map(digest, ["pallas", "pallas-unfolded", "xla"])
+        assert first == second != third
 
 
 class TestCache:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import logging
+import re
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,6 +30,12 @@ _NO_KERNEL = (
 
 def is_cuda(device: jax.Device) -> bool:
     return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+
+
+def digest(lowered: jax.stages.Lowered, launches: Sequence[Launch]) -> str:
+    """Hash a program. Names stand in for the kernels' code, which holds tracebacks that vary."""
+    text = re.sub(r'\b(kernel_hash|module) = "[^"]*"', "", lowered.as_text())
+    return hashlib.sha256(f"{text}{launches}".encode()).hexdigest()
 
 
 class Contest:
@@ -62,7 +69,7 @@ class Contest:
         if name not in self._lowered:
             with using(self.default(name)):
                 self._lowered[name] = self.trace(name).lower()
-        return hashlib.sha256(self._lowered[name].as_text().encode()).hexdigest()
+        return digest(self._lowered[name], self.launches(name))
 
     def run(self, candidates: Sequence[str]) -> Verdict:
         names = self._passing(candidates, self._obstacle)
