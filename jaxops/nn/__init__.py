@@ -13,7 +13,14 @@ from jaxops.nn.inference import for_inference
 from jaxops.nn.layer import AxisName, Layer, Stateless, static
 from jaxops.nn.normalization import BatchNorm, BatchNormOptions, FoldedNorm, GroupNorm, LayerNorm
 from jaxops.nn.overview import summary
-from jaxops.nn.pretrained import load_timm_resnet
+from jaxops.nn.pretrained import (
+    Preprocess,
+    load_class_names,
+    load_pretrained,
+    load_timm_resnet,
+    read_image,
+    save_pretrained,
+)
 from jaxops.nn.recalibration import recalibrate
 from jaxops.nn.resampling import AvgPool, Flatten, GlobalAvgPool, MaxPool, Upsample
 from jaxops.nn.residual import InvertedResidual, ResidualBlock
@@ -50,6 +57,7 @@ __all__ = [
     "Layer",
     "LayerNorm",
     "MaxPool",
+    "Preprocess",
     "ResNet",
     "ResidualBlock",
     "Sequential",
@@ -59,12 +67,16 @@ __all__ = [
     "efficientnet_b0",
     "for_inference",
     "freeze",
+    "load_class_names",
+    "load_pretrained",
     "load_timm_resnet",
     "mobilenet_v2",
+    "read_image",
     "recalibrate",
     "resnet18",
     "resnet34",
     "resnet50",
+    "save_pretrained",
     "static",
     "summary",
     "unfreeze",

@@ -1,0 +1,140 @@
+"""timm's `config.json`: what jaxops can honour is read, and the rest is refused by name."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxops.nn.pretrained.architectures import ARCHITECTURES, template
+from jaxops.nn.pretrained.preprocess import Preprocess
+
+Config = dict[str, Any]
+
+SUPPORTED = f"jaxops supports timm's {', '.join(ARCHITECTURES)}, such as timm/resnet50.a1_in1k"
+# These change how timm initialises or regularises a model, and not what its weights compute.
+_HARMLESS = {
+    "num_classes",
+    "drop_rate",
+    "drop_path_rate",
+    "drop_block_rate",
+    "bn_momentum",
+    "zero_init_last",
+    "img_size",
+}
+_ALLOWED: dict[str, tuple[Any, ...]] = {
+    "global_pool": ("avg", "fast", "fastavg"),
+    "output_stride": (32,),
+    "in_chans": (3,),
+    "bn_eps": (1e-5,),
+    "norm_layer": ("batchnorm", "batchnorm2d"),
+    "aa_layer": (),
+    "pad_type": ("",),
+    "label_offset": (0,),
+}
+
+
+def read_config(op: str, path: Path) -> Config:
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{op}: {path} is cut off or is not JSON ({error})") from None
+    return config if isinstance(config, dict) else {}
+
+
+def is_timms(config: Config) -> bool:
+    return isinstance(config.get("architecture"), str)
+
+
+def refuse_unsupported(op: str, source: Any, config: Config) -> None:
+    """Refuse a model that is not computed here as it was trained, whatever its keys are."""
+    if "model_type" in config and not is_timms(config):
+        raise ValueError(
+            f"{op}: {source} is a {config['model_type']} model in the layout of the transformers "
+            f"library, which is not supported; {SUPPORTED}"
+        )
+    name = architecture(config) if is_timms(config) else "resnet50"
+    if name not in ARCHITECTURES:
+        raise ValueError(f"{op}: {source} is a {name}, which is not supported; {SUPPORTED}")
+    allowed = _ALLOWED | {"act_layer": ARCHITECTURES[name].activation_names}
+    # Older versions of timm note an option outside model_args, if at all.
+    options = [item for item in (_data(config) | config).items() if item[0] in allowed]
+    options += _section(config, "model_args").items() if is_timms(config) else []
+    for option, value in options:
+        values = allowed.get(option, ())
+        if value is not None and option not in _HARMLESS and _lower(value) not in values:
+            supported = f"{option}={values[0]!r}" if values else f"the default {option}"
+            raise ValueError(
+                f"{op}: the config.json of {source} has {option}={value!r}, which is not "
+                f"supported; only {supported} is"
+            )
+
+
+def architecture(config: Config) -> str:
+    return config["architecture"].partition(".")[0]
+
+
+def preprocess_of(op: str, source: Any, config: Config) -> Preprocess:
+    """What the config leaves out has timm's default, which is also `Preprocess`'s."""
+    data = _data(config)
+    fields = [field.name for field in dataclasses.fields(Preprocess)]
+    settings = {name: data[name] for name in fields if data.get(name)}
+    match data.get("input_size"):
+        case None:
+            pass
+        case [3, height, width]:
+            settings["size"] = (height, width)
+        case other:
+            raise ValueError(
+                f"{op}: the config.json of {source} has input_size={other!r}, which is not "
+                "supported; only [3, height, width] is"
+            )
+    try:
+        return Preprocess(**settings)
+    except ValueError as error:
+        raise ValueError(f"{op}: the config.json of {source} is not supported. {error}") from None
+
+
+def class_names_of(config: Config) -> list[str] | None:
+    found = _data(config) | config
+    names = found.get("label_names") or found.get("labels")
+    if isinstance(names, dict):  # By index, with gaps allowed.
+        count = found.get("num_classes") or max(map(int, names)) + 1
+        names = [names.get(str(i), f"class {i}") for i in range(count)]
+    return [str(name) for name in names] if names else None
+
+
+def make_config(
+    name: str, classes: int, preprocess: Preprocess, names: Sequence[str] | None
+) -> Config:
+    modules, data = ARCHITECTURES[name].modules, dataclasses.asdict(preprocess)
+    return {
+        "architecture": name,
+        "num_classes": classes,
+        "num_features": template(name, 1).head.weight.shape[0],
+        "global_pool": "avg",
+        **({"label_names": list(names)} if names else {}),
+        "pretrained_cfg": {
+            "input_size": [3, *data.pop("size")],
+            **data,
+            "num_classes": classes,
+            "first_conv": modules(("stem",)).linear,
+            "classifier": modules(("head",)).linear,
+        },
+    }
+
+
+def _data(config: Config) -> Config:
+    """The earliest configs have the preprocessing at the top level."""
+    return _section(config, "pretrained_cfg") or config
+
+
+def _section(config: Config, name: str) -> Config:
+    section = config.get(name) or {}
+    if not isinstance(section, dict):
+        raise ValueError(f"{name} in config.json must be an object, got {section!r}")
+    return section
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value

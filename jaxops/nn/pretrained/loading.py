@@ -1,0 +1,166 @@
+"""Loading models that timm, torchvision or `save_pretrained` saved."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+
+from jaxops._sweep.choice import Implementation
+from jaxops._tensor_files import TensorFile, listed, read_tensors
+from jaxops.nn.classifier import Classifier
+from jaxops.nn.pretrained import config as configs
+from jaxops.nn.pretrained import sources, tensors
+from jaxops.nn.pretrained.architectures import (
+    ARCHITECTURES,
+    RESNETS,
+    is_unit,
+    place_of,
+    template,
+    units,
+)
+from jaxops.nn.pretrained.preprocess import Preprocess
+from jaxops.nn.resnet import ResNet
+from jaxops.normalization.running_stats import RunningStats
+
+
+def load_pretrained(
+    source: str | os.PathLike[str], implementation: Implementation | None = None
+) -> tuple[Classifier, Any, Preprocess]:
+    """Read a model in timm's layout, and return it with its state and its preprocessing.
+
+    The architecture comes from `config.json`, and is timm's `resnet18`, `resnet34`, `resnet50`,
+    `mobilenetv2_100` or `efficientnet_b0`. Any other, or an option that changes what these compute,
+    is refused by name. A backbone's `head` is `None`. Parameters are float32, unless
+    `save_pretrained` was given int8 ones.
+
+    Args:
+        source: A name on Hugging Face, which may end in `@revision`; a folder with `config.json`
+            and `model.safetensors`; or a safetensors file with `config.json` beside it. A local
+            path wins over a name.
+        implementation: As for the layers.
+
+    >>> model, state, preprocess = jaxops.nn.load_pretrained("timm/resnet18.a1_in1k")
+    >>> print(model.head.weight.shape, preprocess.size, preprocess.crop_pct)
+    (512, 1000) (224, 224) 0.95
+    """
+    op = "load_pretrained"
+    config = _timm_config(op, source)
+    preprocess = configs.preprocess_of(op, source, config)
+    file = read_tensors(op, sources.find_weights(op, source))
+    name = configs.architecture(config)
+    return *_model_in(op, source, file, [name], implementation), preprocess
+
+
+def load_class_names(source: str | os.PathLike[str]) -> list[str] | None:
+    """Return the names of a model's classes, in the order of its logits.
+
+    `source` is as for `load_pretrained`. The result is `None` if `config.json` has no names, as for
+    timm's own ImageNet models.
+
+    >>> print(jaxops.nn.load_class_names("timm/resnet18.a1_in1k"))
+    None
+    """
+    return configs.class_names_of(_timm_config("load_class_names", source))
+
+
+def load_timm_resnet(
+    path: str | os.PathLike[str], implementation: Implementation | None = None
+) -> tuple[ResNet, Any]:
+    """Read a timm or torchvision ResNet-18, -34 or -50 from a safetensors file.
+
+    Returns the model and its running statistics, in float32. The depth and the number of classes
+    come from the file. The model takes NHWC images, normalised as the weights were trained.
+
+    This is for bare weights; `load_pretrained` also gives the preprocessing. Weights do not show a
+    ResNet's activation, pooling or strides, so where they have a `config.json`, a variant that it
+    describes is refused as `load_pretrained` would.
+
+    >>> path = huggingface_hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    >>> model, state = jaxops.nn.load_timm_resnet(path)
+    >>> print(model.head.weight.shape)
+    (512, 1000)
+    """
+    op = "load_timm_resnet"
+    file = read_tensors(op, path)
+    config = sources.config_of_bare_weights(op, path)
+    configs.refuse_unsupported(op, path, config)
+    if configs.is_timms(config) and (name := configs.architecture(config)) not in RESNETS:
+        raise ValueError(f"{op}: {path} must hold a ResNet, got a {name}; use load_pretrained")
+    return _model_in(op, path, file, RESNETS, implementation)
+
+
+def _timm_config(op: str, source: sources.Source) -> configs.Config:
+    config = sources.find_config(op, source)
+    configs.refuse_unsupported(op, source, config)
+    if not configs.is_timms(config):
+        if os.path.isfile(os.path.expanduser(source)):
+            read_tensors(op, source, only=())  # A file of another kind has a better explanation.
+        raise FileNotFoundError(
+            f"{op}: {source} has no config.json that names a timm architecture; for a ResNet's "
+            "bare weights, use load_timm_resnet"
+        )
+    return config
+
+
+def _model_in(
+    op: str, source: Any, file: TensorFile, names: Iterable[str], implementation: Any
+) -> tuple[Any, Any]:
+    """Read the file as the one of `names` that it fits."""
+    names = list(names)
+    modules = ARCHITECTURES[names[0]].modules
+    file = _without_wrappers(file, f"{modules(('stem',)).linear}.weight")
+    if any(".convolution." in key for key in file.tensors):
+        configs.refuse_unsupported(op, source, {"model_type": "resnet"})
+    head = file.tensors.get(f"{modules(('head',)).linear}.weight")
+    classes = head.shape[0] if head is not None and head.ndim else 0
+    likes = {name: template(name, classes, implementation) for name in names}
+    misfits = {name: _misfits(file, name, like) for name, like in likes.items()}
+    closest = min(misfits, key=lambda name: sum(map(len, misfits[name].values())))
+    if any(misfits[closest].values()):
+        details = (f"{kind}: {listed(keys)}" for kind, keys in misfits[closest].items() if keys)
+        raise ValueError(
+            f"{op}: {source} must hold a {' or a '.join(names)}, got keys that do not fit "
+            f"{f'the closest, {closest}' if len(names) > 1 else 'it'}. {'; '.join(details)}"
+        )
+
+    model = jax.tree.map_with_path(
+        lambda path, like: tensors.read_unit(file, like, modules(place_of(path))),
+        likes[closest],
+        is_leaf=is_unit,
+    )
+    state = jax.tree.map_with_path(
+        lambda path, _: tensors.read_stats(file, modules(place_of(path))),
+        jax.eval_shape(model.init_state),
+        is_leaf=lambda node: isinstance(node, RunningStats),
+    )
+    return jax.device_put((model, state))
+
+
+def _without_wrappers(file: TensorFile, first_key: str) -> TensorFile:
+    """DataParallel, torch.compile and Lightning put their own names in front of every key."""
+    first = min((key for key in file.tensors if key.endswith(first_key)), key=len, default="")
+    return file._replace(
+        tensors={
+            key.removeprefix(first.removesuffix(first_key)): tensor
+            for key, tensor in file.tensors.items()
+            if not key.endswith("num_batches_tracked")
+        }
+    )
+
+
+def _misfits(file: TensorFile, name: str, like: Any) -> dict[str, set[str]]:
+    found = file.tensors
+    shapes: dict[str, tuple[int, ...]] = {}
+    for place, unit in units(like).items():
+        shapes |= tensors.stored_shapes(unit, ARCHITECTURES[name].modules(place))
+    return {
+        "missing": shapes.keys() - found.keys(),
+        "unexpected": found.keys() - shapes.keys(),
+        "not floats": {key for key in found if not tensors.is_usable(file, key)},
+        "wrong shape": {
+            f"{key} {found[key].shape} instead of {shapes[key]}"
+            for key in shapes.keys() & found.keys()
+            if found[key].shape != shapes[key]
+        },
+    }

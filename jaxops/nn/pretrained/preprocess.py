@@ -1,0 +1,116 @@
+"""A model's preprocessing, which is timm's evaluation transform."""
+
+import dataclasses
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from jaxops.nn.pretrained.images import pillow, read_image
+
+_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
+_CROP_MODES = ("center", "squash")
+
+
+@dataclasses.dataclass(frozen=True)
+class Preprocess:
+    """Turns one image into a model's input: float32, of shape `(*size, 3)`.
+
+    Call it on anything that `read_image` takes. The image is resized to cover `size / crop_pct`,
+    its centre is cut out, and each channel becomes `(pixel / 255 - mean) / std`. The defaults are
+    the usual ones for ImageNet.
+
+    Args:
+        size: `(height, width)`, or one number for both.
+        crop_pct: The share of each resized side that is kept.
+        interpolation: One of Pillow's filters, such as `"bilinear"`.
+        crop_mode: `"center"` keeps the image's proportions, and `"squash"` does not.
+
+    >>> preprocess = jaxops.nn.Preprocess(size=32, mean=0.5, std=0.5)
+    >>> x = preprocess(jnp.full((40, 60, 3), 255, jnp.uint8))
+    >>> print(x.shape, x.max())
+    (32, 32, 3) 1.0
+    """
+
+    size: Any = (224, 224)
+    mean: Any = (0.485, 0.456, 0.406)
+    std: Any = (0.229, 0.224, 0.225)
+    crop_pct: float = 0.875
+    interpolation: str = "bicubic"
+    crop_mode: str = "center"
+
+    def __post_init__(self) -> None:
+        size, mean, std = _each(self.size, 2), _each(self.mean, 3), _each(self.std, 3)
+        rules = {
+            "size": (
+                size and all(isinstance(n, int) and n > 0 for n in size),
+                "one or two positive integers",
+            ),
+            "mean": (
+                mean and max(map(abs, mean)) <= 1,
+                "one or three numbers, for pixels of 0 to 1",
+            ),
+            "std": (std and min(std) > 0, "one or three positive numbers"),
+            "crop_pct": (
+                isinstance(self.crop_pct, numbers.Real) and 0 < self.crop_pct <= 2,
+                "above 0 and at most 2",
+            ),
+            "interpolation": (self.interpolation in _INTERPOLATIONS, f"one of {_INTERPOLATIONS}"),
+            "crop_mode": (self.crop_mode in _CROP_MODES, f"one of {_CROP_MODES}"),
+        }
+        for name, (holds, rule) in rules.items():
+            if not holds:
+                raise ValueError(f"Preprocess: {name} must be {rule}, got {getattr(self, name)!r}")
+        plain = {"size": size, "mean": mean, "std": std, "crop_pct": float(self.crop_pct)}
+        for name, value in plain.items():
+            object.__setattr__(self, name, value)
+
+    def __call__(self, image: Any) -> np.ndarray:
+        return self.normalize(self.pixels(image))
+
+    def replace(self, **changes: Any) -> "Preprocess":
+        """Return a copy with other settings, such as the `size` that a model was tuned at."""
+        return dataclasses.replace(self, **changes)
+
+    def pixels(self, image: Any) -> np.ndarray:
+        """The first half: resize and crop, to uint8 of shape `(*size, 3)`."""
+        image = read_image(image)
+        height, width = self._resized(image.height, image.width)
+        image = image.resize((width, height), pillow().Resampling[self.interpolation.upper()])
+        top, left = _margin(height, self.size[0]), _margin(width, self.size[1])
+        return np.asarray(image.crop((left, top, left + self.size[1], top + self.size[0])))
+
+    def normalize(self, pixels: Any) -> Any:
+        """The second half: scale `(..., 3)` values of 0 to 255, in NumPy or under `jax.jit`."""
+        shape = (1,) * (pixels.ndim - 1) + (3,)
+        mean, std = (np.array(a, np.float32).reshape(shape) for a in (self.mean, self.std))
+        return (pixels.astype(np.float32) / 255 - mean) / std
+
+    def _resized(self, height: int, width: int) -> tuple[int, int]:
+        """Each case rounds as timm does: one pixel more or less would move the logits."""
+        tall, wide = (math.floor(side / self.crop_pct) for side in self.size)
+        if self.crop_mode == "squash":
+            return tall, wide
+        if tall == wide:
+            longer = int(tall * max(height, width) / min(height, width))
+            return (longer, wide) if width <= height else (tall, longer)
+        ratio = min(height / tall, width / wide)
+        return round(height / ratio), round(width / ratio)
+
+
+def _each(value: Any, count: int) -> tuple[Any, ...]:
+    """Return `count` finite Python numbers, or none if `value` is not one or that many."""
+    array = np.ravel(value)
+    if (
+        array.dtype.kind not in "iuf"
+        or array.size not in (1, count)
+        or not np.isfinite(array).all()
+    ):
+        return ()
+    return tuple(np.broadcast_to(array, count).tolist())
+
+
+def _margin(side: int, kept: int) -> int:
+    """Negative where `crop_pct` is above 1, and Pillow then fills in black as torchvision does."""
+    return round((side - kept) / 2) if side >= kept else -((kept - side) // 2)

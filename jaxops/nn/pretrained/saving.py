@@ -1,0 +1,173 @@
+"""Saving a model so that both jaxops and timm load it."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxops._tensor_files import Tensors, listed, local_path
+from jaxops.int8 import Quantized
+from jaxops.nn import _surgery
+from jaxops.nn.classifier import Classifier
+from jaxops.nn.dense import Dense
+from jaxops.nn.dropout import Dropout
+from jaxops.nn.freezing import thaw_all
+from jaxops.nn.layer import Layer
+from jaxops.nn.normalization import BatchNorm, FoldedNorm
+from jaxops.nn.pretrained import folder as folders
+from jaxops.nn.pretrained.architectures import ARCHITECTURES, Place, place_of, template, units
+from jaxops.nn.pretrained.config import SUPPORTED, make_config
+from jaxops.nn.pretrained.preprocess import Preprocess
+from jaxops.nn.pretrained.tensors import stored_shapes, write_unit
+from jaxops.nn.sequential import Sequential
+from jaxops.normalization.running_stats import RunningStats
+
+_OP = "save_pretrained"
+_NO_EFFECT_ON_LOGITS = {"implementation", "decay", "unbiased", "dropout", "drop_path", "taps"}
+
+
+def save_pretrained(
+    folder: str | os.PathLike[str],
+    model: Layer,
+    state: Any,
+    preprocess: Preprocess,
+    class_names: Iterable[str] | None = None,
+    *,
+    dry_run: bool = False,
+) -> None:
+    """Write `config.json` and `model.safetensors`, for `load_pretrained` and for timm.
+
+    The model is one that `load_pretrained` supports, with a `Dense` head of any width or none. It
+    may be frozen, and then loads unfrozen; or come from `for_inference`, and then loads as it is.
+    Settings that only training uses, such as dropout, are not saved. A model that would load as
+    something else is refused.
+
+    The two files replace an earlier model's as one, once they are whole and on disk. Other files in
+    the folder stay, and a `config.json` that is not a model's is never overwritten.
+
+    Args:
+        folder: It is made if it is missing.
+        model: Its parameters must all be finite.
+        state: The model's state.
+        preprocess: What the model was trained with. Its `size` is the saved image size.
+        class_names: One for each logit.
+        dry_run: Make every check and save nothing, to find a mistake before training.
+
+    >>> model, state, preprocess = jaxops.nn.load_pretrained("timm/resnet18.a1_in1k")
+    >>> model = model.replace(head=jaxops.nn.Dense.init(jax.random.key(0), 512, 2))
+    >>> jaxops.nn.save_pretrained(folder / "pets", model, state, preprocess, ["cat", "dog"])
+    >>> print(jaxops.nn.load_class_names(folder / "pets"))
+    ['cat', 'dog']
+    """
+    target = local_path(_OP, folder)
+    _surgery.check_model(_OP, model)
+    if not isinstance(preprocess, Preprocess):
+        raise TypeError(
+            f"{_OP}: preprocess must be an nn.Preprocess, got {type(preprocess).__name__}"
+        )
+    plain, state = _plain(model, state)
+    classes = _weight_shape(plain.head)[-1] if plain.head else 0
+    names = _checked_names(class_names, classes)
+    name = _architecture(plain, classes)
+    tensors, metadata = _stored(name, plain, state, classes)
+    config = make_config(name, classes, preprocess, names)
+    folders.check_replaceable(_OP, target)
+    if not dry_run:
+        folders.write_model(_OP, target, config, tensors, metadata)
+
+
+def _plain(model: Any, state: Any) -> tuple[Any, Any]:
+    """Thaw the model, and leave only the dense layer of a head that also has dropout."""
+    model, state = thaw_all(_OP, model, state)
+    if not isinstance(model, Classifier):
+        raise TypeError(
+            f"{_OP}: model must be a ResNet or an EfficientNet, got a {type(model).__name__}; "
+            "jaxops.save takes any model"
+        )
+    head = model.head.layers if type(model.head) is Sequential else [model.head]
+    head = [layer for layer in head if type(layer) is not Dropout] or [None]
+    if len(head) != 1 or type(head[0]) not in (Dense, type(None)):
+        raise ValueError(
+            f"{_OP}: the head must be one Dense or None, which is all that timm can rebuild, got "
+            f"{', '.join(type(layer).__name__ for layer in head)}; jaxops.save takes any model"
+        )
+    return model.replace(head=head[0]), state
+
+
+def _weight_shape(layer: Any) -> tuple[int, ...]:
+    return (layer.weight.values if isinstance(layer.weight, Quantized) else layer.weight).shape
+
+
+def _checked_names(class_names: Any, classes: int) -> list[str] | None:
+    if class_names is None:
+        return None
+    if isinstance(class_names, str | set | frozenset | Mapping):
+        raise TypeError(
+            f"{_OP}: class_names must be a sequence in the order of the logits, "
+            f"got a {type(class_names).__name__}"
+        )
+    names = [str(name) for name in class_names]
+    if len(names) != classes:
+        raise ValueError(
+            f"{_OP}: class_names must have one name for each of the head's {classes} classes, "
+            f"got {len(names)}"
+        )
+    return names
+
+
+def _architecture(model: Any, classes: int) -> str:
+    """Name the architecture whose layers and settings the model has, since neither is saved."""
+    ours, differences = _described(model), {}
+    for name in ARCHITECTURES:
+        theirs = _described(template(name, classes))
+        differences[name] = [
+            f"{key} is {ours.get(key, 'missing')} instead of {theirs.get(key, 'absent')}"
+            for key in ours | theirs
+            if ours.get(key) != theirs.get(key)
+        ]
+        if not differences[name]:
+            return name
+    closest = min(differences, key=lambda name: len(differences[name]))
+    raise ValueError(
+        f"{_OP}: model must be one that timm can rebuild, got one that differs from the closest, "
+        f"{closest}: {listed(differences[closest], 3)}. {SUPPORTED}; jaxops.save takes any model"
+    )
+
+
+def _described(model: Layer) -> dict[str, str]:
+    facts = {}
+    for path, layer in _surgery.walk(model, "model"):
+        if type(layer) is FoldedNorm:
+            layer = BatchNorm(np.ones(1), np.ones(1), layer.activation)  # type: ignore[arg-type]
+        facts[path] = type(layer).__name__
+        for field in dataclasses.fields(layer):  # type: ignore[arg-type]
+            if field.metadata.get("static") and field.name not in _NO_EFFECT_ON_LOGITS:
+                facts[f"{path}.{field.name}"] = repr(getattr(layer, field.name))
+    return facts
+
+
+def _stored(name: str, model: Any, state: Any, classes: int) -> tuple[Tensors, dict[str, str]]:
+    nodes = jax.tree.leaves_with_path(state, is_leaf=lambda node: isinstance(node, RunningStats))
+    stats: dict[Place, Any] = {place_of(path): node for path, node in nodes}
+    likes, metadata = units(template(name, classes)), {"format": "pt"}
+    tensors: Tensors = {}
+    for place, unit in units(model).items():
+        modules, where = ARCHITECTURES[name].modules(place), "/".join(place)
+        has_stats = modules.norm and isinstance(unit.norm, BatchNorm)
+        if has_stats and not isinstance(stats.get(place), RunningStats):
+            raise ValueError(f"{_OP}: state must be this model's, got no statistics for {where}")
+        arrays, notes = write_unit(unit, stats.get(place), modules)
+        for key, shape in stored_shapes(likes[place], modules).items():
+            if arrays[key].shape != shape:
+                raise ValueError(
+                    f"{_OP}: {key} of a {name} must have shape {shape}, got {arrays[key].shape} "
+                    f"from {where}; jaxops.save takes any model"
+                )
+            if not np.isfinite(arrays[key]).all():
+                raise ValueError(f"{_OP}: the model must be finite, got NaN or inf in {where}")
+        tensors |= arrays
+        metadata |= notes
+    return tensors, metadata

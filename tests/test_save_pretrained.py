@@ -1,0 +1,165 @@
+"""Saving in timm's layout. `data/check_timm_loads.py` asks timm itself."""
+
+import contextlib
+import itertools
+import json
+import os
+
+import chex
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+from pretrained_support import hub_folder, logits_of, pretrained
+from support import assert_close
+
+import jaxops
+from jaxops import nn
+from jaxops.nn.pretrained import folder as folders
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+
+@pytest.fixture(scope="module")
+def small():
+    """MobileNetV2 with two classes, which is the quickest to write."""
+    model, state, preprocess = pretrained("mobilenetv2_100")
+    weight, bias = (np.asarray(a)[..., :2] for a in (model.head.weight, model.head.bias))
+    return model.replace(head=nn.Dense(*jax.device_put((weight, bias)))), state, preprocess
+
+
+@pytest.mark.parametrize("name", ["resnet18", "mobilenetv2_100", "efficientnet_b0"])
+def test_the_files_are_those_that_timm_wrote(name, tmp_path):
+    nn.save_pretrained(tmp_path, *pretrained(name))
+    pair = (tmp_path, hub_folder(name))
+    ours, timms = (safetensors.numpy.load_file(folder / "model.safetensors") for folder in pair)
+    chex.assert_trees_all_equal_shapes_and_dtypes(ours, timms)
+    assert all(np.array_equal(ours[k], timms[k]) for k in ours if "num_batches" not in k)
+    ours, timms = (json.loads((folder / "config.json").read_text()) for folder in pair)
+    assert ours.pop("pretrained_cfg").items() <= timms.pop("pretrained_cfg").items()
+    assert ours == timms | {"global_pool": "avg"}
+
+
+@pytest.mark.oldest_jax
+def test_a_frozen_model_comes_back_with_its_size_and_names(small, tmp_path):
+    model, state, preprocess = small
+    preprocess = preprocess.replace(size=(64, 48), mean=0.5, interpolation="bilinear")
+    tuned = model.replace(head=nn.Sequential([nn.Dropout(0.5), model.head]), dropout=0.1)
+    frozen = nn.freeze(tuned, state, lambda m: [m.stem.norm, m.stages[1]])
+    nn.save_pretrained(tmp_path / "new/pets", *frozen, preprocess, np.array(["chat", "é"]))
+    *got, got_preprocess = nn.load_pretrained(tmp_path / "new/pets")
+    chex.assert_trees_all_equal(got, [model, state])
+    assert got_preprocess == preprocess
+    assert nn.load_class_names(tmp_path / "new/pets") == ["chat", "é"]
+
+    nn.save_pretrained(tmp_path / "new/pets", model.replace(head=None), state, preprocess)
+    assert nn.load_pretrained(tmp_path / "new/pets")[0].head is None
+    assert nn.load_class_names(tmp_path / "new/pets") is None
+
+
+@pytest.mark.parametrize(
+    ("name", "int8"),
+    [
+        ("resnet18", False),
+        ("resnet18", True),
+        pytest.param("efficientnet_b0", True, marks=pytest.mark.slow),
+    ],
+)
+def test_a_model_for_inference_comes_back_as_it_is_and_reads_as_a_plain_one(name, int8, tmp_path):
+    model, state, preprocess = pretrained(name)
+    shipped = nn.for_inference(model, state, int8=int8)
+    nn.save_pretrained(tmp_path, *shipped, preprocess)
+    chex.assert_trees_all_equal(nn.load_pretrained(tmp_path)[:2], shipped)
+    weights = tmp_path / "model.safetensors"
+    assert not int8 or weights.stat().st_size < {"resnet18": 12.5e6, "efficientnet_b0": 8e6}[name]
+
+    # PyTorch ignores the metadata, and casts each tensor to float32.
+    tensors = safetensors.numpy.load_file(weights)
+    safetensors.numpy.save_file({k: v.astype(np.float32) for k, v in tensors.items()}, weights)
+    as_timm_reads_it = nn.load_pretrained(tmp_path)[:2]
+    assert isinstance(as_timm_reads_it[0].stem.norm, nn.BatchNorm)
+    # An int8 head also rounds its input, which timm cannot.
+    assert_close(logits_of(*as_timm_reads_it), logits_of(*shipped), 2e-2 if int8 else 1e-5)
+
+
+def test_a_model_that_would_load_as_another_is_refused(small, tmp_path):
+    model, state, preprocess = small
+    conv, norm, head = model.stem.conv, model.stem.norm, model.head
+
+    def refused(message, model=model, state=state, names=None, **stem):
+        model = model.replace(stem=model.stem.replace(**stem)) if stem else model
+        with pytest.raises((TypeError, ValueError), match=message):
+            nn.save_pretrained(tmp_path / "out", model, state, preprocess, names)
+
+    refused(
+        "stem.norm.activation is 'silu' instead of 'relu6'", norm=norm.replace(activation="silu")
+    )
+    refused("stem.norm.eps is 0.001", norm=norm.replace(eps=1e-3))
+    refused("stem.conv.stride is 1 instead of 2", conv=conv.replace(stride=1))
+    refused(r"must have shape \(32, 3, 3, 3\)", conv=conv.replace(weight=np.ones((3, 3, 1, 32))))
+    refused("NaN or inf in stem", norm=norm.replace(bias=np.full(32, np.nan)))
+    refused("head.activation is 'relu'", model.replace(head=head.replace(activation="relu")))
+    refused("head must be one Dense", model.replace(head=nn.Sequential([head, head])))
+    refused("a ResNet or an EfficientNet, got a Dense", head, None)
+    refused("no statistics for neck", state=state | {"neck": None})
+    refused("each of the head's 2 classes, got 3", names=["a", "b", "c"])
+    refused("in the order of the logits, got a dict", names={"b": 1, "a": 0})
+    nn.save_pretrained(tmp_path / "out", *small, dry_run=True)
+    assert not list(tmp_path.iterdir())
+
+
+def test_other_files_are_never_lost(small, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    for name in ("config.json", "model.safetensors"):
+        (tmp_path / name).write_text('{"learning_rate": 0.1}')
+        with pytest.raises(FileExistsError, match=f"has a {name}, but not a saved model"):
+            nn.save_pretrained(tmp_path, *small)
+        assert (tmp_path / name).read_text() == '{"learning_rate": 0.1}'
+        (tmp_path / name).unlink()
+    with pytest.raises(NotADirectoryError):
+        nn.save_pretrained(tmp_path / "notes.txt", *small)
+    jaxops.save(tmp_path / "run.safetensors", 7)
+    for names in (["a", "b"], ["c", "d"]):
+        nn.save_pretrained(tmp_path, *small, names)
+    assert nn.load_class_names(tmp_path) == ["c", "d"]
+    assert (tmp_path / "notes.txt").read_text() == "mine" and len(list(tmp_path.iterdir())) == 4
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+def test_a_save_that_stops_at_any_step_leaves_one_whole_model(tmp_path, monkeypatch, replaces):
+    def write(folder, version):
+        config = {"architecture": "resnet18", "version": version}
+        folders.write_model("save", folder, config, {"version": np.array(version)}, {})
+
+    def versions(config, weights):
+        return {
+            json.loads(config.read_text())["version"],
+            safetensors.numpy.load_file(weights)["version"].item(),
+        }
+
+    def stopping(function, countdown):
+        def stop_or_call(*args, **options):
+            if not next(countdown):
+                raise KeyboardInterrupt
+            return function(*args, **options)
+
+        return stop_or_call
+
+    names, outcomes = ("config.json", "model.safetensors"), []
+    for steps in range(12):
+        folder, countdown = tmp_path / str(steps), itertools.count(steps, -1)
+        if replaces:
+            write(folder, 1)
+        with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+            for name in ("fsync", "rename", "replace", "unlink", "rmdir"):
+                patch.setattr(os, name, stopping(getattr(os, name), countdown))
+            write(folder, 2)
+        found = versions(*(folders.current(folder, n) for n in names)) if folder.exists() else {0}
+        assert len(found) == 1
+        outcomes += found
+        if (folder / "config.json").exists():  # What timm would read.
+            assert len(versions(*(folder / name for name in names))) == 1
+        folders.check_replaceable("save", folder)
+        write(folder, 3)
+        assert versions(*(folders.current(folder, name) for name in names)) == {3}
+    assert outcomes == sorted(outcomes) and set(outcomes) == {int(replaces), 2}
