@@ -1,5 +1,6 @@
 """Turning a trained model into one that only predicts."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -11,15 +12,16 @@ from jaxops import _checks
 from jaxops._dtypes import widen
 from jaxops.int8 import Quantized
 from jaxops.nn import _surgery
-from jaxops.nn._rounding import balanced_int8
+from jaxops.nn._rounding import in_int8, in_int8_after
 from jaxops.nn.conv_norm import ConvNorm
 from jaxops.nn.convolution import Conv1d, Conv2d, ConvTranspose2d
 from jaxops.nn.dense import Dense
 from jaxops.nn.freezing import thaw_all
 from jaxops.nn.layer import Layer
 from jaxops.nn.normalization import BatchNorm, FoldedNorm
-from jaxops.nn.residual import ResidualBlock
+from jaxops.nn.residual import InvertedResidual, ResidualBlock
 from jaxops.nn.sequential import Sequential
+from jaxops.nn.squeeze_excite import SqueezeExcite
 from jaxops.normalization.running_stats import checked_stats
 
 Model = TypeVar("Model", bound=Layer)
@@ -45,7 +47,7 @@ def for_inference(model: Model, state: Any, int8: bool = False) -> tuple[Model, 
     """
     _surgery.check_model(_OP, model)
     int8 = _checks.flag(_OP, "int8", int8)
-    folded, state = _fold_all(*thaw_all(_OP, model, state))
+    folded, state = _fold_all(*thaw_all(_OP, model, state), int8)
     result: Any = jax.tree.map(_in_int8, folded, is_leaf=_is_linear) if int8 else folded
     return result, state
 
@@ -57,11 +59,14 @@ def _is_linear(node: Any) -> bool:
 def _in_int8(layer: Any) -> Any:
     if type(layer) not in _LINEAR or isinstance(layer.weight, Quantized):
         return layer
-    return layer.replace(weight=balanced_int8(layer))
+    return in_int8(layer)
 
 
-def _fold_all(layer: Layer, state: Any) -> tuple[Layer, Any]:
-    layer, state = _surgery.map_children(_OP, layer, state, _fold_all)
+def _fold_all(original: Layer, old_state: Any, int8: bool) -> tuple[Layer, Any]:
+    change = functools.partial(_fold_all, int8=int8)
+    layer, state = _surgery.map_children(_OP, original, old_state, change)
+    if int8 and type(layer) is InvertedResidual:
+        return _with_int8_projection(layer, original, old_state), state
     if type(layer) is ConvNorm and _can_fold(layer.conv, layer.norm):
         return ConvNorm(*_folded(layer.conv, layer.norm, state)), None
     if type(layer) is Sequential:
@@ -71,6 +76,19 @@ def _fold_all(layer: Layer, state: Any) -> tuple[Layer, Any]:
         path, path_state = _fold_neighbours(layer.path, state and state["path"])
         return layer.replace(path=path), state and state | {"path": path_state}
     return layer, state
+
+
+def _with_int8_projection(block: InvertedResidual, unfolded: Any, state: Any) -> InvertedResidual:
+    """These narrowing convolutions cause most of the error in MobileNetV2 and EfficientNet."""
+    units = unfolded.depthwise, unfolded.project
+    if not all(type(unit) is ConvNorm and _can_fold(unit.conv, unit.norm) for unit in units):
+        return block
+    conv = block.project.conv
+    is_pointwise = isinstance(conv.weight, Array) and conv.weight.shape[:-2] == (1, 1)
+    if not is_pointwise or not (block.excite is None or type(block.excite) is SqueezeExcite):
+        return block
+    conv = in_int8_after(conv, unfolded.depthwise.norm, state["depthwise"], block.excite)
+    return block.replace(project=block.project.replace(conv=conv))
 
 
 def _fold_neighbours(layers: Sequence[Any], states: Any) -> tuple[Sequence[Any], Any]:
