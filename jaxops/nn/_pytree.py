@@ -31,8 +31,7 @@ def register(cls: Class) -> Class:
     post_init = getattr(cls, "__post_init__", None)
 
     def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
-        values = vars(node)
-        return [values[name] for name in parts], tuple([values[name] for name in settings])
+        return [getattr(node, n) for n in parts], tuple([getattr(node, n) for n in settings])
 
     def flatten_with_keys(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
         values, options = flatten(node)

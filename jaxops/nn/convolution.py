@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxops import _checks
+from jaxops._windows.convolving import Convolution
 from jaxops._windows.geometry import Padding, Pair
 from jaxops.convolution import conv1d, conv2d, conv_transpose2d
 from jaxops.int8 import Quantized
@@ -145,11 +146,9 @@ class ConvTranspose2d(_Convolution):
 
     def __check_init__(self) -> None:
         super().__check_init__()
-        if len(_checks.shape(check.name(self), "output_padding", self.output_padding)) > 2:
-            raise ValueError(
-                f"{check.name(self)}: output_padding must be an int or a (height, width) pair, "
-                f"got {self.output_padding!r}"
-            )
+        geometry = (self.stride, self.padding, self.output_padding, self.dilation)
+        x_shape, w_shape = (1, 1 << 20, 1 << 20, 1), (1, 1, 1, 1)
+        Convolution.checked_transposed(check.name(self), x_shape, w_shape, *geometry, 1, -1, None)
 
     @classmethod
     def init(

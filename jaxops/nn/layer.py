@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Hashable
 from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform
 
@@ -29,15 +30,20 @@ def static(default: Any = dataclasses.MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
 
 
-class _CheckedWhenMade(abc.ABCMeta):
-    def __call__(cls, /, *args: Any, **keywords: Any) -> Any:
-        layer = super().__call__(*args, **keywords)
-        layer.__check_init__()
-        return layer
+def _check_when_made(cls: Any) -> None:
+    fill = cls.__init__
+
+    @functools.wraps(fill)
+    def make(self: Any, /, *args: Any, **keywords: Any) -> None:
+        fill(self, *args, **keywords)
+        if type(self) is cls:  # Otherwise a subclass has yet to fill its own fields.
+            self.__check_init__()
+
+    cls.__init__ = make
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
-class Layer(metaclass=_CheckedWhenMade):
+class Layer(abc.ABC):
     """The base of all layers. A subclass is a frozen dataclass and a pytree.
 
     Call it as `y, state = layer(x, state, training=..., axis_name=None, key=None)`, starting from
@@ -55,10 +61,11 @@ class Layer(metaclass=_CheckedWhenMade):
     def __init_subclass__(cls) -> None:
         # Compared by identity, so that a layer is hashable, as jax.jit(layer) needs.
         _pytree.register(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
-        if not hasattr(cls.__call__, "_is_tracked"):
+        _check_when_made(cls)
+        if not hasattr(cls.__call__, "_is_tracked"):  # noqa: B004
             cls.__call__ = tracked(cls.__call__)  # type: ignore[method-assign]
 
-    def __check_init__(self) -> None:
+    def __check_init__(self) -> None:  # noqa: B027
         """Refuse bad settings. This runs when a layer is made, but not when JAX rebuilds it."""
 
     def init_state(self) -> Any:
