@@ -62,7 +62,7 @@ class Layer(abc.ABC):
         # Compared by identity, so that a layer is hashable, as jax.jit(layer) needs.
         _pytree.register(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
         _check_when_made(cls)
-        if not hasattr(cls.__call__, "_is_tracked"):  # noqa: B004
+        if not hasattr(cls.__call__, "_is_tracked"):
             cls.__call__ = tracked(cls.__call__)  # type: ignore[method-assign]
 
     def __check_init__(self) -> None:  # noqa: B027
