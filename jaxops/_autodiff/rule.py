@@ -65,6 +65,7 @@ def differentiable(
 
     def run(options: tuple[tuple[str, Any, type], ...], *arrays: Array | None) -> Any:
         settings = {key: option for key, option, _ in options}
+        arrays = jax.tree.map(_as_array, arrays)
         # Under shard_map, this is what sums the gradient of a replicated argument.
         arrays = vary(arrays, varying_axes(arrays))
         types = [None if x is None else jax.typeof(x) for x in arrays]
@@ -99,6 +100,11 @@ def differentiable(
     call.__name__ = call.__qualname__ = op_name
     call.__doc__ = value.__doc__
     return call
+
+
+def _as_array(x: Any) -> Array:
+    """With jit disabled, nothing else turns scalars and NumPy arrays into JAX's."""
+    return x if isinstance(x, Array) else jnp.asarray(x)
 
 
 def _with_forward_mode(op: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
