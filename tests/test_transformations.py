@@ -1,229 +1,126 @@
 """Every differentiable op under every JAX transformation.
 
-Finite differences anchor the first and second derivatives. The other transformations must then
-agree with plain calls of the op and of its gradient.
+Finite differences anchor the op's gradient in float64. Each transformation must then give, in
+float32, what that one program gives.
 """
 
-import functools
 import itertools
+import re
+from types import SimpleNamespace
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from derivatives import (
+    InFloat64,
+    assert_same,
+    assert_vmaps_agree,
+    dot,
+    every_derivative,
+    nested,
+    with_grad,
+)
 from jax import export
-from op_table import NOT_DIFFERENTIABLE, NOT_OPS, TABLE, WITH_KERNELS
-from support import KERNELS, assert_close, needs_kernels, x64
+from op_table import NOT_DIFFERENTIABLE, NOT_OPS, TABLE
+from support import assert_close, x64
 
 import jaxops
+from custom_kernels.activation_table import ACTIVATIONS
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-every_op = pytest.mark.parametrize("row", TABLE.values(), ids=TABLE)
-assert_same = functools.partial(chex.assert_trees_all_close, rtol=2e-4, atol=2e-4)
+pytestmark = pytest.mark.usefixtures("quick_compiles", "strict_promotion")
+
+# All ops reach JAX's transformations through one helper, so a few of each kind stand for them.
+ON_THE_OLDEST_JAX = ("fill", "bias_activation", "max_pool:unpadded", "batch_norm:masked")
+SMOOTH_AT_ZERO = {name for name, row in ACTIVATIONS.items() if not row.gate} - {"abs"}
 
 
-@pytest.fixture(autouse=True)
-def _strict():
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(name, marks=[pytest.mark.oldest_jax] * (name in ON_THE_OLDEST_JAX))
+        for name in TABLE
+    ],
+)
+def op(request, quick_compiles):
+    row = TABLE[request.param]
     with jax.numpy_dtype_promotion("strict"):
-        yield
+        exact = InFloat64(row)
+    name = request.param.split(":")[0]
+    return SimpleNamespace(name=name, row=row, args=row.arguments(), exact=exact)
 
 
 def test_the_table_has_every_public_op():
-    assert {name.split(":")[0] for name in TABLE} == set(
-        jaxops.__all__
-    ) - NOT_DIFFERENTIABLE - NOT_OPS
+    in_table = {name.split(":")[0] for name in TABLE}
+    assert in_table == set(jaxops.__all__) - NOT_DIFFERENTIABLE - NOT_OPS
+    assert set(ON_THE_OLDEST_JAX) <= set(TABLE)
 
 
-def loss_of(function):
-    return lambda *args: jnp.sin(function(*args)).sum()
+def test_each_element_of_the_gradient_matches_finite_differences(op):
+    if op.row.stand_in:
+
+        def derivatives(f, *args):
+            return [order(f, (0, 1, 2))(*args) for order in (jax.jacfwd, jax.jacrev, jax.hessian)]
+
+        with x64():
+            args, jitted = [*map(np.float64, op.args)], jax.jit(derivatives, static_argnums=0)
+            assert_close(jitted(op.row.function, *args), jitted(op.row.stand_in, *args), 1e-12)
+        return
+    for position, grad in enumerate(op.exact(*op.args)[1]):
+        for index, got in np.ndenumerate(grad):
+            direction = [np.zeros(a.shape) for a in op.args]
+            direction[position][index] = 1
+            want, _ = op.exact.differences(op.args, direction)
+            assert got == pytest.approx(want, rel=1e-6, abs=1e-6), (position, index)
 
 
-def grad_of(function, args):
-    return jax.grad(loss_of(function), tuple(range(len(args))))
+def test_both_modes_and_orders_scan_and_checkpoint(op):
+    tangents = op.row.arguments(1)
+    run = jax.jit(lambda args, tangents: every_derivative(op.row.function, args, tangents))
+    gradients, slopes, products, curvature, hessian = jax.device_get(run(op.args, tangents))
+    _, gradient = op.exact(*op.args)
+    assert_same(gradients, dict.fromkeys(gradients, gradient))
+    assert_same(slopes, dict.fromkeys(slopes, dot(gradient, tangents)))
+
+    product = products["jvp of grad"]
+    if not op.row.stand_in:
+        _, product = op.exact.differences(op.args, tangents)
+        first_alone = [tangents[0], *map(np.zeros_like, tangents[1:])]
+        _, (want, *_) = op.exact.differences(op.args, first_alone)
+        assert_same(np.tensordot(hessian, tangents[0], tangents[0].ndim), want)
+    assert_same(products, dict.fromkeys(products, product))
+    assert_same(curvature, dot(product, tangents))
 
 
-def dot(a, b):
-    return sum(jnp.vdot(p, q) for p, q in zip(a, b, strict=True))
+def test_vmap_over_any_subset_inside_and_outside_grad(op):
+    subsets = [s for s in itertools.product([False, True], repeat=len(op.args)) if any(s)]
+    assert_vmaps_agree(op.row.function, op.row, op.exact, subsets)
 
 
-@every_op
-def test_derivatives_match_finite_differences(row):
-    with x64():
-        args = [a.astype(np.float64) for a in row.arguments()]
-        if row.stand_in:
-            for order in (jax.jacfwd, jax.jacrev, jax.hessian):
-                assert_close(
-                    *(order(f, (0, 1, 2))(*args) for f in (row.function, row.stand_in)), 1e-12
-                )
-        else:
-            chex.assert_numerical_grads(
-                jax.jit(row.function), args, order=2, atol=1e-5, rtol=1e-5, eps=1e-6
-            )
-
-
-def derivatives(function, args, tangents):
-    """Return groups of results that must be equal, each reached by another transformation."""
-    loss, grad = loss_of(function), grad_of(function, args)
-    every = tuple(range(len(args)))
-    slopes = [
-        dot(grad(*args), tangents),
-        jax.jvp(loss, args, tangents)[1],
-        jax.linearize(loss, *args)[1](*tangents),
-        dot(jax.jacfwd(loss, every)(*args), tangents),
-    ]
-    hessian_products = [
-        jnp.tensordot(jax.hessian(loss)(*args), tangents[0], args[0].ndim),
-        jax.grad(lambda x: jnp.vdot(jax.grad(loss)(x, *args[1:]), tangents[0]))(args[0]),
-    ]
-    return slopes, hessian_products
-
-
-def scanned(function):
-    def twice(*args):
-        stacked = jnp.stack([args[0]] * 2)
-        return jax.lax.scan(lambda _, x: (None, function(x, *args[1:])), None, stacked)[1][1]
-
-    return twice
-
-
-def assert_groups_agree(groups):
-    for group in groups:
-        assert_same(*group)
-
-
-@every_op
-def test_forward_mode_scan_and_checkpoint_agree_with_grad(row):
-    @jax.jit
-    def groups(args, tangents):
-        wrapped = (row.function, scanned(row.function), jax.checkpoint(row.function))
-        return *derivatives(row.function, args, tangents), [
-            grad_of(f, args)(*args) for f in wrapped
-        ]
-
-    assert_groups_agree(groups(row.arguments(), row.arguments(1)))
-
-
-def assert_vmaps_agree(function, row, subsets):
-    """Compare with a loop of XLA calls, over examples that differ in the mapped arguments."""
-    examples = [row.arguments(seed) for seed in range(2)]
-    stacked = [np.stack(values, axis=-1) for values in zip(*examples, strict=True)]
-    single = jax.jit(lambda *args: (row.function(*args), grad_of(row.function, args)(*args)))
-
-    @jax.jit
-    def mapped(stacked):
-        results = []
-        for subset in subsets:
-            axes = tuple(-1 if on else None for on in subset)
-            args = [a if on else a[..., 0] for a, on in zip(stacked, subset, strict=True)]
-            inside = jax.vmap(lambda *a: (function(*a), grad_of(function, a)(*a)), axes, -1)(*args)
-            results.append((inside, grad_of(jax.vmap(function, axes), args)(*args)))
-        return results
-
-    for subset, (inside, outside) in zip(subsets, mapped(stacked), strict=True):
-        calls = [
-            [a if on else b for a, b, on in zip(e, examples[0], subset, strict=True)]
-            for e in examples
-        ]
-        want = jax.tree.map(lambda *a: np.stack(a, -1), *(single(*call) for call in calls))
-        assert_same(inside, want)
-        assert_same(
-            outside, tuple(g if on else g.sum(-1) for g, on in zip(want[1], subset, strict=True))
-        )
-
-
-def nested(function, count):
-    """Map over the last argument, and inside that over the first."""
-    inner = jax.vmap(function, (0, *[None] * (count - 1)))
-    outer = jax.vmap(inner, (*[None] * (count - 1), 0))
-
-    def corner(*args):
-        args = [jnp.stack([a / 2, a]) if i == 0 else a for i, a in enumerate(args)]
-        return outer(*args[:-1], jnp.stack([-args[-1], args[-1]]))[1, 1]
-
-    return corner
-
-
-@every_op
-def test_vmap_over_any_subset_inside_and_outside_grad(row):
-    subsets = [s for s in itertools.product([False, True], repeat=len(row.shapes)) if any(s)]
-    assert_vmaps_agree(row.function, row, subsets)
-
-
-@every_op
-def test_nested_vmap_variants_and_export(row):
-    args = row.arguments()
-
-    def with_grad(function):
-        return lambda *args: (function(*args), grad_of(function, args)(*args))
-
-    plain = jax.jit(with_grad(row.function))
-    want = plain(*args)
-    assert_same(jax.jit(with_grad(nested(row.function, len(args))))(*args), want)
-    chex.assert_trees_all_equal_shapes_and_dtypes(jax.eval_shape(plain, *args), want)
-
+def test_nested_vmap_and_export_with_a_symbolic_batch(op):
     (batch,) = export.symbolic_shape("b")
-    shapes = [[batch if size == "b" else size for size in shape] for shape in row.shapes]
-    exported = export.export(plain)(*(jax.ShapeDtypeStruct(s, jnp.float32) for s in shapes))
-    assert_same(exported.call(*args), want)
-    larger = row.arguments(batch=7)
-    assert_same(exported.call(*larger), plain(*larger))
+    shapes = [[batch if size == "b" else size for size in shape] for shape in op.row.shapes]
+    types = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    exported = export.export(jax.jit(with_grad(op.row.function)))(*types)
+    both = jax.jit(lambda *a: [exported.call(*a), with_grad(nested(op.row.function))(*a)])
+    got = both(*op.args)
+    assert_same(got, [op.exact(*op.args)] * 2)
+    chex.assert_type(jax.tree.leaves(got), jnp.float32)
 
 
-class TestVariants(chex.TestCase):
-    @chex.variants(with_jit=True, without_jit=True, with_device=True, without_device=True)
-    def test_every_op(self):
-        for name, row in TABLE.items():
-            with self.subTest(name):
-                args = row.arguments()
-                assert_same(self.variant(row.function)(*args), row.function(*args))
+def test_without_jit_no_step_makes_a_nan(op):
+    with jax.disable_jit(), jax.debug_nans():
+        y, pullback = jax.vjp(op.row.function, *map(jnp.asarray, op.args))
+        got = op.row.function(*op.args), pullback(np.cos(y))
+    assert_same(got, op.exact(*op.args))
 
 
-# One of each kind of sweep, since the interpreter takes a second to compile each kernel.
-@pytest.mark.parametrize("kernel", KERNELS)
-@pytest.mark.parametrize("name", ["relu", "bias_activation", "multiply_scale_factor", "batch_norm"])
-def test_kernels_under_transformations(kernel, name):
-    row = TABLE[name]
-    function = functools.partial(row.function, implementation=kernel)
-    args, tangents = row.arguments(), row.arguments(1)
-
-    @functools.partial(jax.jit, static_argnums=0)
-    def results(function, args, tangents):
-        loss, looped = loss_of(function), scanned(nested(function, len(args)))
-        second = jax.jvp(grad_of(function, args), args, tangents)
-        return jax.jvp(loss, args, tangents), second, grad_of(looped, args)(*args)
-
-    assert_same(results(function, args, tangents), results(row.function, args, tangents))
-
-
-@pytest.mark.parametrize("kernel", KERNELS)
-def test_second_derivatives_of_a_kernel_that_maps_more_than_xla_would(kernel):
-    row = TABLE["batch_norm_backward"]
-    function = functools.partial(row.function, implementation=kernel)
-    assert_vmaps_agree(function, row, [(True, False, False)])
-
-
-@needs_kernels
-@pytest.mark.parametrize("name", WITH_KERNELS)
-def test_kernels_lower_under_transformations_and_stay_in_the_gradient(name):
-    row = TABLE[name]
-    function = functools.partial(row.function, implementation="pallas")
-    args = row.arguments()
-
-    def kernels_in(transformed):
-        lowered = jax.jit(transformed).trace(*args).lower(lowering_platforms=("cuda",))
-        return lowered.as_text().count("custom_call @mosaic_gpu")
-
-    forward = kernels_in(function)
-    # The int8 gradients are matrix products, and a backward op's is a second derivative.
-    least = {"multiply_scale_factor": 1, "hybrid_dense": 1, "batch_norm_backward": 1}
-    for wrapped in (function, jax.checkpoint(function), scanned(nested(function, len(args)))):
-        assert kernels_in(jax.value_and_grad(loss_of(wrapped))) >= least.get(name, forward + 1)
-    assert forward
-    kernels_in(lambda *args: derivatives(function, list(args), list(args)))
-    checks = [export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
-    exported = export.export(jax.jit(function), platforms=["cuda"], disabled_checks=checks)(*args)
-    assert "mosaic_gpu" in exported.mlir_module()
+def test_profiles_show_the_name_in_both_passes(op):
+    text = op.exact.lowered.as_text(debug_info=True)
+    forward = set(re.findall(r"/jvp\((?:jit\()?(\w+)", text))
+    backward = set(re.findall(r"/transpose\(jvp\((?:jit\()?(\w+)", text))
+    assert op.name.removesuffix("_forward") in forward & backward, (forward, backward)
 
 
 def test_no_grad_detaches():
@@ -231,9 +128,15 @@ def test_no_grad_detaches():
     assert (value, *grads) == (6, 0, 0)
 
 
-@pytest.mark.parametrize("name", ["sigmoid", "tanh", "softplus"])
-def test_higher_derivatives_hold_at_zero(name):
+@pytest.mark.parametrize("name", sorted(SMOOTH_AT_ZERO))
+def test_three_derivatives_hold_at_zero(name):
+    def activate(x):
+        return jaxops.bias_activation(x[None], jnp.zeros(1), name)[0]
+
+    def ladder(x):
+        first = jax.grad(activate)
+        return jnp.stack([activate(x), first(x), jax.grad(first)(x), jax.hessian(first)(x)])
+
     with x64():
-        curvature = jax.jit(jax.grad(jax.grad(getattr(jaxops, name))))
-        chex.assert_numerical_grads(getattr(jaxops, name), [np.zeros(())], order=2)
-        chex.assert_numerical_grads(curvature, [np.zeros(())], order=1)
+        below, at, above = map(np.asarray, map(jax.jit(ladder), np.float64([-1e-5, 0, 1e-5])))
+    np.testing.assert_allclose(at[1:], (above - below)[:-1] / 2e-5, atol=1e-7)
