@@ -1,10 +1,4 @@
-"""A convolution and its two transposes, each as one call of `lax.conv_general_dilated`.
-
-Filters go to XLA in the images' own layout, OHWI beside NHWC. Every convolution that JAX derives
-from these then has operands and a result whose layouts differ by at most one swap of axes. Before
-JAX 0.12.2, XLA's partitioner gives wrong numbers for a grouped convolution whose layouts differ by
-more, and vmap turns an HWIO filter's gradient into just that.
-"""
+"""A checked convolution, whose three passes run the way that suits each platform."""
 
 import dataclasses
 import functools
@@ -12,16 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops import _checks
 from jaxops._dtypes import cast, float_result_type, widen
-from jaxops._sharding import explicit_sharding
+from jaxops._sharding import reshard_like
+from jaxops._windows import products
+from jaxops._windows.depthwise import Depthwise
 from jaxops._windows.geometry import Padding, Pair, Windows, image_channel_axis
-
-_SWAP_BATCH_AND_CHANNELS = str.maketrans("NC", "CN")
-_SWAP_IN_AND_OUT = str.maketrans("IO", "OI")
+from jaxops._windows.native import Native, rearranged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,100 +105,55 @@ class Convolution:
 
     def apply(self, x: Array, w: Array, bias: Array | None = None) -> Array:
         """Convolve, and add a `(K,)` bias."""
-        return _by_platform(self._apply, self._apply, x, w, *(() if bias is None else (bias,)))
+
+        def run(way: Native, x: Array, w: Array, bias: Array | None) -> Array:
+            return self._biased(way.convolve(x, rearranged(w, self.layouts[1], "HWIO")), bias)
+
+        return self._by_platform(run, x, w, bias)
 
     def data_gradient(
         self, w: Array, g: Array, like: Array | None = None, bias: Array | None = None
     ) -> Array:
         """Return x's gradient, sharded as `like`. A transposed convolution adds a `(C,)` bias."""
-        sharding = None if like is None else explicit_sharding(jax.typeof(like), w, g)
-        gradient = functools.partial(self._data_gradient, sharding)
-        return _by_platform(gradient, gradient, w, g, *(() if bias is None else (bias,)))
+
+        def run(way: Native, w: Array, g: Array, bias: Array | None) -> Array:
+            return self._biased(way.data_gradient(rearranged(w, self.layouts[1], "HWIO"), g), bias)
+
+        dx = self._by_platform(run, w, g, bias)
+        return dx if like is None else reshard_like(dx, jax.typeof(like))
 
     def filter_gradient(self, x: Array, g: Array, like: Array | None = None) -> Array:
         """Return w's gradient, sharded as `like`."""
-        wanted = jax.core.ShapedArray(self.w_shape, x.dtype) if like is None else jax.typeof(like)
-        gradient = functools.partial(self._filter_gradient, explicit_sharding(wanted, x, g))
-        return _by_platform(gradient, gradient, x, g)
 
-    @property
-    def _xla_layouts(self) -> tuple[str, str]:
-        return ("NHWC", "OHWI") if self.windows.channel_axis == 3 else ("NCHW", "OIHW")
+        def run(way: Native, x: Array, g: Array) -> Array:
+            return rearranged(way.filter_gradient(x, g), "HWIO", self.layouts[1])
 
-    def _apply(self, x: Array, w: Array, bias: Array | None = None) -> Array:
-        slides, (image, filter_) = self.windows.slides, self._xla_layouts
-        y = lax.conv_general_dilated(
-            x,
-            _rearranged(w, self.layouts[1], filter_),
-            window_strides=[s.stride for s in slides],
-            padding=[(s.before, s.after) for s in slides],
-            rhs_dilation=[s.dilation for s in slides],
-            dimension_numbers=(image, filter_, image),
-            feature_group_count=self.groups,
-            precision=self.precision,
-        )
-        return self._biased(y, bias)
-
-    def _data_gradient(self, sharding: Any, w: Array, g: Array, bias: Array | None = None) -> Array:
-        """Slide the flipped filter, with its in and out channels exchanged, over a spread-out g."""
-        slides, (image, filter_) = self.windows.slides, self._xla_layouts
-        w = _rearranged(w, self.layouts[1], "HWIO")
-        if self.groups > 1:
-            height, width, inputs, outputs = w.shape
-            split = w.reshape(height, width, inputs, self.groups, outputs // self.groups)
-            w = split.swapaxes(2, 3).reshape(height, width, inputs * self.groups, -1)
-        dx = lax.conv_general_dilated(
-            g,
-            lax.rev(_rearranged(w, "HWIO", filter_), self.windows.axes),
-            window_strides=(1, 1),
-            padding=[s.transposed_padding for s in slides],
-            lhs_dilation=[s.stride for s in slides],
-            rhs_dilation=[s.dilation for s in slides],
-            dimension_numbers=(image, filter_.translate(_SWAP_IN_AND_OUT), image),
-            feature_group_count=self.groups,
-            precision=self.precision,
-            out_sharding=sharding,
-        )
-        return self._biased(dx, bias)
-
-    def _filter_gradient(self, sharding: Any, x: Array, g: Array) -> Array:
-        """Slide g over x as a filter, so that the batch is the axis that gets summed."""
-        slides, (image, filter_) = self.windows.slides, self._xla_layouts
-        if sharding is not None:
-            spec = dict(zip(self.layouts[1], sharding.spec, strict=True))
-            sharding = jax.NamedSharding(sharding.mesh, jax.P(*(spec[name] for name in filter_)))
-        dw = lax.conv_general_dilated(
-            x,
-            g,
-            window_strides=[s.dilation for s in slides],
-            padding=[(s.before, s.span + s.reach - 1 - s.before - s.size) for s in slides],
-            rhs_dilation=[s.stride for s in slides],
-            dimension_numbers=(
-                image.translate(_SWAP_BATCH_AND_CHANNELS),
-                image.translate(str.maketrans("NC", "IO")),
-                filter_.translate(str.maketrans("IO", "NC")),
-            ),
-            batch_group_count=self.groups,
-            precision=self.precision,
-            out_sharding=sharding,
-        )
-        return _rearranged(dw, filter_, self.layouts[1])
+        dw = self._by_platform(run, x, g)
+        return dw if like is None else reshard_like(dw, jax.typeof(like))
 
     def _biased(self, y: Array, bias: Array | None) -> Array:
         return y if bias is None else y + bias.reshape(self.windows.arranged(1, 1, 1, -1))
 
+    def _by_platform(self, run: Callable[..., Array], *arrays: Array | None) -> Array:
+        """Promote the arrays to one float dtype, and call `run` with the platform's best way."""
+        present = jax.tree.leaves(arrays)
+        dtype, on_cpu = float_result_type(*present), self._fastest_on_cpu(present)
+        promoted = jax.tree.map(lambda a: cast(a, dtype), arrays)
+        options = (self.windows, self.groups, self.precision)
+        if dtype.itemsize >= 4 and on_cpu is Native:
+            return run(Native(*options), *promoted)
+        # Accelerators accumulate half precision in float32 by themselves; XLA's CPU code may not.
+        return lax.platform_dependent(
+            *promoted,
+            cpu=lambda *args: cast(run(on_cpu(*options), *jax.tree.map(widen, args)), dtype),
+            default=functools.partial(run, Native(*options)),
+        )
 
-def _rearranged(w: Array, layout: str, wanted: str) -> Array:
-    return jnp.transpose(w, [layout.index(name) for name in wanted])
-
-
-def _by_platform(cpu: Callable[..., Array], default: Callable[..., Array], *arrays: Array) -> Array:
-    """Promote the arrays to one float dtype, and call the function that suits the platform."""
-    dtype = float_result_type(*arrays)
-    promoted = [cast(a, dtype) for a in arrays]
-    if dtype.itemsize >= 4 and cpu == default:
-        return default(*promoted)
-    # Accelerators accumulate half precision in float32 by themselves; XLA's CPU code may not.
-    return lax.platform_dependent(
-        *promoted, cpu=lambda *args: cast(cpu(*map(widen, args)), dtype), default=default
-    )
+    def _fastest_on_cpu(self, arrays: list[Array]) -> type[Native]:
+        inputs, outputs = (s[self.windows.channel_axis] for s in (self.x_shape, self.y_shape))
+        # Explicit sharding refuses to slice or merge a sharded axis, unless it is the first.
+        if any(any(jax.typeof(a).sharding.spec[1:]) for a in arrays):
+            return Native
+        if self.groups > 1:
+            return Depthwise if self.groups == inputs else Native
+        return products.Products if products.pays(self.windows, inputs, outputs) else Native

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxops._sharding import explicit_sharding
 from jaxops._windows.geometry import Slide, Windows
 
-_MAX_UNROLLED = 64
+MAX_UNROLLED = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,13 +24,18 @@ class Blocks:
     shifts: range
 
     @classmethod
-    def of(cls, slide: Slide) -> "Blocks":
-        """Cut by the stride, or not at all if there are fewer windows than one block would meet."""
+    def by_stride(cls, slide: Slide) -> "Blocks":
         first = -((slide.reach - 1 - slide.before) // slide.stride)
         shifts = range(first, (slide.before + slide.stride - 1) // slide.stride + 1)
-        if slide.steps < len(shifts):
-            return cls(slide, slide.size, 1, range(slide.steps))
         return cls(slide, min(slide.stride, slide.size), -(-slide.size // slide.stride), shifts)
+
+    @classmethod
+    def of(cls, slide: Slide) -> "Blocks":
+        """Cut by the stride, or not at all if there are fewer windows than one block would meet."""
+        blocks = cls.by_stride(slide)
+        if slide.steps < len(blocks.shifts):
+            return cls(slide, slide.size, 1, range(slide.steps))
+        return blocks
 
     def offsets(self, shift: Any, axis: int, rank: int) -> tuple[Array, Array]:
         """Return where a block's cells lie in its window at `shift`, and whether they do."""
@@ -94,16 +99,28 @@ def take(
     return jnp.where(found, x.at[tuple(index)].get(mode="clip", out_sharding=sharding), filler)
 
 
-def fold(step: Callable[[Any, Any], Any], carry: Any, count: int) -> Any:
+def fold(step: Callable[[Any, Any], Any], carry: Any, count: int, unroll: int = 1) -> Any:
     """Run `step` for each index: unrolled so that XLA fuses it, or as a loop if it is long."""
-    if count > _MAX_UNROLLED:
+    if count > MAX_UNROLLED:
         indices = jnp.arange(count, dtype=jnp.int32)
-        return lax.scan(lambda carry, i: (step(i, carry), None), carry, indices)[0]
+        return lax.scan(lambda carry, i: (step(i, carry), None), carry, indices, unroll=unroll)[0]
     for index in range(count):
         carry = step(index, carry)
     return carry
 
 
-def add_up(term: Callable[[Any], Array], count: int) -> Array:
+def add_up(term: Callable[[Any], Array], count: int, unroll: int = 1) -> Array:
     """Return the sum of `term(index)` over one index or more."""
-    return fold(lambda index, total: total + term(index + 1), term(0), count - 1)
+    return fold(lambda index, total: total + term(index + 1), term(0), count - 1, unroll)
+
+
+def unfused(function: Callable[..., Array], *arrays: Array) -> Array:
+    """Call `function` so that XLA's CPU backend stores both its arguments and its result.
+
+    Left alone, it computes an argument again for every slice of it, and the result again for every
+    use. It fuses across a barrier, but not across a conditional.
+    """
+    jitted = jax.jit(function)
+    return lax.cond(
+        lax.optimization_barrier(True), jitted, lambda *args: jnp.zeros_like(jitted(*args)), *arrays
+    )

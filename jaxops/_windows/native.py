@@ -1,0 +1,92 @@
+"""A convolution and its two transposes, each as one call of `lax.conv_general_dilated`.
+
+Filters go to XLA in the images' own layout, OHWI beside NHWC. Every convolution that JAX derives
+from these then has operands and a result whose layouts differ by at most one swap of axes. Before
+JAX 0.12.2, XLA's partitioner gives wrong numbers for a grouped convolution whose layouts differ by
+more, and vmap turns an HWIO filter's gradient into just that.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._sharding import explicit_sharding
+from jaxops._windows.geometry import Windows
+
+
+@dataclasses.dataclass(frozen=True)
+class Native:
+    """The three passes, on arrays of one dtype. Filters come and go as HWIO."""
+
+    windows: Windows
+    groups: int
+    precision: Any
+
+    def convolve(self, x: Array, w: Array) -> Array:
+        slides, (image, filter_) = self.windows.slides, self._layouts
+        return lax.conv_general_dilated(
+            x,
+            rearranged(w, "HWIO", filter_),
+            window_strides=[s.stride for s in slides],
+            padding=[(s.before, s.after) for s in slides],
+            rhs_dilation=[s.dilation for s in slides],
+            dimension_numbers=(image, filter_, image),
+            feature_group_count=self.groups,
+            precision=self.precision,
+        )
+
+    def data_gradient(self, w: Array, g: Array) -> Array:
+        """Slide the flipped filter, with its in and out channels exchanged, over a spread-out g."""
+        slides, (image, filter_) = self.windows.slides, self._layouts
+        if self.groups > 1:
+            height, width, inputs, outputs = w.shape
+            split = w.reshape(height, width, inputs, self.groups, outputs // self.groups)
+            w = split.swapaxes(2, 3).reshape(height, width, inputs * self.groups, -1)
+        return lax.conv_general_dilated(
+            g,
+            lax.rev(rearranged(w, "HWIO", filter_), self.windows.axes),
+            window_strides=(1, 1),
+            padding=[s.transposed_padding for s in slides],
+            lhs_dilation=[s.stride for s in slides],
+            rhs_dilation=[s.dilation for s in slides],
+            dimension_numbers=(image, _renamed(filter_, "IO", "OI"), image),
+            feature_group_count=self.groups,
+            precision=self.precision,
+            out_sharding=explicit_sharding(jax.typeof(g), w),
+        )
+
+    def filter_gradient(self, x: Array, g: Array) -> Array:
+        """Slide g over x as a filter, so that the batch is the axis that gets summed."""
+        slides, (image, filter_) = self.windows.slides, self._layouts
+        unsharded = jax.core.ShapedArray((1, 1, 1, 1), x.dtype)
+        dw = lax.conv_general_dilated(
+            x,
+            g,
+            window_strides=[s.dilation for s in slides],
+            padding=[(s.before, s.span + s.reach - 1 - s.before - s.size) for s in slides],
+            rhs_dilation=[s.stride for s in slides],
+            dimension_numbers=(
+                _renamed(image, "NC", "CN"),
+                _renamed(image, "NC", "IO"),
+                _renamed(filter_, "IO", "NC"),
+            ),
+            batch_group_count=self.groups,
+            precision=self.precision,
+            out_sharding=explicit_sharding(unsharded, x, g),
+        )
+        return rearranged(dw, filter_, "HWIO")
+
+    @property
+    def _layouts(self) -> tuple[str, str]:
+        return ("NHWC", "OHWI") if self.windows.channel_axis == 3 else ("NCHW", "OIHW")
+
+
+def rearranged(w: Array, layout: str, wanted: str) -> Array:
+    return jnp.transpose(w, [layout.index(name) for name in wanted])
+
+
+def _renamed(layout: str, old: str, new: str) -> str:
+    return layout.translate(str.maketrans(old, new))

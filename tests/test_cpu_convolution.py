@@ -1,0 +1,144 @@
+"""The forms that convolution takes on a CPU: shifted slices if depthwise, or matrix products."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, export
+from sharded_steps import mesh_for
+from support import assert_close, normal, value_and_pullback
+
+import jaxops
+from benchmarks.reference import f64
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+
+def truth(g, x, w, stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1), groups=1):
+    """Return y and both gradients, one tap and one group at a time."""
+    g, w = f64(g), f64(w)
+    padded = np.pad(f64(x), [(0, 0), *padding, (0, 0)])
+    y, dx, dw = map(np.zeros_like, (g, padded, w))
+    inputs, outputs = w.shape[2], w.shape[3] // groups
+    for row, column, group in np.ndindex(*w.shape[:2], groups):
+        axes = zip((row, column), dilation, stride, g.shape[1:3], strict=True)
+        cells = [slice(tap * d, tap * d + n * s, s) for tap, d, s, n in axes]
+        seen = (slice(None), *cells, slice(group * inputs, (group + 1) * inputs))
+        own = slice(group * outputs, (group + 1) * outputs)
+        y[..., own] += padded[seen] @ w[row, column, :, own]
+        dx[seen] += g[..., own] @ w[row, column, :, own].T
+        dw[row, column, :, own] = np.einsum("npqc,npqk->ck", padded[seen], g[..., own])
+    (top, _), (left, _) = padding
+    return y, (dx[:, top : top + x.shape[1], left : left + x.shape[2]], dw)
+
+
+def case(x_shape, w_shape, dtype="float32", **options):
+    x, w = normal("x", x_shape, dtype), normal("w", w_shape, dtype)
+    options["groups"] = x_shape[3] // w_shape[2]
+    op = functools.partial(jaxops.conv2d, **options)
+    g = normal("g", jax.eval_shape(op, x, w).shape, dtype)
+    return op, (g, x, w), truth(g, x, w, **options)
+
+
+def convolutions_for(platform, op, *args):
+    traced = jax.jit(functools.partial(value_and_pullback, op)).trace(*args)
+    return traced.lower(lowering_platforms=(platform,)).as_text().count("stablehlo.convolution")
+
+
+DEPTHWISE = {
+    "3 x 3": ((2, 16, 6, 3), (3, 3, 1, 3), {"padding": ((1, 1), (1, 1))}),
+    "strided, two filters a channel, in bfloat16": (
+        (2, 9, 8, 2),
+        (5, 3, 1, 4),
+        {"stride": (2, 3), "padding": ((2, 1), (0, 4)), "dtype": "bfloat16"},
+    ),
+    "dilated and strided": ((1, 11, 12, 2), (3, 2, 1, 2), {"stride": (2, 4), "dilation": (3, 2)}),
+    "a stride past the image": ((2, 3, 2, 2), (2, 1, 1, 2), {"stride": (5, 2)}),
+    "only padding": ((1, 1, 2, 2), (2, 2, 1, 2), {"dilation": (2, 1), "padding": ((1, 1), (0, 0))}),
+    "too many taps to unroll": (
+        (1, 12, 40, 2),
+        (5, 27, 1, 2),
+        {"stride": (1, 2), "padding": ((0, 3), (5, 0))},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DEPTHWISE)
+def test_depthwise(name):
+    x_shape, w_shape, options = DEPTHWISE[name]
+    op, args, want = case(x_shape, w_shape, **options)
+    assert_close(value_and_pullback(op, *args), want)
+
+
+@pytest.mark.oldest_jax
+def test_depthwise_with_channels_first():
+    op, args, want = case((2, 7, 9, 2), (3, 2, 1, 6), stride=(2, 1), dilation=(1, 2))
+
+    def first(x, w):
+        y = op(x.transpose(0, 3, 1, 2), w.transpose(3, 2, 0, 1), channel_axis=1)
+        return y.transpose(0, 2, 3, 1)
+
+    assert_close(value_and_pullback(first, *args), want)
+
+
+def test_an_infinite_gradient_reaches_only_its_own_window():
+    g = np.zeros((1, 2, 2, 2), "f")
+    g[0, 1, 1, 0] = np.inf
+    dx = jaxops.conv2d_backward_data(np.ones((3, 3, 1, 2)), g, (1, 6, 6, 2), stride=2, groups=2)
+    want = np.zeros(dx.shape)
+    want[0, 2:5, 2:5, 0] = np.inf
+    np.testing.assert_array_equal(dx, want)
+
+
+PRODUCTS = {
+    "1 x 1, in pieces": ((4, 32, 24, 16), (1, 1, 16, 12), {}),
+    "1 x 1, whole": ((4, 3, 4, 100), (1, 1, 100, 120), {}),
+    "patches": ((4, 29, 30, 3), (3, 4, 3, 20), {"stride": (2, 2), "padding": ((1, 0), (2, 1))}),
+    "rows and columns": (
+        (4, 14, 25, 12),
+        (3, 4, 12, 10),
+        {"stride": (1, 2), "dilation": (2, 1), "padding": ((3, 0), (1, 2))},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products(name):
+    x_shape, w_shape, options = PRODUCTS[name]
+    op, args, want = case(x_shape, w_shape, **options)
+    assert_close(value_and_pullback(op, *args), want)
+    assert convolutions_for("cpu", op, *args) == (0 if name.startswith("1 x 1") else 2)
+    assert convolutions_for("cuda", op, *args) == 3
+
+
+def test_only_the_cpu_goes_without_a_depthwise_convolution():
+    op, args, _ = case((2, 5, 5, 3), (3, 3, 1, 3))
+    assert [convolutions_for(platform, op, *args) for platform in ("cpu", "cuda")] == [0, 3]
+
+
+@pytest.mark.slow
+@pytest.mark.oldest_jax
+@pytest.mark.parametrize("name", [*PRODUCTS, "depthwise"])
+def test_transformations_at_sizes_that_the_op_table_does_not_reach(name):
+    x_shape, w_shape, options = PRODUCTS.get(name, ((4, 16, 1, 2), (9, 1, 1, 4), {}))
+    op, (g, x, w), (y, (dx, dw)) = case(x_shape, w_shape, **options)
+    both = functools.partial(value_and_pullback, op)
+
+    @jax.jit
+    def transformed(g, x, w):
+        each = jax.vmap(both, (0, 0, None))(g[:, None], x[:, None], w)[1][1]
+        transposed = jax.linear_transpose(jax.vjp(op, x, w)[1], g)((x, w))
+        return each.sum(0), jax.jvp(op, (x, w), (x, w))[1], transposed
+
+    assert_close(transformed(g, x, w), (dw, 2 * y, 2 * y))
+
+    (batch,) = export.symbolic_shape("b")
+    types = [jax.ShapeDtypeStruct((batch, *a.shape[1:]), jnp.float32) for a in (g, x)]
+    assert_close(export.export(jax.jit(both))(*types, w).call(g, x, w), (y, dx, dw))
+
+    for mode in ("auto", "explicit"):
+        with jax.set_mesh(mesh_for(mode, jax.devices("cpu"))):
+            placed = map(jax.device_put, jax.device_get((g, x, w)), (P("batch"), P("batch"), P()))
+            assert_close(jax.device_get(both(*placed)), (y, dx, dw))
