@@ -28,6 +28,8 @@ class _Instruction(NamedTuple):
 
 _LINE = re.compile(r"\s*(?:ROOT )?(%[\w.\-]+) = (.*?) ([a-z][a-z\-]*)\((.*?)\)(?:,|$)")
 _FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element"}
+_ONE_TO_ONE = {"bitcast", "convert", "concatenate", "add", "subtract", "multiply", "compare"}
+_ONE_TO_ONE |= {"select", "maximum", "minimum"}
 
 
 def _size(hlo_type: str) -> int:
@@ -65,18 +67,20 @@ def _in_place(update: _Instruction, body: list[_Instruction]) -> bool:
 def _share_read(value: _Instruction, body: list[_Instruction]) -> float:
     """Return the share of `value` that a fusion reads: less than 1 where it only slices it."""
     users = [i for i in body if value.name in i.operands]
-    if not users or not value.size:
+    if not users or not value.size or value is body[-1]:
         return 1.0
     share = 0.0
     for user in users:
-        if user.opcode in ("slice", "dynamic-slice") and user.operands[0] == value.name:
-            share += user.size / value.size
+        if user.opcode in ("slice", "dynamic-slice", "gather") and user.operands[0] == value.name:
+            share += user.size / value.size * _share_read(user, body)
         elif _in_place(user, body) and user.operands[0] == value.name:
             continue
-        elif user.opcode in ("bitcast", "convert"):
+        elif user.opcode in _ONE_TO_ONE:
             share += _share_read(user, body)
         else:
             return 1.0
+        if share >= 1:
+            break
     return min(share, 1.0)
 
 

@@ -163,29 +163,45 @@ def _batch_norm_input_gradient(
 
 
 def folded_gradient(
-    sweep: Sweep, g: Array, g_fork: Array | None, z: Array | None, activation: Activation | None
-) -> tuple[Array, Array]:
-    """Return dz in g's dtype, and its sums: the one sweep left once a norm is folded away.
+    sweep: Sweep,
+    g: Array,
+    g_fork: Array | None,
+    z: Array,
+    activation: Activation | None,
+    *,
+    summed: bool,
+) -> tuple[Array, Array | None]:
+    """Return dz in g's dtype, and perhaps its sums: the one sweep that a folded norm leaves.
 
-    An activation with a gate may be given its result as `z`.
+    An activation that only clips may be given its result as `z`.
     """
-    formula = Formula.of(_batch_norm_folded_gradient, activation=activation)
-    results, sums = sweep(formula, g.shape, {"g": g, "g_fork": g_fork, "z": z})
-    return results.get("dz", g), sums["dz"]
+    stored = activation is not None or g_fork is not None
+    if not stored and not summed:
+        return g, None
+    results, sums = sweep(
+        Formula.of(
+            _batch_norm_folded_gradient, activation=activation, stored=stored, summed=summed
+        ),
+        g.shape,
+        {"g": g, "g_fork": g_fork, "z": z if activation else None},
+    )
+    return results.get("dz", g), sums.get("dz")
 
 
 def _batch_norm_folded_gradient(
-    g: Array, g_fork: Array | None = None, z: Array | None = None, *, activation: Activation | None
+    g: Array,
+    g_fork: Array | None = None,
+    z: Array | None = None,
+    *,
+    activation: Activation | None,
+    stored: bool,
+    summed: bool,
 ) -> Results:
-    if activation is None and g_fork is None:
-        return {}, {"dz": widen(g)}
     dz = widen(_joined(g, g_fork))
     if activation:
         assert z is not None
         dz = activation.pull_back(dz, widen(z))
-    # The sum is of what is stored, since it must cancel against products with that.
-    dz = cast(dz, g.dtype)
-    return {"dz": dz}, {"dz": widen(dz)}
+    return {"dz": cast(dz, g.dtype)} if stored else {}, {"dz": dz} if summed else {}
 
 
 def masked(values: Array, mask: Array | None) -> Array:

@@ -117,6 +117,10 @@ def logged_calls() -> Iterator[list[Call]]:
         _log.reset(token)
 
 
+def is_logging() -> bool:
+    return _log.get() is not None
+
+
 def is_key(value: Any) -> bool:
     if not hasattr(value, "dtype"):
         return False

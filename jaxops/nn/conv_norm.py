@@ -8,12 +8,14 @@ from jax import Array
 from jaxops import _checks
 from jaxops.int8 import Quantized
 from jaxops.nn import _layer_checks as check
+from jaxops.nn._calls import is_logging, tracked
 from jaxops.nn._tally import Tally
 from jaxops.nn.convolution import Conv2d
 from jaxops.nn.frozen import Frozen, unwrapped
 from jaxops.nn.layer import AxisName, Layer, Stateless
 from jaxops.nn.normalization import BatchNorm
 from jaxops.normalization.convolved import conv_batch_norm
+from jaxops.normalization.folding.unit import Unit
 
 
 class ConvNorm(Layer):
@@ -89,11 +91,18 @@ class Parts(NamedTuple):
 
 def parts_of(layer: Layer, state: Any, training: bool) -> Parts | None:
     """For a layer that would fuse a `ConvNorm` in it with more. `None` means: just call it."""
-    if type(unwrapped(layer)) is not ConvNorm:
+    if type(unwrapped(layer)) is not ConvNorm or is_logging():
         return None
     if isinstance(layer, Frozen):
         return _parts(*layer.constant(state), training=False)
     return _parts(layer, state, training)
+
+
+@tracked
+def unit_of(layer: Layer, parts: Parts, x: Array, axis_name: AxisName, fork: bool = False) -> Unit:
+    """Check a call of `layer`, so that an error names it, without making the call."""
+    check.floats(parts.conv, x)
+    return Unit.checked(x, *parts.arrays, **parts.options, axis_name=axis_name, fork=fork)
 
 
 def with_stats(layer: Any, state: Any, parts: Parts, stats: Any) -> Any:

@@ -8,12 +8,13 @@ from jax import Array
 
 from jaxops._activation_lookup import ActivationLike
 from jaxops.nn import _layer_checks as check
-from jaxops.nn.conv_norm import ConvNorm
+from jaxops.nn.conv_norm import ConvNorm, parts_of, unit_of, with_stats
 from jaxops.nn.dropout import DropPath
 from jaxops.nn.frozen import unwrapped
 from jaxops.nn.functions import activated
 from jaxops.nn.layer import AxisName, Layer, static
 from jaxops.nn.normalization import BatchNorm, plus_residual
+from jaxops.normalization.folding.calls import with_shortcut
 
 
 class ResidualBlock(Layer):
@@ -60,14 +61,23 @@ class ResidualBlock(Layer):
         check.state_entries(self, state, "path", "shortcut")
         mode: Any = {"training": training, "axis_name": axis_name}
         x, residual = x if isinstance(x, tuple) else (x, x)
-        shortcut_state, path_state = None, []
-        if self.shortcut:
-            residual, shortcut_state = self.shortcut(residual, state["shortcut"], **mode)
         *first, (last, last_state) = zip(self.path, state["path"], strict=True)
+        shortcut, shortcut_state, path_state = self.shortcut, state["shortcut"], []
         for layer, layer_state in first:
             x, layer_state = layer(x, layer_state, **mode)
             path_state.append(layer_state)
-        y, last_state = _joined(self, last, x, last_state, residual, self.activation, fork, mode)
+        main = parts_of(last, last_state, training)
+        side = shortcut and parts_of(shortcut, shortcut_state, training)
+        if main and side and self.activation is None:
+            y, stats, shortcut_stats = with_shortcut(
+                unit_of(last, main, x, axis_name, fork), unit_of(shortcut, side, residual, axis_name)
+            )
+            last_state = with_stats(last, last_state, main, stats)
+            shortcut_state = with_stats(shortcut, shortcut_state, side, shortcut_stats)
+        else:
+            if shortcut:
+                residual, shortcut_state = shortcut(residual, shortcut_state, **mode)
+            y, last_state = _joined(self, last, x, last_state, residual, self.activation, fork, mode)
         return y, {"path": (*path_state, last_state), "shortcut": shortcut_state}
 
 

@@ -8,12 +8,13 @@ from jax import Array
 
 from jaxops._sweep.choice import Implementation
 from jaxops.nn.classifier import Classifier, State, dense_head
-from jaxops.nn.conv_norm import ConvNorm
+from jaxops.nn.conv_norm import ConvNorm, parts_of, unit_of, with_stats
 from jaxops.nn.convolution import Conv2d
 from jaxops.nn.layer import Layer
 from jaxops.nn.normalization import BatchNorm
 from jaxops.nn.resampling import GlobalAvgPool, MaxPool
 from jaxops.nn.residual import ResidualBlock
+from jaxops.normalization.folding.calls import max_pooled
 
 _POOL = MaxPool(3, stride=2, padding=1)
 
@@ -27,6 +28,9 @@ class ResNet(Classifier):
     """
 
     def _stem(self, x: Array, state: State, mode: Any) -> tuple[Array, State]:
+        if parts := parts_of(self.stem, state["stem"], mode["training"]):
+            x, stats = max_pooled(unit_of(self.stem, parts, x, mode["axis_name"]), _POOL.apply)
+            return x, state | {"stem": with_stats(self.stem, state["stem"], parts, stats)}
         x, state = super()._stem(x, state, mode)
         return _POOL(x)[0], state
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, export
+from jax import Array, export, lax
 from jax.lax import stop_gradient
 
 from custom_kernels.batch_norm import centred, masked, statistics
@@ -32,14 +32,29 @@ class Moments(NamedTuple):
     n_values: Array
 
 
+class Estimate(NamedTuple):
+    """Each channel's approximate mean, and the extremes of the values that it came from."""
+
+    mean: Array
+    low: Array
+    high: Array
+
+    @classmethod
+    def clipped(cls, mean: Array, low: Array, high: Array) -> "Estimate":
+        """The clip makes a constant channel's mean exact, so that it normalises to exactly 0."""
+        return cls(jnp.where(low <= high, jnp.clip(mean, low, high), 0), low, high)
+
+
 def batch_moments(
     x: Array, mask: Array | None, sweep: Sweeper, axis_name: Hashable | None
 ) -> Moments:
     assert sweep.channel_axis is not None
     local_count = count_values(x, mask, sweep.channel_axis)
     count = pooled(local_count, axis_name)
-    share = local_count / jnp.maximum(count, 1)
-    shift = estimate_mean(x, mask, sweep.channel_axis, share, axis_name)
+    estimate = estimate_mean(x, mask, sweep.channel_axis)
+    if axis_name is not None:
+        estimate = _over_devices(estimate, local_count / jnp.maximum(count, 1), axis_name)
+    shift = estimate.mean
     first, second = (
         pooled(total, axis_name) / jnp.maximum(count, 1)
         for total in statistics(sweep, x, shift, mask)
@@ -68,31 +83,40 @@ def count_values(x: Array, mask: Array | None, channel_axis: int) -> Array:
     return jnp.broadcast_to(mask, x.shape).sum(axes, dtype=jnp.uint32).astype(dtype)
 
 
-def estimate_mean(
-    x: Array, mask: Array | None, channel_axis: int, share: Array, axis_name: Hashable | None
-) -> Array:
-    """Estimate each channel's mean, exactly for a constant one, which then normalises to 0.
-
-    `share` is this device's part of all the values.
-    """
+def estimate_mean(x: Array, mask: Array | None, channel_axis: int) -> Estimate:
     x, axes = stop_gradient(x), other_axes(x, channel_axis)
     size = math.prod(x.shape[i] for i in axes)
     # A mask might hide the whole of a sample, so it costs a pass over everything.
     if mask is None and (export.is_symbolic_dim(size) or size > _SAMPLE_SIZE):
         sample = widen(_sample(x, channel_axis))
-        low, high = sample.min(0), sample.max(0)
+        total, low, high = _sum_and_extremes(sample)
         # Without its extremes, a sample that hits a rare spike is as good as any other.
-        mean = (sample.sum(0) - low - high) / (_SAMPLE_SIZE - 2)
+        mean = (total - low - high) / (_SAMPLE_SIZE - 2)
     else:
         x, where = widen(x), None if mask is None else jnp.broadcast_to(mask, x.shape)
         low = x.min(axes, where=where, initial=jnp.inf)
         high = x.max(axes, where=where, initial=-jnp.inf)
         mean = x.sum(axes, where=where) / jnp.maximum(count_values(x, mask, channel_axis), 1)
-    if axis_name is not None:
-        mean = pooled(mean * share, axis_name)
-        high, minus_low = pooled_max(jnp.stack([high, -low]), axis_name)
-        low = -minus_low
-    return jnp.where(low <= high, jnp.clip(mean, low, high), 0)
+    return Estimate.clipped(mean, low, high)
+
+
+def _over_devices(estimate: Estimate, share: Array, axis_name: Hashable) -> Estimate:
+    """`share` is this device's part of all the values."""
+    high, minus_low = pooled_max(jnp.stack([estimate.high, -estimate.low]), axis_name)
+    return Estimate.clipped(pooled(estimate.mean * share, axis_name), -minus_low, high)
+
+
+def _sum_and_extremes(sample: Array) -> tuple[Array, Array, Array]:
+    """One joint reduction is one launch on a GPU."""
+    if any(jax.typeof(sample).sharding.spec):
+        return sample.sum(0), sample.min(0), sample.max(0)
+    starts = tuple(np.array([0, np.inf, -np.inf], sample.dtype))
+    return lax.reduce(
+        (sample,) * 3,
+        starts,
+        lambda a, b: (a[0] + b[0], lax.min(a[1], b[1]), lax.max(a[2], b[2])),
+        (0,),
+    )
 
 
 def _sample(x: Array, channel_axis: int) -> Array:

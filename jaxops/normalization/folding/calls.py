@@ -1,14 +1,118 @@
-"""Running a unit folded or as two ops."""
+"""Running a unit folded or as two ops: alone, with a projection shortcut, or before a max pool."""
 
-from jax import Array
+import dataclasses
+from collections.abc import Callable
 
-from jaxops.normalization.folding.unit import Unit
-from jaxops.normalization.passes import Output
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.lax import stop_gradient
+
+from jaxops._dtypes import cast, compute_dtype
+from jaxops._sweep.xla import along
+from jaxops._windows.convolving import Convolution
+from jaxops.normalization.arguments import checked_residual
+from jaxops.normalization.folding import choice
+from jaxops.normalization.folding.evaluation import convolve_and_finish
+from jaxops.normalization.folding.training import Fold, normalize_products
+from jaxops.normalization.folding.unit import OP, Unit
+from jaxops.normalization.moments import Moments, batch_moments, tied_to_input
+from jaxops.normalization.passes import Mode, Output, inverse_std, normalize
 from jaxops.normalization.running_stats import RunningStats
 
 
 def apply(
     unit: Unit, residual: Array | None = None, mask: Array | None = None
 ) -> tuple[Output, RunningStats]:
-    y, moments = unit.norm.apply(unit.convolved(), residual, mask)
-    return y, unit.norm.stats_after(moments)
+    if mask is not None or not choice.folds(unit, residual=residual):
+        y, moments = unit.norm.apply(unit.convolved(), residual, mask)
+        return y, unit.norm.stats_after(moments)
+    if unit.norm.mode.training:
+        y, (stats,) = _one_product((unit,), residual)
+        return y, stats
+    gain, offset = _fixed_affine(unit)
+    w = unit.w * along(gain, 0 if unit.norm.mode.channel_axis == 1 else 3, 4)
+    options = {"conv": unit.conv, "mode": unit.norm.mode}
+    return convolve_and_finish(unit.x, w, offset, residual, **options), unit.norm.stats
+
+
+def with_shortcut(unit: Unit, shortcut: Unit) -> tuple[Output, RunningStats, RunningStats]:
+    """Apply `unit` with the result of `shortcut` as its residual."""
+    mode, other = unit.norm.mode, shortcut.norm.mode
+    is_alike = (
+        unit.output_type == shortcut.output_type
+        and unit.conv.precision == shortcut.conv.precision
+        and other == dataclasses.replace(mode, sweep=other.sweep, activation=None, fork=False)
+    )
+    if is_alike and choice.folds(unit, shortcut):
+        y, (stats, shortcut_stats) = _one_product((unit, shortcut), None)
+        return y, stats, shortcut_stats
+    residual, shortcut_stats = apply(shortcut)
+    assert isinstance(residual, Array)
+    return *apply(unit, checked_residual(OP, residual, unit.output_type)), shortcut_stats
+
+
+def max_pooled(unit: Unit, pool: Callable[[Array], Array]) -> tuple[Array, RunningStats]:
+    """Apply `unit` and then a max pool.
+
+    The norm and a rising activation keep the order of a channel's values, or reverse it if its
+    scale is negative. So the pool can come first, and leave them a fraction of the values.
+    """
+    if not choice.pools_first(unit):
+        y, stats = apply(unit)
+        assert isinstance(y, Array)
+        return pool(y), stats
+    norm, mode, axis = unit.norm, unit.norm.mode, unit.norm.mode.channel_axis
+    sign = jnp.where(norm.scale < 0, -1, 1)
+    w = unit.w * along(cast(sign, unit.w.dtype), 0 if axis == 1 else 3, 4)
+    x = unit._replace(w=w).convolved()
+    moments = batch_moments(stop_gradient(x), None, mode.sweep, mode.axis_name)
+    correction, variance = tied_to_input(x, None, moments, axis, mode.axis_name)
+
+    sign = cast(sign, variance.dtype)
+    gain = sign * cast(norm.scale, sign.dtype) * inverse_std(variance, norm.eps)
+    offset = cast(norm.bias, sign.dtype) - correction * gain
+    unscaled = (0.0, None, moments.shift, jnp.ones_like(gain))
+    fixed = dataclasses.replace(mode, training=False, axis_name=None)
+    y, _ = normalize(pool(x), gain, offset, None, *unscaled, mode=fixed)
+    signed = moments._replace(shift=sign * moments.shift, correction=sign * moments.correction)
+    return y, norm.stats_after(signed)
+
+
+def _one_product(
+    units: tuple[Unit, ...], residual: Array | None
+) -> tuple[Output, list[RunningStats]]:
+    """Run pointwise units whose results are added up, with their inputs side by side."""
+    first, axis = units[0], units[0].norm.mode.channel_axis
+    mode, dtype = _channels_last(first.norm.mode), compute_dtype(first.x.dtype)
+    x = jnp.concatenate([unit.rows() for unit in units], axis=-1)
+    if residual is not None:
+        residual = jnp.moveaxis(lax.broadcast_to_rank(residual, 4), axis, -1)
+    if mode.training:
+        w = jnp.concatenate([cast(unit.matrix(), dtype) for unit in units])
+        norms = [(u.norm.scale, u.norm.bias, u.norm.eps[None]) for u in units]
+        scale, bias, eps = jax.tree.map(lambda *a: jnp.stack([cast(v, dtype) for v in a]), *norms)
+        fold = Fold(mode, tuple(unit.inputs for unit in units), first.conv.precision)
+        y, (*rows, count) = normalize_products(x, w, scale, bias, residual, eps, fold=fold)
+        moments = (Moments(*branch, count) for branch in zip(*rows, strict=True))
+        stats = [unit.norm.stats_after(m) for unit, m in zip(units, moments, strict=True)]
+    else:
+        gains, offsets = zip(*map(_fixed_affine, units), strict=True)
+        w = jnp.concatenate([u.matrix() * gain[None] for u, gain in zip(units, gains, strict=True)])
+        w, offset = w[None, None], sum(offsets[1:], offsets[0])
+        conv = Convolution.checked(OP, x.shape, w.shape, 1, 0, 1, 1, -1, first.conv.precision)
+        y = convolve_and_finish(x, w, offset, residual, conv=conv, mode=mode)
+        stats = [unit.norm.stats for unit in units]
+    return jax.tree.map(lambda a: jnp.moveaxis(a, -1, axis), y), stats
+
+
+def _channels_last(mode: Mode) -> Mode:
+    return dataclasses.replace(mode, sweep=dataclasses.replace(mode.sweep, channel_axis=3))
+
+
+def _fixed_affine(unit: Unit) -> tuple[Array, Array]:
+    """Return the gain and offset that the norm comes to in evaluation."""
+    norm, dtype = unit.norm, compute_dtype(unit.x.dtype)
+    scale, bias, mean, variance = (cast(a, dtype) for a in (norm.scale, norm.bias, *norm.stats))
+    gain = scale * inverse_std(variance, norm.eps)
+    return gain, bias - mean * gain

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -63,6 +64,25 @@ class Unit(NamedTuple):
     @property
     def output_type(self) -> jax.ShapeDtypeStruct:
         return _output_type(self.x, self.conv)
+
+    @property
+    def inputs(self) -> int:
+        return self.x.shape[self.norm.mode.channel_axis]
+
+    @property
+    def is_pointwise(self) -> bool:
+        windows = self.conv.windows
+        return windows.cells == 1 and self.conv.groups == 1 and not windows.is_padded
+
+    def rows(self) -> Array:
+        """Return the pixels that a pointwise convolution reads, with their channels last."""
+        height, width = self.conv.windows.slides
+        x = jnp.moveaxis(self.x, self.norm.mode.channel_axis, -1)
+        return lax.slice(x, (0,) * 4, x.shape, (1, height.stride, width.stride, 1))
+
+    def matrix(self) -> Array:
+        """Return a pointwise filter with a row for each input channel."""
+        return self.w[:, :, 0, 0].T if self.norm.mode.channel_axis == 1 else self.w[0, 0]
 
     def convolved(self) -> Array:
         return convolve(self.x, cast(self.w, self.x.dtype), None, conv=self.conv)

@@ -1,0 +1,121 @@
+"""Matrix products over the pixels of channels-last images, in the forms that XLA fuses on a GPU.
+
+A half-precision input is given extra channels of ones. Its products then hold its sums and the
+other factor's as well, and can add an offset with more digits than half precision has.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._dtypes import cast, compute_dtype, widen
+from jaxops._sharding import explicit_sharding
+
+Bounds = tuple[float, float]
+UNBOUNDED = (-math.inf, math.inf)
+_ALIGNMENT = 8  # Tensor cores load this many half-precision channels at a time.
+
+
+def with_ones(x: Array) -> Array:
+    if x.dtype.itemsize >= 4:
+        return x
+    extra = 2 + -(x.shape[-1] + 2) % _ALIGNMENT
+    return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, extra)), constant_values=1)
+
+
+def with_offset(x: Array, matrix: Array, offset: Array) -> tuple[Array, Array | None]:
+    """Return the matrix and the bias whose product with x is `x @ matrix + offset`."""
+    extra = x.shape[-1] - len(matrix)
+    if not extra:
+        return matrix, offset
+    coarse = rounded(offset, x.dtype)
+    rows = jnp.concatenate([matrix, coarse[None], (offset - coarse)[None]])
+    return jnp.pad(rows, ((0, extra - 2), (0, 0))), None
+
+
+def rounded(values: Array, dtype: Any) -> Array:
+    """Keep only the digits that `dtype` has. XLA would skip a cast there and back."""
+    if values.dtype == dtype:
+        return values
+    return lax.reduce_precision(values, jnp.finfo(values.dtype).nexp, jnp.finfo(dtype).nmant)
+
+
+def product(
+    x: Array,
+    matrix: Array,
+    bias: Array | None,
+    added: Array | None = None,
+    bounds: Bounds = UNBOUNDED,
+    *,
+    precision: Any,
+) -> Array:
+    """Return `clip(x @ matrix + bias + added, *bounds)` in x's dtype, from one pass."""
+
+    def finished(z: Array, bias: Array | None, added: Array | None) -> Array:
+        for term in (bias, added):
+            z = z if term is None else z + jnp.broadcast_to(cast(term, z.dtype), z.shape)
+        return cast(clipped(z, bounds), x.dtype)
+
+    def as_matrices(x: Array, matrix: Array, *terms: Array | None) -> Array:
+        return finished(wide_product(x, matrix, precision), *terms)
+
+    def as_convolution(x: Array, matrix: Array, *terms: Array | None) -> Array:
+        filter_ = lax.optimization_barrier(matrix.T[:, None, None])
+        layouts = ("NHWC", "OHWI", "NHWC")
+        z = lax.conv_general_dilated(
+            x, filter_, (1, 1), "VALID", dimension_numbers=layouts, precision=precision
+        )
+        return lax.optimization_barrier(finished(z, *terms))
+
+    operands = (x, cast(matrix, x.dtype), bias, added)
+    # cuDNN takes in other arrays but has no upper bound, and XLA's own products are the reverse.
+    if x.dtype.itemsize >= 4 or (bounds[1] < math.inf and bias is None and added is None):
+        return as_matrices(*operands)
+    return lax.platform_dependent(*operands, cuda=as_convolution, default=as_matrices)
+
+
+def wide_product(x: Array, matrix: Array, precision: Any) -> Array:
+    """Return `x @ matrix` before it is rounded to x's dtype."""
+    return lax.dot_general(
+        x,
+        cast(matrix, x.dtype),
+        (((3,), (0,)), ((), ())),
+        precision=precision,
+        preferred_element_type=compute_dtype(x.dtype),
+    )
+
+
+def outer_sum(x: Array, other: Array, channels: int, precision: Any) -> tuple[Array, Array]:
+    """Return `x.T @ other` for x's first `channels`, and the sums of `other` for each channel."""
+    pixels, dtype = (0, 1, 2), compute_dtype(x.dtype)
+    result = jax.core.ShapedArray((x.shape[-1], other.shape[-1]), dtype)
+    outer = lax.dot_general(
+        x,
+        other,
+        ((pixels, pixels), ((), ())),
+        precision=precision,
+        preferred_element_type=dtype,
+        out_sharding=explicit_sharding(result, x, other),
+    )
+    return outer[:channels], outer[channels] if len(outer) > channels else widen(other).sum(pixels)
+
+
+def clipped(z: Array, bounds: Bounds) -> Array:
+    low, high = bounds
+    return z if bounds == UNBOUNDED else _clipped(low, high, z)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _clipped(low: float, high: float, z: Array) -> Array:
+    z = jnp.maximum(z, low)
+    return z if high == math.inf else jnp.minimum(z, high)
+
+
+@_clipped.defjvp
+def _zero_at_the_kinks(low: float, high: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (z,), (dz,) = primals, tangents
+    return _clipped(low, high, z), jnp.where((z > low) & (z < high), dz, 0)
