@@ -4,7 +4,7 @@ Each works on `x - shift`, with everything else folded into per-channel coeffici
 is false, operands are ignored whatever they hold, and results are 0.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import Array
@@ -22,13 +22,19 @@ class Affine(NamedTuple):
     """`None` in a backward pass that does not recompute z."""
 
 
+class Slope(Protocol):
+    """An `Activation`, or another way to write its gradient."""
+
+    def pull_back(self, g: Array, z: Array) -> Array: ...
+
+
 class Upstream(NamedTuple):
     """What `dz`, the gradient at the activation's input, is made from."""
 
     g: Array
     g_fork: Array | None = None
     """The gradient from a second consumer of y."""
-    activation: Activation | None = None
+    activation: Slope | None = None
     gate: Gate | None = None
     """Without it, the activation's slope comes from z, which is recomputed."""
     residual: Array | None = None
@@ -233,12 +239,13 @@ def _dz(
     gate: Array | None = None,
     mask: Array | None = None,
     *,
-    activation: Activation | None,
+    activation: Slope | None,
 ) -> Array:
     g = masked(cast(_joined(g, g_fork), deviation.dtype), mask)
     if activation is None:
         return g
     if gate is not None:
+        assert isinstance(activation, Activation)
         return activation.through_gate(gate, g)
     assert offset is not None
     return activation.pull_back(g, _pre_activation(deviation, gain, offset, residual, mask))

@@ -18,6 +18,7 @@ from jaxops._autodiff.rule import differentiable
 from jaxops._autodiff.tangents import jvp_of_perturbed
 from jaxops._dtypes import cast, compute_dtype, widen
 from jaxops._sweep.sweeper import Sweeper
+from jaxops.normalization.clips import CLIPS
 from jaxops.normalization.moments import Moments, batch_moments
 
 Output = Array | tuple[Array, Array]
@@ -153,11 +154,14 @@ def _reducing_pass(
     mode: Mode, kept: Kept, plan: _Plan
 ) -> tuple[Array | None, Array, Array, Array | None]:
     """`dbias = sum(dz)` and `dscale = sum(dz * x_hat)`. In evaluation, also `dx = dz * gain`."""
+    upstream = plan.upstream
+    if mode.sweep.implementation == "xla" and upstream.gate is None and mode.activation in CLIPS:
+        upstream = upstream._replace(activation=CLIPS[mode.activation])
     sums = kernels.gradient_sums(
         mode.sweep,
         mode.sweep.stored(kept.x),
         plan.affine,
-        plan.upstream,
+        upstream,
         kept.mask,
         dz_dtype=plan.dz_dtype,
         with_dx=not mode.training,
@@ -174,11 +178,9 @@ def _input_pass(
     gain, count = plan.affine.gain, jnp.maximum(kept.n_values, 1)
     slope = pooled(gain * dscale, mode.axis_name) * kept.inv_std / count
     intercept = pooled(gain * dbias, mode.axis_name) / count - kept.correction * slope
-    # Tied to the slope, or XLA would share the first pass's gate by storing a byte for each.
-    x, slope = mode.sweep.stored((kept.x, slope))
     return kernels.input_gradient(
         mode.sweep,
-        x,
+        mode.sweep.stored(kept.x),
         plan.affine,
         Upstream(dz) if dz is not None and plan.rereads_dz else plan.upstream,
         kept.mask,

@@ -8,6 +8,7 @@ from jax import Array, export
 
 from jaxops._dtypes import compute_dtype, is_float
 from jaxops._sweep.default import current_default
+from jaxops.normalization.clips import CLIPS
 from jaxops.normalization.folding.unit import Unit
 
 # With fewer rows for each input channel, the small matrices cost what the fold saves.
@@ -32,7 +33,7 @@ def folds(*units: Unit, residual: Array | None = None) -> bool:
 def pools_first(unit: Unit) -> bool:
     """Tell whether to put a max pool before the norm that precedes it."""
     mode = unit.norm.mode
-    is_rising = mode.activation is None or mode.activation.only_selects
+    is_rising = mode.activation is None or mode.activation in CLIPS
     return mode.training and is_rising and current_default.value.folding != "never"
 
 
@@ -50,7 +51,7 @@ def _pays(units: tuple[Unit, ...]) -> bool:
     first, platform = units[0], _platform()
     dtype, outputs = first.x.dtype, first.norm.scale.size
     if not first.norm.mode.training:
-        # In float16 the filter could underflow. In float32 dscale would lose digits to a large mean.
+        # A float16 filter could underflow, and a float32 dscale lose digits to a large mean.
         return platform == "gpu" and dtype == jnp.bfloat16
     inputs = sum(unit.inputs for unit in units)
     sizes = (1 if export.is_symbolic_dim(n) else n for n in first.conv.y_shape)

@@ -8,8 +8,8 @@ from jax import Array, lax
 from jaxops._autodiff.rule import differentiable
 from jaxops._dtypes import cast
 from jaxops._windows.convolving import Convolution
-from jaxops.normalization.folding.ending import bounds_of, finish, gradient_of_z
-from jaxops.normalization.folding.products import clipped
+from jaxops.normalization.clips import CLIPS
+from jaxops.normalization.folding.ending import finish, gradient_of_z
 from jaxops.normalization.folding.unit import OP
 from jaxops.normalization.passes import Mode, Output
 
@@ -21,7 +21,8 @@ def _forward(
     w, offset = lax.optimization_barrier((cast(w, x.dtype), cast(offset, x.dtype)))
     z = conv.apply(x, w, offset)
     z = z if residual is None else z + jnp.broadcast_to(residual, z.shape)
-    z = lax.optimization_barrier(clipped(z, bounds_of(mode)))
+    clip = CLIPS.get(mode.activation)
+    z = lax.optimization_barrier(clip.value(z) if clip else z)
     return finish(z, mode), (x, w, z)
 
 

@@ -4,7 +4,6 @@ A half-precision input is given extra channels of ones. Its products then hold i
 other factor's as well, and can add an offset with more digits than half precision has.
 """
 
-import functools
 import math
 from typing import Any
 
@@ -14,9 +13,8 @@ from jax import Array, lax
 
 from jaxops._dtypes import cast, compute_dtype, widen
 from jaxops._sharding import explicit_sharding
+from jaxops.normalization.clips import Clip
 
-Bounds = tuple[float, float]
-UNBOUNDED = (-math.inf, math.inf)
 _ALIGNMENT = 8  # Tensor cores load this many half-precision channels at a time.
 
 
@@ -49,16 +47,16 @@ def product(
     matrix: Array,
     bias: Array | None,
     added: Array | None = None,
-    bounds: Bounds = UNBOUNDED,
+    clip: Clip | None = None,
     *,
     precision: Any,
 ) -> Array:
-    """Return `clip(x @ matrix + bias + added, *bounds)` in x's dtype, from one pass."""
+    """Return `clip(x @ matrix + bias + added)` in x's dtype, from one pass."""
 
     def finished(z: Array, bias: Array | None, added: Array | None) -> Array:
         for term in (bias, added):
             z = z if term is None else z + jnp.broadcast_to(cast(term, z.dtype), z.shape)
-        return cast(clipped(z, bounds), x.dtype)
+        return cast(clip.value(z) if clip else z, x.dtype)
 
     def as_matrices(x: Array, matrix: Array, *terms: Array | None) -> Array:
         return finished(wide_product(x, matrix, precision), *terms)
@@ -73,7 +71,7 @@ def product(
 
     operands = (x, cast(matrix, x.dtype), bias, added)
     # cuDNN takes in other arrays but has no upper bound, and XLA's own products are the reverse.
-    if x.dtype.itemsize >= 4 or (bounds[1] < math.inf and bias is None and added is None):
+    if x.dtype.itemsize >= 4 or (clip and clip.high < math.inf and bias is None and added is None):
         return as_matrices(*operands)
     return lax.platform_dependent(*operands, cuda=as_convolution, default=as_matrices)
 
@@ -102,20 +100,3 @@ def outer_sum(x: Array, other: Array, channels: int, precision: Any) -> tuple[Ar
         out_sharding=explicit_sharding(result, x, other),
     )
     return outer[:channels], outer[channels] if len(outer) > channels else widen(other).sum(pixels)
-
-
-def clipped(z: Array, bounds: Bounds) -> Array:
-    low, high = bounds
-    return z if bounds == UNBOUNDED else _clipped(low, high, z)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _clipped(low: float, high: float, z: Array) -> Array:
-    z = jnp.maximum(z, low)
-    return z if high == math.inf else jnp.minimum(z, high)
-
-
-@_clipped.defjvp
-def _zero_at_the_kinks(low: float, high: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (z,), (dz,) = primals, tangents
-    return _clipped(low, high, z), jnp.where((z > low) & (z < high), dz, 0)

@@ -23,7 +23,8 @@ from jaxops._autodiff.collectives import pooled, pooled_max
 from jaxops._autodiff.rule import differentiable
 from jaxops._autodiff.tangents import jvp_of_perturbed
 from jaxops._dtypes import cast, compute_dtype, widen
-from jaxops.normalization.folding.ending import bounds_of, finish, gradient_of_z
+from jaxops.normalization.clips import CLIPS
+from jaxops.normalization.folding.ending import finish, gradient_of_z
 from jaxops.normalization.folding.products import (
     outer_sum,
     product,
@@ -57,7 +58,7 @@ class Fold:
         return jnp.concatenate([lax.broadcast(vector, (width,)) for vector, width in rows])
 
     def block_product(self, square: Array, w: Array) -> Array:
-        """Multiply each branch's rows of w by its own block of `square`, without TF32's rounding."""
+        """Multiply each branch's rows of w by its own block of `square`, never in TF32."""
         return jnp.concatenate(
             [jnp.matmul(square[b, b], w[b], precision="highest") for b in self.branches]
         )
@@ -116,7 +117,7 @@ def _forward(
     offset = (bias if excess is None else bias + excess * gain).sum(0)
     offset -= (correction[:, None] * folded).sum(0)
     affine = with_offset(deviation, folded, offset)
-    z = product(deviation, *affine, residual, bounds_of(mode), precision=fold.precision)
+    z = product(deviation, *affine, residual, CLIPS.get(mode.activation), precision=fold.precision)
     if x.dtype != dtype:
         # The gradient's terms cancel best for the filter that was really used.
         gains = fold.spread(gain)
