@@ -41,13 +41,11 @@ validation:
   anchors: warn
 
 theme:
-  name: material
-  font: false
-  features: [navigation.sections, content.code.copy]
+  name: readthedocs
+  highlightjs: false
 
 markdown_extensions:
-  - pycon
-  - pymdownx.highlight
+  - pymdownx.highlight: { noclasses: true }
   - pymdownx.superfences
   - toc:
       permalink: true
@@ -62,6 +60,7 @@ plugins:
         python:
           paths: [.]
           options:
+            extensions: ["docs/site_hooks.py:FenceExamples"]
             filters: public
             inherited_members: true
             members_order: source

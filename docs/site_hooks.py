@@ -1,4 +1,4 @@
-"""MkDocs hooks: bring in the pages at the repository's root, and check the reference."""
+"""MkDocs hooks: bring in the pages at the repository's root, and make and check the reference."""
 
 import inspect
 import posixpath
@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import griffe
 from mkdocs.exceptions import PluginError
 from mkdocs.structure.files import File, Files
 
@@ -17,6 +18,15 @@ ROOT_PAGES = {
     "CHANGELOG.md": "changelog.md",
     "CONTRIBUTING.md": "contributing.md",
 }
+
+
+class FenceExamples(griffe.Extension):
+    """Markdown would take a docstring's `>>>` lines for a quotation."""
+
+    def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
+        if obj.docstring:
+            example = re.compile(r"^>>> .*(\n.+)*", re.M)
+            obj.docstring.value = example.sub("```pycon\n\\g<0>\n```", obj.docstring.value)
 
 
 def on_files(files: Files, config: Any) -> None:

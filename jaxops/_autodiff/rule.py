@@ -37,9 +37,9 @@ def differentiable(
     Args:
         value: `value(*arrays, **options)` gives the result.
         backward: `backward(saved, g, **options)` gives a tuple with one gradient, or `None`, for
-            each array. It must be linear in `g`, the gradient at the result. Each gradient is then
-            summed over broadcast axes and given its argument's dtype and sharding. Whatever in
-            `saved` the wanted gradients do not read is dropped.
+            each array, given `g`, the gradient at the result. Each gradient is then summed over
+            broadcast axes and given its argument's dtype and sharding. Whatever in `saved`
+            the wanted gradients do not read is dropped.
         forward: `forward(*arrays, **options)` gives the result and `saved`. Without it, `saved`
             is the tuple of arrays.
         has_aux: The result is a pair whose second part has no gradient.
