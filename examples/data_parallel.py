@@ -1,7 +1,7 @@
 """A classifier's training and evaluation steps, with each batch split over all devices."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -71,16 +71,27 @@ def make_step(
 
 
 def accuracy_on(data: Split, model: Any, state: Any, mesh: jax.sharding.Mesh, batch: int) -> float:
+    parts = (data.take(slice(start, start + batch)) for start in range(0, len(data.labels), batch))
+    return accuracy_over(parts, model, state, mesh, batch)
+
+
+def accuracy_over(
+    parts: Iterable[Split], model: Any, state: Any, mesh: jax.sharding.Mesh, batch: int
+) -> float:
+    """Score on parts of at most `batch` images each."""
+
     @jax.jit
     @functools.partial(jax.shard_map, mesh=mesh, in_specs=(P(), P(), P(AXIS)), out_specs=P())
     def count_right(model: nn.Layer, state: Any, part: Split) -> Array:
         logits, _ = model(jnp.asarray(part.images), state, training=False)
         return lax.psum(jnp.sum(logits.argmax(axis=1) == part.labels), AXIS)
 
-    # The last batch is filled up with a label that no answer matches.
-    missing = -len(data.labels) % batch
-    images = np.pad(data.images, ((0, missing), (0, 0), (0, 0), (0, 0)))
-    full = Split(images, np.pad(data.labels, (0, missing), constant_values=-1))
-    parts = (full.take(slice(start, start + batch)) for start in range(0, len(images), batch))
-    right = sum(int(count_right(model, state, place(part, mesh, P(AXIS)))) for part in parts)
-    return right / len(data.labels)
+    right = total = 0
+    for images, labels in parts:
+        # A short part is filled up with a label that no answer matches.
+        missing = batch - len(labels)
+        images = np.pad(images, ((0, missing), (0, 0), (0, 0), (0, 0)))
+        full = Split(images, np.pad(labels, (0, missing), constant_values=-1))
+        right += int(count_right(model, state, place(full, mesh, P(AXIS))))
+        total += len(labels)
+    return right / total

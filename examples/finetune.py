@@ -1,77 +1,130 @@
-"""Fine-tune a pretrained ResNet on a folder of images, with one subfolder for each class."""
+"""Fine-tune a pretrained model on a folder of images, with one subfolder for each class."""
 
 import argparse
 import json
-import os
-import sys
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import P
 from tqdm import tqdm
 
+import command_line
+import image_folder
 import jaxops
-from data_parallel import AXIS, Learner, accuracy_on, make_mesh, make_step, place
-from image_data import DataError, hold_out, user_path
-from image_folder import load_image_folder
+from command_line import check_writable, user_path
+from data_parallel import AXIS, Learner, accuracy_over, make_mesh, make_step, place
+from image_data import DataError
+from image_folder import Photos, evaluation_batches, training_batches
 from jaxops import nn
 
-WEIGHTS_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")
-IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
-IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
+HELD_OUT = 0.2
+RECALIBRATION_IMAGES = 256
+"""`recalibrate` holds its images and their activations, so their number must not grow."""
 
 
 class Standardize(nn.Stateless):
-    """Turns uint8 pixels into what ImageNet weights expect, in the dtype to compute in."""
+    """Turns uint8 pixels into what the weights expect, on the device and in the dtype to use."""
 
+    preprocess: nn.Preprocess = nn.static(nn.Preprocess())
     dtype: str = nn.static("float32")
 
     def apply(self, x: jax.Array) -> jax.Array:
-        mean, std = (a.reshape(1, 1, 1, 3) for a in (IMAGENET_MEAN, IMAGENET_STD))
-        return ((x.astype(jnp.float32) / 255 - mean) / std).astype(self.dtype)
+        return self.preprocess.normalize(x).astype(self.dtype)
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("folder", type=Path)
+    add("folder", type=user_path)
     add(
         "--weights",
         default="timm/resnet18.a1_in1k",
-        help="a safetensors file, or a Hugging Face model",
+        help="a model on Hugging Face, a model's folder, or a safetensors file",
     )
-    add("--freeze-norm", action="store_true", help="keep batch norm's statistics, scale and bias")
-    add("--bfloat16", action="store_true", help="compute in bfloat16; parameters stay float32")
-    add("--implementation", choices=["xla", "pallas", "interpret"])
+    add("--export", type=user_path, metavar="FOLDER", help="for predict.py, jaxops and timm")
+    add("--int8", action="store_true", help="export int8 weights, in about a quarter of the size")
     add("--epochs", type=int, default=5)
     add("--batch-size", type=int, default=32, help="over all devices together")
     add("--learning-rate", type=float, default=3e-4, help="the new head gets ten times this")
-    add("--size", type=int, default=224, help="the side that images are resized to")
+    add("--size", type=int, help="the side that images are resized to (default: the model's)")
+    for name in ("--mean", "--std"):
+        add(name, type=float, nargs="+", help="for pixels of 0 to 1 (default: the model's)")
+    add(
+        "--freeze-stages",
+        type=int,
+        metavar="N",
+        help="keep the stem and the first N stages as they are",
+    )
+    add("--freeze-norm", action="store_true", help="keep batch norm's statistics, scale and bias")
+    add(
+        "--recalibrate",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="recompute batch norm's statistics after training (default: yes)",
+    )
+    add("--no-flip", action="store_true", help="for classes that a mirror changes, such as letters")
+    add("--top-level-classes", action="store_true", help="even if the subfolders look like splits")
+    add("--bfloat16", action="store_true", help="compute in bfloat16; parameters stay float32")
+    command_line.add_implementation_option(parser)
     add(
         "--save",
         type=user_path,
         metavar="FILE",
-        help="for (model, state); class names go beside it",
+        help="a checkpoint of (model, state); class names go beside it",
     )
     args = parser.parse_args(argv)
-    if min(args.epochs, args.batch_size, args.size) < 1:
+    if min(args.epochs, args.batch_size, 1 if args.size is None else args.size) < 1:
         parser.error("--epochs, --batch-size and --size must be at least 1")
-    if args.save and (args.save.is_dir() or not os.access(f"{args.save.parent}/", os.W_OK)):
-        parser.error(f"--save must be a file in an existing, writable folder, got {args.save}")
+    if not 0 <= args.learning_rate < math.inf:
+        parser.error(f"--learning-rate must be finite and at least 0, got {args.learning_rate}")
+    if args.int8 and not args.export:
+        parser.error("--int8 needs --export")
+    if args.save:
+        check_writable(parser, "--save", args.save)
+        check_writable(parser, "--save", Path(f"{args.save}.classes.json"))
+    if args.save and args.export:
+        export = args.export.resolve()
+        needed = (export / "model.safetensors", export / "config.json", export, *export.parents)
+        if args.save.resolve() in needed:
+            parser.error(f"--save must be a file that --export does not need, got {args.save}")
     return args
 
 
-def weights_file(name: str) -> str:
-    if name.count("/") != 1 or name.endswith(WEIGHTS_SUFFIXES) or Path(name).exists():
-        return name
-    import huggingface_hub
+def load_weights(args: argparse.Namespace) -> tuple[Any, Any, nn.Preprocess]:
+    try:
+        model, state, preprocess = nn.load_pretrained(args.weights)
+    except FileNotFoundError:
+        if not user_path(args.weights).is_file():
+            raise
+        (model, state), preprocess = nn.load_timm_resnet(args.weights), nn.Preprocess()
+        if not (args.mean and args.std):
+            print(f"{args.weights} has no config.json, so --mean and --std default to ImageNet's")
+    if isinstance(model.stem.norm, nn.FoldedNorm):
+        raise ValueError(
+            f"{args.weights} was exported for inference; start from one without --int8"
+        )
+    asked = {name: getattr(args, name) for name in ("size", "mean", "std") if getattr(args, name)}
+    return model, state, preprocess.replace(**asked)
 
-    return huggingface_hub.hf_hub_download(name, "model.safetensors")
+
+def adapted(args: argparse.Namespace, model: Any, state: Any, classes: int) -> tuple[Any, Any]:
+    """Put on a new head, and freeze what was asked for."""
+    image = jax.ShapeDtypeStruct((1, 32, 32, 3), np.float32)
+    features = jax.eval_shape(lambda x: model.features(x, state, training=False)[0], image)
+    model = model.replace(head=nn.Dense.init(jax.random.key(0), features.shape[1], classes))
+    if args.freeze_stages is None:
+        return model, state
+    if not 0 <= args.freeze_stages <= len(model.stages):
+        raise ValueError(
+            f"--freeze-stages must be from 0 to this model's {len(model.stages)}, "
+            f"got {args.freeze_stages}"
+        )
+    return nn.freeze(model, state, lambda m: [m.stem, *m.stages[: args.freeze_stages]])
 
 
 def make_optimizer(rate: float, steps: int, freeze_norm: bool) -> optax.GradientTransformation:
@@ -87,41 +140,85 @@ def make_optimizer(rate: float, steps: int, freeze_norm: bool) -> optax.Gradient
     return optax.partition({"body": body, "head": head, "frozen": optax.set_to_zero()}, roles)
 
 
+def fit(
+    args: argparse.Namespace, learner: Learner, step: Any, photos: Photos, mesh: jax.sharding.Mesh
+) -> Learner:
+    preprocess, rng = learner.model.layers[0].preprocess, np.random.default_rng(0)
+    loss = None
+    with tqdm(total=len(photos.paths) // args.batch_size * args.epochs, unit="step") as bar:
+        for _ in range(args.epochs):
+            for batch in training_batches(
+                photos, args.batch_size, preprocess, not args.no_flip, rng
+            ):
+                # Waiting only now lets this batch be read while the last step ran.
+                if loss is not None:
+                    bar.set_postfix_str(f"loss {finite(loss):.4f}", refresh=False)
+                learner, metrics = step(learner, *place(batch, mesh, P(AXIS)))
+                loss = metrics
+                bar.update()
+    finite(loss)
+    return learner
+
+
+def finite(metrics: Any) -> float:
+    if not math.isfinite(loss := float(np.asarray(metrics)[0])):
+        raise FloatingPointError(f"the loss became {loss}; try a lower --learning-rate")
+    return loss
+
+
+def recalibrated(learner: Learner, photos: Photos, batch: int, mesh: jax.sharding.Mesh) -> Any:
+    """Return the statistics of the training photos, as predictions will see them."""
+    count = min(len(photos.paths), max(RECALIBRATION_IMAGES, batch)) // batch * batch
+    preprocess = learner.model.layers[0].preprocess
+    batches = evaluation_batches(photos.take(np.arange(count)), batch, preprocess)
+    images = (place(part.images, mesh, P(AXIS)) for part in batches)
+    return nn.recalibrate(learner.model, learner.state, images)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_arguments(argv)
-    data, classes = load_image_folder(args.folder, args.size)
-    train, held_out = hold_out(data, 0.2)
+    photos, classes = image_folder.find_photos(args.folder, args.top_level_classes)
+    train, held_out = image_folder.hold_out(photos, HELD_OUT)
     mesh = make_mesh(jax.local_devices())
-    batch = min(args.batch_size, len(train.labels)) // mesh.size * mesh.size
+    batch = args.batch_size = min(args.batch_size, len(train.paths)) // mesh.size * mesh.size
     if batch < 2:
         raise DataError(f"a batch needs 2 or more images, and one for each of {mesh.size} devices")
-    print(f"{len(train.labels)} training images in {len(classes)} classes: {', '.join(classes)}")
+    print(f"{len(train.paths)} training images in {len(classes)} classes: {', '.join(classes)}")
 
-    resnet, resnet_state = nn.load_timm_resnet(weights_file(args.weights), args.implementation)
-    features = resnet.head.weight.shape[0]  # type: ignore[union-attr]
-    resnet = resnet.replace(head=nn.Dense.init(jax.random.key(0), features, len(classes)))
-    model = nn.Sequential([Standardize("bfloat16" if args.bfloat16 else "float32"), resnet])
-    steps = len(train.labels) // batch
-    optimizer = make_optimizer(args.learning_rate, steps * args.epochs, args.freeze_norm)
-    learner = place(Learner.init(model, optimizer)._replace(state=(None, resnet_state)), mesh, P())
+    network, state, preprocess = load_weights(args)
+    network, state = adapted(args, network, state, len(classes))
+    if args.export:
+        nn.save_pretrained(args.export, network, state, preprocess, classes, dry_run=True)
+    image_folder.check_photos(photos)
 
-    step, rng = make_step(optimizer, mesh, training=not args.freeze_norm), np.random.default_rng(0)
-    with tqdm(total=steps * args.epochs, unit="step") as bar:
-        for _ in range(args.epochs):
-            for indices in rng.permutation(len(train.labels))[: steps * batch].reshape(steps, -1):
-                learner, (loss, _) = step(learner, *place(train.take(indices), mesh, P(AXIS)))
-                bar.set_postfix_str(f"loss {loss:.4f}", refresh=False)
-                bar.update()
-    if args.save:
-        jaxops.save(args.save, (learner.model.layers[1], learner.state[1]))
-        Path(f"{args.save}.classes.json").write_text(json.dumps(classes))
-    print(
-        f"held-out accuracy: {accuracy_on(held_out, learner.model, learner.state, mesh, batch):.4f}"
-    )
+    standardize = Standardize(preprocess, "bfloat16" if args.bfloat16 else "float32")
+    model, steps = nn.Sequential([standardize, network]), len(train.paths) // batch * args.epochs
+    optimizer = make_optimizer(args.learning_rate, steps, args.freeze_norm)
+    learner = place(Learner(model, (None, state), jax.jit(optimizer.init)(model)), mesh, P())
+    step = make_step(optimizer, mesh, training=not args.freeze_norm)
+    first_batch = place(next(evaluation_batches(train, batch, preprocess)), mesh, P(AXIS))
+
+    def score(network: Any, state: Any) -> float:
+        parts = evaluation_batches(held_out, batch, preprocess)
+        return accuracy_over(
+            parts, nn.Sequential([standardize, network]), (None, state), mesh, batch
+        )
+
+    with command_line.implementation(args.implementation, step, learner, *first_batch) as step:
+        learner = fit(args, learner, step, train, mesh)
+        if args.recalibrate and not args.freeze_norm:
+            learner = learner._replace(state=recalibrated(learner, train, batch, mesh))
+        network, state = nn.unfreeze(learner.model.layers[1], learner.state[1])
+        if args.save:
+            jaxops.save(args.save, (network, state))
+            Path(f"{args.save}.classes.json").write_text(json.dumps(classes))
+        if args.export:
+            shipped = nn.for_inference(network, state, int8=True) if args.int8 else (network, state)
+            nn.save_pretrained(args.export, *shipped, preprocess, classes)
+            if args.int8:
+                print(f"accuracy with int8 weights: {score(*shipped):.4f}")
+        print(f"held-out accuracy: {score(network, state):.4f}")
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (DataError, ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
+    command_line.run(main)

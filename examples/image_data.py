@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import re
 import struct
 import zlib
 from collections.abc import Iterator
@@ -11,15 +12,16 @@ from typing import NamedTuple
 import numpy as np
 
 _UNSIGNED_BYTES = 0x08
+# Some unpackers turn the hyphen before "idx" into a dot.
+_IDX_NAME = re.compile(
+    r"(?:(?P<set>[^.].*)[-_])?(?P<split>train|t10k|test)[-_](?P<part>images|labels)"
+    r"[-._]idx[13][-._]ubyte(?:\.gz)?",
+    re.IGNORECASE,
+)
 
 
 class DataError(Exception):
     """A data file is missing or unusable. The message names it."""
-
-
-def user_path(argument: str) -> Path:
-    """Expand the `~` that a shell leaves alone in `--option=~/file`."""
-    return Path(argument).expanduser()
 
 
 class Split(NamedTuple):
@@ -48,21 +50,48 @@ def load_digits() -> tuple[Split, Split]:
 
 
 def load_idx_folder(folder: Path) -> tuple[Split, Split]:
-    """Return the training and test images of a folder laid out like MNIST."""
-    train, test = _load_split(folder, "train"), _load_split(folder, "t10k")
+    """Return the training and test images of a folder laid out like MNIST or EMNIST.
+
+    Where a folder holds several sets, `folder / "emnist-letters"` picks one of them.
+    """
+    files = _find_idx_files(folder)
+    train, test = (_load_split(files[s, "images"], files[s, "labels"]) for s in ("train", "test"))
     if train.images.shape[1:] != test.images.shape[1:]:
         raise DataError(
             f"{folder}: the training images are {train.images.shape[1:3]} pixels, "
-            f"but the t10k images are {test.images.shape[1:3]}"
+            f"but the test images are {test.images.shape[1:3]}"
         )
     return train, test
 
 
-def _load_split(folder: Path, prefix: str) -> Split:
-    image_path, label_path = (
-        _find(folder, f"{prefix}-images", 3),
-        _find(folder, f"{prefix}-labels", 1),
-    )
+def _find_idx_files(path: Path) -> dict[tuple[str, str], Path]:
+    folder = path if path.is_dir() else path.parent
+    sets: dict[str, dict[tuple[str, str], Path]] = {}
+    for file in sorted(folder.glob("*")):
+        if (match := _IDX_NAME.fullmatch(file.name)) and not file.is_dir():
+            split = "train" if match["split"].lower() == "train" else "test"
+            sets.setdefault(match["set"] or "", {}).setdefault((split, match["part"].lower()), file)
+    if not path.is_dir():
+        if path.name not in sets:
+            raise DataError(f"{path} is not a folder")
+        name = path.name
+    elif len(sets) > 1 and "" not in sets:
+        raise DataError(
+            f"{folder} holds several sets: {', '.join(sets)}; pick one, as in {folder / min(sets)}"
+        )
+    else:
+        name = min(sets, default="")
+    files = sets.get(name, {})
+    for split in ("train", "test"):
+        for part, rank in (("images", 3), ("labels", 1)):
+            if (split, part) not in files:
+                start = f"{name}-{split}" if name else split.replace("test", "t10k")
+                usual = folder / f"{start}-{part}-idx{rank}-ubyte"
+                raise DataError(f"{usual} is missing, and so is {usual.name}.gz")
+    return files
+
+
+def _load_split(image_path: Path, label_path: Path) -> Split:
     images, labels = read_idx(image_path, 3), read_idx(label_path, 1)
     if len(images) != len(labels) or not len(labels):
         raise DataError(
@@ -70,15 +99,6 @@ def _load_split(folder: Path, prefix: str) -> Split:
             "they must have the same number, and at least one"
         )
     return Split(images[..., None] / np.float32(255), labels.astype(np.int32))
-
-
-def _find(folder: Path, stem: str, rank: int) -> Path:
-    # Some unpackers turn the hyphen before "idx" into a dot.
-    names = [f"{stem}{mark}idx{rank}-ubyte{suffix}" for mark in "-." for suffix in ("", ".gz")]
-    for name in names:
-        if (folder / name).is_file():
-            return folder / name
-    raise DataError(f"{folder / names[0]} is missing, and so is {names[1]}")
 
 
 def read_idx(path: Path, rank: int) -> np.ndarray:

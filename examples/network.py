@@ -1,4 +1,4 @@
-"""The main job's network and optimiser."""
+"""The network and the optimiser that train.py uses."""
 
 from typing import Any
 
@@ -17,6 +17,10 @@ def build(
 ) -> nn.Sequential:
     *conv_keys, hidden_key, head_key = jax.random.split(key, len(STAGES) + 2)
     height, width, inputs = image_shape
+    if min(height, width) < (least := 2 ** sum(pooled for _, pooled in STAGES)):
+        raise ValueError(
+            f"the network needs images of at least {least} x {least} pixels, got {height} x {width}"
+        )
     layers: list[nn.Layer] = []
     for conv_key, (channels, pooled) in zip(conv_keys, STAGES, strict=True):
         layers.append(nn.Conv2d.init(conv_key, inputs, channels, 3, padding=1))
