@@ -1,6 +1,7 @@
-"""The leaf paths of the ResNets are part of checkpoint format 1, so they may never change."""
+"""The leaf paths of the models are part of the checkpoint format, so they may never change."""
 
 import jax
+import numpy as np
 import pytest
 
 from jaxops import nn
@@ -35,3 +36,35 @@ def test_a_resnet_keeps_its_leaf_paths(make, layout):
     assert paths_of(model) == parameters | {"head/weight", "head/bias"}
     statistics = {f"{unit}/{leaf}" for unit in units for leaf in ("mean", "var")}
     assert paths_of(jax.eval_shape(model.init_state)) == statistics
+
+
+@pytest.mark.parametrize(
+    ("make", "depths", "excites"),
+    [
+        (nn.mobilenet_v2, (1, 2, 3, 4, 3, 3, 1), False),
+        (nn.efficientnet_b0, (1, 2, 2, 3, 3, 4, 1), True),
+    ],
+)
+def test_an_efficientnet_keeps_its_leaf_paths(make, depths, excites):
+    model = jax.eval_shape(make, jax.random.key(0))
+    blocks = [f"stages/{stage}/{i}" for stage, depth in enumerate(depths) for i in range(depth)]
+    units = {f"{block}/{unit}" for block in blocks for unit in ("expand", "depthwise", "project")}
+    units = units - {"stages/0/0/expand"} | {"stem", "neck"}
+    gates = [
+        f"{block}/excite/{conv}" for block in blocks * excites for conv in ("reduce", "expand")
+    ]
+    leaves = ("conv/weight", "norm/scale", "norm/bias")
+    parameters = {f"{unit}/{leaf}" for unit in units for leaf in leaves}
+    parameters |= {f"{layer}/{leaf}" for layer in ["head", *gates] for leaf in ("weight", "bias")}
+    assert paths_of(model) == parameters
+    statistics = {f"{unit}/{leaf}" for unit in units for leaf in ("mean", "var")}
+    assert paths_of(jax.eval_shape(model.init_state)) == statistics
+
+
+def test_a_frozen_layer_keeps_its_leaf_paths():
+    unit = nn.ConvNorm(nn.Conv2d(np.ones((1, 1, 1, 1))), nn.BatchNorm.init(1))
+    whole = nn.freeze(unit, unit.init_state(), lambda m: m)[1]
+    parameters = {"layer/conv/weight", "layer/norm/scale", "layer/norm/bias"}
+    assert paths_of(whole) == parameters | {"state/mean", "state/var"}
+    half = nn.freeze(unit, unit.init_state(), lambda m: m.conv)[1]
+    assert paths_of(half) == {"conv/layer/weight", "norm/mean", "norm/var"}

@@ -132,10 +132,10 @@ class TestBase:
             "text: str = jaxops.batch_norm(x, x, x, stats, training=True)[0]": '"Array"',
         }
         (program := tmp_path / "program.py").write_text("\n".join(lines))
-        command = [sys.executable, "-m", "mypy", "--follow-imports=silent", program]
+        command = [sys.executable, "-m", "mypy", program]
         report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
         for number, culprit in enumerate(lines.values(), 1):
-            errors = [line for line in report.splitlines() if f"py:{number}: error" in line]
+            errors = [line for line in report.splitlines() if f"program.py:{number}: error" in line]
             assert any(culprit in line for line in errors) if culprit else not errors, report
 
 
@@ -245,6 +245,20 @@ class TestBlocks:
 
 
 class TestSmallLayers:
+    def test_half_precision_and_a_symbolic_batch_pass_through(self):
+        def gradient(x):
+            layers = [nn.Upsample(2), nn.Upsample(2, "bilinear"), nn.GroupNorm.init(4, 2)]
+            layers += [nn.ConvTranspose2d.init(KEY, 4, 4, 2), nn.SqueezeExcite.init(KEY, 4, 2)]
+            layers += [nn.Dropout(0.1), nn.DropPath(0.1), nn.LayerNorm.init(4)]
+            model = nn.Sequential([*layers, nn.Dense.init(KEY, 4, 2, use_bias=False)])
+            y, pullback = jax.vjp(lambda m: run(m, x, KEY)[0], model)
+            return y, pullback(y)
+
+        shape = jax.export.symbolic_shape("n, 3, 3, 4")
+        y, grads = jax.eval_shape(gradient, jax.ShapeDtypeStruct(shape, jnp.bfloat16))
+        assert (y.shape[1:], y.dtype) == ((13, 13, 2), jnp.bfloat16)
+        assert {leaf.dtype.name for leaf in jax.tree.leaves(grads)} == {"float32"}
+
     @pytest.mark.parametrize("method", ["nearest", "bilinear"])
     def test_upsample_agrees_with_resize(self, method):
         want = jax.jit(lambda x: jax.image.resize(x, (4, 6, 9, 4), method))(X)
