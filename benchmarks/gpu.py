@@ -21,7 +21,7 @@ import jax.numpy as jnp
 
 import custom_kernels
 from benchmarks import reference, timing, workloads
-from benchmarks.sweeps import alone, sweeps_of, useful_bytes
+from benchmarks.sweeps import alone, folded_norm, sweeps_of, useful_bytes
 from benchmarks.workloads import Shape, Work
 from jaxops._sweep.choice import LARGE_BYTES, version_obstacle
 from jaxops._sweep.default import DEFAULTS, using
@@ -84,7 +84,7 @@ TOY = Setup(
     device="cpu",
     timer=functools.partial(timing.race, repeats=1),
     ragged=(3, 5, 7, 12),
-    large=(4, 256),
+    large=(1, 2, 2, 256),
     norms={(1, 2, 2, 256): 1},
     row_counts=(4,),
     depths=(1,),
@@ -153,8 +153,9 @@ def sweeps(setup: Setup) -> Rows:
     # A plain copy is not a kernel, so the timer would not see it. Negating moves the same bytes.
     x = jax.ShapeDtypeStruct(setup.large, jnp.float32)
     copy = timing.runner(Work(jnp.negative, (x,)), cold=True)
-    for name, op in OPS.items():
-        for kernel in sweeps_of(op.make(setup.large, DTYPE, setup.kernel)):
+    makers = {name: op.make for name, op in OPS.items()} | {"conv_batch_norm": folded_norm}
+    for name, make in makers.items():
+        for kernel in sweeps_of(make(setup.large, DTYPE, setup.kernel)):
             seconds = setup.race(setup.both(functools.partial(alone, kernel)), copy=copy)
             bandwidth = 2 * x.size * x.dtype.itemsize / seconds.pop("copy")
             ours, xla = (useful_bytes(kernel) / s / bandwidth for s in seconds.values())

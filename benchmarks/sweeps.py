@@ -3,12 +3,30 @@
 from typing import Any
 
 import jax
-from jax import ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct
 
 import custom_kernels
-from benchmarks.workloads import Work
+import jaxops
+from benchmarks.workloads import Shape, Work, forward_and_backward
 from jaxops._sweep.kernel import Kernel, launches_in
 from jaxops._sweep.sweeper import Sweeper
+
+
+def folded_norm(shape: Shape, dtype: Any, implementation: Any) -> Work:
+    """Return the end of a ResNet block whose output has `shape`, with its norm folded."""
+    channels, inputs = shape[-1], shape[-1] // 4
+
+    def function(x: Array, w: Array, scale: Array, residual: Array) -> Array:
+        stats = jaxops.RunningStats.init(channels)
+        options: Any = {"activation": "relu", "implementation": implementation}
+        with jaxops.default_implementation("xla-folded"):
+            return jaxops.conv_batch_norm(
+                x, w, scale, scale, stats, training=True, residual=residual, **options
+            )[0]
+
+    x, y = ShapeDtypeStruct((*shape[:-1], inputs), dtype), ShapeDtypeStruct(shape, dtype)
+    w, scale = (ShapeDtypeStruct(s, "float32") for s in [(1, 1, inputs, channels), (channels,)])
+    return Work(forward_and_backward(function), (y, x, w, scale, y))
 
 
 def sweeps_of(work: Work) -> list[Kernel]:

@@ -90,6 +90,16 @@ def test_candidates_with_one_program_are_one(runs):
     assert step.implementation == "xla" and not step.seconds and not runs
 
 
+def test_a_fold_is_tried_both_ways():
+    def step(x, w):
+        stats, one = jaxops.RunningStats.init(8), jnp.ones(8)
+        return jaxops.conv_batch_norm(x, w, one, one, stats, training=True)
+
+    args = X.reshape(2, 16, 16, 2), X[::64].reshape(1, 1, 2, 8)
+    tuned = jaxops.autotune(step, *args, candidates=["xla-folded", "xla-unfolded"])
+    assert list(tuned.seconds) == ["xla-folded", "xla-unfolded"]
+
+
 @pytest.mark.oldest_jax
 def test_static_keyword_and_donated_arguments():
     @functools.partial(
@@ -194,7 +204,7 @@ class TestRejection:
         assert step.implementation == "xla" and list(step.seconds) == ["xla"]
         assert "large array" in step.rejected["pallas-large"]
         assert "activation_forward on (1024, 1) float32 failed" in step.rejected["pallas"]
-        assert step.same_as["xla-folded"] == step.same_as["xla-unfolded"] == "xla"
+        assert step.same_as["xla-unfolded"] == "xla"
         assert step.same_as["pallas-unfolded"] == "pallas"
         monkeypatch.setattr(entry, "has_kernels", lambda: False)
         assert str(jaxops.autotune(relu, X)) == "xla  chosen; nothing was timed"

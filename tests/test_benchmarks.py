@@ -17,7 +17,7 @@ NUMBER = r"\d+\.\d+"
 TARGET = r"\(target {}: (met|missed)\)"
 LAST_LINES = {
     "errors": r"\| bias_activation relu \| \S+e-0[3-9] \|",
-    "sweeps": rf"activation_backward \| {NUMBER} \| {NUMBER} \| \d+% {TARGET.format('90%')}",
+    "sweeps": rf"folded_gradient \| {NUMBER} \| {NUMBER} \| \d+% {TARGET.format('90%')}",
     "defaults": rf"\| bias_activation relu \| {NUMBER}x \|",
     "resnet": rf"\| xla-folded .*{TARGET.format('1.25x')} \|\n\| xla-unfolded .*x \|",
     "peers": rf"speed over it .* {NUMBER}x {TARGET.format('1.30x')}",

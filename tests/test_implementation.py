@@ -26,7 +26,13 @@ def normalize(x, scale, **options):
     return jaxops.batch_norm(x, scale, scale, stats, training=True, **options)[0]
 
 
+def convolve_and_normalize(x):
+    w, stats = X[:64].reshape(1, 1, 8, 8), jaxops.RunningStats.init(8)
+    return jaxops.conv_batch_norm(x, w, X[:8], X[:8], stats, training=True, activation="relu")[0]
+
+
 OPS = {
+    "conv_batch_norm": convolve_and_normalize,
     "tanh": lambda x: jaxops.tanh(x),
     "batch_norm": lambda x: normalize(x, X[:8]),
     "hybrid_dense": lambda x: jaxops.hybrid_dense(x, X[:64].reshape(8, 8)),
@@ -157,14 +163,14 @@ class TestDefault:
             return OPS[op](x).sum()
 
         x = X.reshape(2, 8, 8, 8)
-        for inside, later in [("pallas", "xla"), ("xla", "pallas")]:
+        for inside, later in [("pallas-folded", "xla-unfolded"), ("xla", "pallas")]:
             with jaxops.default_implementation(inside):
                 program = jaxpr_as_fun(jax.jit(loss).trace(x).jaxpr)
             with jaxops.default_implementation(later):
                 got = kernels_in(jax.value_and_grad(lambda x, run=program: run(x)[0]), x)
             with jaxops.default_implementation(inside):
                 assert got == kernels_in(jax.value_and_grad(loss), x)
-            assert bool(got) == (inside == "pallas")
+            assert bool(got) == (inside != "xla")
 
     def test_large_means_large_and_with_passes_to_save(self):
         def kernels(shape, **options):

@@ -16,10 +16,10 @@ from jaxops.tuning.processes import from_any_process
 from jaxops.tuning.step import TunedStep
 from jaxops.tuning.verdict import Verdict
 
+# The plain names fold where that is accurate. "-folded" goes further, so it must be asked for.
 _CUDA_CANDIDATES = (
     "xla",
     "xla-unfolded",
-    "xla-folded",
     "pallas-large",
     "pallas-large-unfolded",
     "pallas",
