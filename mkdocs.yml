@@ -61,10 +61,11 @@ plugins:
           paths: [.]
           options:
             extensions: ["docs/site_hooks.py:FenceExamples"]
-            filters: public
+            filters: ["!^_", "^__call__$"]
+            merge_init_into_class: true
             inherited_members: true
             members_order: source
-            heading_level: 1
+            heading_level: 2
             show_root_toc_entry: false
             show_if_no_docstring: true
             show_source: false

@@ -14,12 +14,14 @@ import jaxops
 from benchmarks import reference
 from jaxops import RunningStats
 
+pytestmark = pytest.mark.oldest_jax
+
 Z = [-1.341635, -0.447212, 0.447212, 1.341635]
 ONE, ZERO, FRESH = np.ones(1, np.float32), np.zeros(1, np.float32), RunningStats.init(1)
 
 
 def column(values, dtype="float32"):
-    return jnp.asarray(values, dtype)[:, None]
+    return jnp.asarray(np.asarray(values).astype(jnp.dtype(dtype))[:, None])
 
 
 @pytest.fixture

@@ -12,6 +12,8 @@ from support import assert_close, normal
 import jaxops
 from benchmarks import reference
 
+pytestmark = pytest.mark.oldest_jax
+
 ONE, STATS = np.ones(1, np.float32), jaxops.RunningStats.init(1)
 CANCELLING = jnp.bfloat16([256, 1, 1, 1, 1, -256])
 

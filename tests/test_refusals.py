@@ -4,6 +4,8 @@ import jax
 import pytest
 from refusals import activations, arrays, batch_norm, layers
 
+pytestmark = pytest.mark.oldest_jax
+
 REFUSALS = activations.REFUSALS | arrays.REFUSALS | batch_norm.REFUSALS | layers.REFUSALS
 
 

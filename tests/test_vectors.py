@@ -11,6 +11,8 @@ from support import DATA, assert_close, value_and_pullback, x64
 
 import jaxops
 
+pytestmark = pytest.mark.oldest_jax
+
 
 def load(name):
     cases = {}
