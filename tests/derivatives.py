@@ -6,7 +6,16 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+from op_table import TABLE
 from support import x64
+
+# All ops reach JAX's transformations through one helper, so a few of each kind stand for them.
+ON_THE_OLDEST_JAX = ("fill", "bias_activation", "max_pool:unpadded", "batch_norm:masked")
+ROWS = [
+    pytest.param(name, marks=[pytest.mark.oldest_jax] * (name in ON_THE_OLDEST_JAX))
+    for name in TABLE
+]
 
 assert_same = functools.partial(chex.assert_trees_all_close, rtol=2e-4, atol=2e-4)
 

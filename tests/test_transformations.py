@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from derivatives import (
+    ON_THE_OLDEST_JAX,
+    ROWS,
     InFloat64,
     assert_same,
     assert_vmaps_agree,
@@ -31,18 +33,10 @@ from custom_kernels.activation_table import ACTIVATIONS
 
 pytestmark = pytest.mark.usefixtures("quick_compiles", "strict_promotion")
 
-# All ops reach JAX's transformations through one helper, so a few of each kind stand for them.
-ON_THE_OLDEST_JAX = ("fill", "bias_activation", "max_pool:unpadded", "batch_norm:masked")
 SMOOTH_AT_ZERO = {name for name, row in ACTIVATIONS.items() if not row.gate} - {"abs"}
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param(name, marks=[pytest.mark.oldest_jax] * (name in ON_THE_OLDEST_JAX))
-        for name in TABLE
-    ],
-)
+@pytest.fixture(scope="module", params=ROWS)
 def op(request, quick_compiles):
     row = TABLE[request.param]
     with jax.numpy_dtype_promotion("strict"):
