@@ -15,9 +15,10 @@ from jax import Array, lax
 
 from jaxops._sweep.sums import sum_together
 from jaxops._windows.native import Native
-from jaxops._windows.shifts import MAX_UNROLLED, Blocks, add_up, unfused
+from jaxops._windows.shifts import Blocks, add_up, unfused
 
 _TERMS_PER_PASS = 16  # For windows too large to unroll.
+_SUMS_PER_PASS = 13  # With many more, XLA no longer vectorises the loop.
 
 
 class Depthwise(Native):
@@ -41,11 +42,12 @@ class Depthwise(Native):
             return jnp.stack([totals[name] for name in terms])
 
         def every_sum(*arrays: Array) -> Array:
-            if windows.cells <= MAX_UNROLLED:
+            passes = -(-windows.cells // _SUMS_PER_PASS)
+            if passes == 1:
                 return sums(*arrays, taps=range(windows.cells))
             # The last pass may repeat some taps, whose sums are dropped.
-            passes = -(-windows.cells // _TERMS_PER_PASS)
-            taps = np.resize(np.arange(windows.cells, dtype=np.int32), (passes, _TERMS_PER_PASS))
+            shape = (passes, -(-windows.cells // passes))
+            taps = np.resize(np.arange(windows.cells, dtype=np.int32), shape)
             totals = lax.map(functools.partial(sums, *arrays), taps)
             return lax.collapse(totals, 0, 2)[: windows.cells]
 

@@ -4,7 +4,6 @@ XLA's own filter gradient takes several times as long as the forward pass, since
 whose window is a whole image. Images here are channels-last.
 """
 
-import functools
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -38,10 +37,14 @@ def pays(windows: Windows, inputs: int, outputs: int) -> bool:
 
 class Products(Native):
     def convolve(self, x: Array, w: Array) -> Array:
-        return self._times(x, w[0, 0]) if self._is_pointwise else super().convolve(x, w)
+        if self._is_pointwise:
+            return times(x, w[0, 0], self.precision)
+        return super().convolve(x, w)
 
     def data_gradient(self, w: Array, g: Array) -> Array:
-        return self._times(g, w[0, 0].T) if self._is_pointwise else super().data_gradient(w, g)
+        if self._is_pointwise:
+            return times(g, w[0, 0].T, self.precision)
+        return super().data_gradient(w, g)
 
     def filter_gradient(self, x: Array, g: Array) -> Array:
         """Lay shifted copies side by side, so that one product gives every tap's gradient."""
@@ -72,9 +75,16 @@ class Products(Native):
         slides = self.windows.slides
         return not self.windows.is_padded and all(s.window == s.stride == 1 for s in slides)
 
-    def _times(self, x: Array, matrix: Array) -> Array:
-        product = jnp.matmul(lax.collapse(x, 0, 3), matrix, precision=self.precision)
-        return product.reshape(*x.shape[:3], matrix.shape[1])
+
+def times(x: Array, matrix: Array, precision: Any) -> Array:
+    """Return `x @ matrix` for a batch of images."""
+
+    def product(x: Array, matrix: Array) -> Array:
+        flat = jnp.matmul(lax.collapse(x, 0, 3), matrix, precision=precision)
+        return flat.reshape(*x.shape[:3], matrix.shape[1])
+
+    # Reshaped in the open, x would be computed once for each shape in which it is used.
+    return unfused(product, x, matrix)
 
 
 def _copied_channels(windows: Windows, inputs: int, outputs: int) -> int:
@@ -87,23 +97,22 @@ def _copied_channels(windows: Windows, inputs: int, outputs: int) -> int:
 
 def outer_sum(a: Array, b: Array, precision: Any) -> Array:
     """Return `a.T @ b` over all the pixels of two batches of images."""
-    batch, height, width, channels = a.shape
-    if channels > b.shape[3]:
+    if a.shape[3] > b.shape[3]:
         return outer_sum(b, a, precision).T
-    most = max(_PIXELS_PER_PRODUCT // width, 1)
-    rows = max(n for n in range(1, most + 1) if height % n == 0)
-    if rows * width < 4 * channels:  # The partial sums would be nearly as large as the images.
+    batch, height, width, channels = a.shape
+    rows = max(n for n in range(1, max(_PIXELS_PER_PRODUCT // width, 1) + 1) if height % n == 0)
+
+    def whole(*factors: Array) -> Array:
         result = jax.core.ShapedArray((channels, b.shape[3]), a.dtype)
-        return jnp.einsum(
-            "pa,pb->ab",
-            *(lax.collapse(factor, 0, 3) for factor in (a, b)),
-            precision=precision,
-            out_sharding=explicit_sharding(result, a, b),
-        )
-    pieces = (
-        lax.collapse(factor, 0, 3).reshape(batch * (height // rows), rows * width, factor.shape[3])
-        for factor in (a, b)
-    )
-    return unfused(functools.partial(jnp.einsum, "npa,npb->nab", precision=precision), *pieces).sum(
-        0
-    )
+        sharding = explicit_sharding(result, *factors)
+        flat = (lax.collapse(factor, 0, 3) for factor in factors)
+        return jnp.einsum("pa,pb->ab", *flat, precision=precision, out_sharding=sharding)
+
+    def in_pieces(*factors: Array) -> Array:
+        shape = (batch * (height // rows), rows * width)
+        pieces = (lax.collapse(f, 0, 3).reshape(*shape, f.shape[3]) for f in factors)
+        return jnp.einsum("npa,npb->nab", *pieces, precision=precision)
+
+    if rows * width < 4 * channels:  # The pieces' results would be nearly as large as the images.
+        return unfused(whole, a, b)
+    return unfused(in_pieces, a, b).sum(0)
