@@ -1,25 +1,25 @@
-"""Count the bytes that each op and a ResNet-50 step move, compiled for an H100. Needs no GPU.
+"""Count the bytes that each op moves, compiled for an H100. Needs no GPU.
 
 python -m benchmarks.bytes_moved
 """
 
 import math
-import time
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from benchmarks import flax_peer, offline, timing, traffic, workloads
+from benchmarks.narrow import narrow_bytes
 from benchmarks.workloads import Shape, Work
 
-SHAPES = [(256, 56, 56, 64), (256, 7, 7, 2048), (250, 55, 55, 96), (25_001, 1000)]
-
-
-class StepCost(NamedTuple):
-    moved: int
-    scratch: int
-    compile_seconds: float
+SHAPES = [
+    (256, 56, 56, 64),
+    (256, 14, 14, 256),
+    (256, 7, 7, 2048),
+    (250, 55, 55, 96),
+    (25_001, 1000),
+]
 
 
 def passes(work: Work) -> float:
@@ -49,16 +49,17 @@ def op_works(shape: Shape) -> dict[str, dict[str, Work]]:
     return works | {"scale factor, forward": row(peer, workloads.scale_factor)}
 
 
-def resnet50_step(name: str) -> StepCost:
-    work = workloads.step_work(
-        *(flax_peer.resnet50() if name == "flax" else workloads.resnet50(name))
-    )
-    jax.clear_caches()
-    start = time.perf_counter()
-    compiled = offline.compile_for("h100", work.function, *work.args)
-    seconds = time.perf_counter() - start
-    memory: Any = compiled.memory_analysis()
-    return StepCost(traffic.traffic(compiled), memory.temp_size_in_bytes, seconds)
+def narrow_launches(name: str) -> dict[Shape, float]:
+    """Return `narrow_bytes` of batch norm + ReLU at each of ResNet-50's shapes, for 128 images."""
+    shapes = [(128, side, side, channels) for side, channels in workloads.RESNET50_NORMS]
+    return {
+        shape: narrow_bytes(
+            flax_peer.batch_norm(shape, jnp.bfloat16)
+            if name == "flax"
+            else workloads.batch_norm(shape, jnp.bfloat16, name)
+        )
+        for shape in shapes
+    }
 
 
 def main() -> None:
@@ -72,13 +73,10 @@ def main() -> None:
             for name, works in op_works(shape).items()
         ),
     )
-    costs = {name: resnet50_step(name) for name in ("flax", "xla", "pallas")}
+    narrow = [narrow_launches(name) for name in ("flax", "xla", "pallas")]
     timing.print_table(
-        ["ResNet-50 step", "GB moved", "GB of scratch", "seconds to compile"],
-        (
-            [n, f"{c.moved / 1e9:.1f}", f"{c.scratch / 1e9:.2f}", f"{c.compile_seconds:.0f}"]
-            for n, c in costs.items()
-        ),
+        ["KB that one block reads in narrow launches", "flax", "xla", "pallas"],
+        ([shape, *(f"{column[shape] / 1e3:.0f}" for column in narrow)] for shape in narrow[0]),
     )
 
 

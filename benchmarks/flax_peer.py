@@ -29,11 +29,12 @@ def batch_norm(shape: Shape, dtype: Any, residual: bool = False) -> Work:
 
 class ResNet50(nn.Module):
     depths: tuple[int, ...]
+    training: bool
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         norm = functools.partial(
-            nn.BatchNorm, use_running_average=False, momentum=0.9, dtype=x.dtype
+            nn.BatchNorm, use_running_average=not self.training, momentum=0.9, dtype=x.dtype
         )
 
         def unit(x: Array, outputs: int, window: int, stride: int = 1) -> Array:
@@ -80,5 +81,7 @@ def init_and_apply(module: nn.Module, image_shape: Shape) -> tuple[Function, Fun
     return init, apply
 
 
-def resnet50(depths: tuple[int, ...] = (3, 4, 6, 3)) -> tuple[Function, Function]:
-    return init_and_apply(ResNet50(depths), (32, 32, 3))
+def resnet50(
+    depths: tuple[int, ...] = (3, 4, 6, 3), training: bool = True
+) -> tuple[Function, Function]:
+    return init_and_apply(ResNet50(depths, training), (32, 32, 3))

@@ -70,10 +70,15 @@ def placed(tree: Any, sharding: jax.sharding.Sharding) -> Any:
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), tree)
 
 
-def compile_for(name: str, function: Callable[..., Any], *args: Any) -> jax.stages.Compiled:
-    """Compile `function` for one card. Only the shapes and dtypes of `args` matter."""
+def compile_for(
+    name: str, function: Callable[..., Any], *args: Any, **options: Any
+) -> jax.stages.Compiled:
+    """Compile `function` for one card. Only the shapes and dtypes of `args` matter.
+
+    `options` are XLA's flags.
+    """
     (device,) = devices(name)
     mesh = jax.sharding.Mesh(np.array([device]), ("gpu",))
     with jax.default_device(device):
         lowered = jax.jit(function).lower(*placed(args, jax.NamedSharding(mesh, jax.P())))
-        return lowered.compile(OPTIONS)
+        return lowered.compile(OPTIONS | options)

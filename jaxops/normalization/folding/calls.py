@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jaxops._dtypes import cast, compute_dtype
 from jaxops._sweep.xla import along
 from jaxops._windows.convolving import Convolution
 from jaxops.normalization.arguments import checked_residual
+from jaxops.normalization.clips import CLIPS
 from jaxops.normalization.folding import choice
 from jaxops.normalization.folding.evaluation import convolve_and_finish
 from jaxops.normalization.folding.training import Fold, normalize_products
@@ -52,7 +54,7 @@ def with_shortcut(unit: Unit, shortcut: Unit) -> tuple[Output, RunningStats, Run
     return *apply(unit, checked_residual(OP, residual, unit.output_type)), shortcut_stats
 
 
-def max_pooled(unit: Unit, pool: Callable[[Array], Array]) -> tuple[Array, RunningStats]:
+def max_pooled(unit: Unit, pool: Callable[[Any], Array]) -> tuple[Array, RunningStats]:
     """Apply `unit` and then a max pool.
 
     The norm and a rising activation keep the order of a channel's values, or reverse it if its
@@ -60,9 +62,12 @@ def max_pooled(unit: Unit, pool: Callable[[Array], Array]) -> tuple[Array, Runni
     """
     if not choice.pools_first(unit):
         y, stats = apply(unit)
-        assert isinstance(y, Array)
         return pool(y), stats
     norm, mode, axis = unit.norm, unit.norm.mode, unit.norm.mode.channel_axis
+    if not mode.training:
+        linear = norm._replace(mode=dataclasses.replace(mode, activation=None))
+        z, clip = pool(apply(unit._replace(norm=linear))[0]), CLIPS.get(mode.activation)
+        return clip.value(z) if clip else z, norm.stats
     sign = jnp.where(norm.scale < 0, -1, 1)
     w = unit.w * along(cast(sign, unit.w.dtype), 0 if axis == 1 else 3, 4)
     x = unit._replace(w=w).convolved()
