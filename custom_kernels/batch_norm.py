@@ -172,7 +172,7 @@ def folded_gradient(
     sweep: Sweep,
     g: Array,
     g_fork: Array | None,
-    z: Array,
+    z: Array | None,
     activation: Activation | None,
     *,
     summed: bool,

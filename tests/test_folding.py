@@ -3,14 +3,14 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import TOLERANCE
+from support import TOLERANCE, normal, timm_weights
 
 import jaxops
 from benchmarks import reference
 from benchmarks.reference import f64, relative_error
+from jaxops import nn
 
 SHAPE, OUTPUTS = (4, 16, 16, 16), 48
 NAMES = ("y", "mean", "var", "dx", "dw", "dscale", "dbias", "dresidual")
@@ -62,8 +62,12 @@ def small_gradients_of_large_inputs(a, rng):
     return {"g": a["g"] / 8, "x": a["x"] * 200}
 
 
+def nothing_special(a, rng):
+    return {}
+
+
 CASES = [
-    lambda a, rng: {},
+    nothing_special,
     large_mean,
     large_mean_that_the_filter_cancels,
     outliers,
@@ -75,12 +79,15 @@ CASES = [
 ]
 
 
-def arguments(case, dtype, seed=0):
-    rng = np.random.default_rng(seed)
+def arguments(case, dtype):
+    rng = np.random.default_rng(0)
     arrays = ordinary(rng)
-    arrays |= case(arrays, rng)
+    return typed(arrays | case(arrays, rng), dtype)
+
+
+def typed(arrays, dtype):
     wide = ("w", "scale", "bias")
-    return [a.astype(np.float32 if name in wide else jnp.dtype(dtype)) for name, a in arrays.items()]
+    return [np.asarray(a).astype("float32" if n in wide else dtype) for n, a in arrays.items()]
 
 
 @functools.partial(jax.jit, static_argnames=("training", "activation"))
@@ -93,37 +100,93 @@ def run(g, x, w, scale, bias, residual, stats, *, training, activation):
     return y, *stats, *pullback(g)
 
 
-def in_float64(g, x, w, scale, bias, residual, *, training, activation):
+def in_float64(g, x, w, *rest, training, activation):
     """Return the results in the order of NAMES. Evaluation uses the batch's own statistics."""
     x, w = f64(x), f64(w)[0, 0]
-    product = x @ w
-    stats = [a if training else a.astype(np.float32) for a in reference.moments(product)]
-    y, (dproduct, *grads) = reference.batch_norm(
-        g, product, scale, bias, residual, activation=activation, running=None if training else stats
-    )
+    stats = [a if training else a.astype(np.float32) for a in reference.moments(x @ w)]
+    options = {"activation": activation, "running": None if training else stats}
+    y, (dproduct, *grads) = reference.batch_norm(g, x @ w, *rest, **options)
     dw = np.tensordot(x, dproduct, [(0, 1, 2)] * 2)[None, None]
     return y, *stats, dproduct @ w.T, dw, *grads
 
 
-def losses_of_accuracy(args, dtype, **options):
+def losses_of_accuracy(args, dtype, training, activation):
     """Return the results that are worse folded than three times the two ops, or one rounding."""
-    want = in_float64(*args, **options)
-    stats = jaxops.RunningStats(*map(np.float32, want[1:3]))
-    errors = []
+    g, *args = args
+    if activation in ("relu", "relu6"):
+        # Which side of a kink an element falls on is luck within a rounding of it, and a single
+        # one outweighs all of the arithmetic.
+        z = in_float64(g, *args, training=training, activation=None)[0]
+        g = np.where(np.minimum(abs(z), abs(z / 6 - 1)) < 3 * TOLERANCE[dtype], 0, g).astype(g.dtype)
+    options = {"training": training, "activation": activation}
+    want = in_float64(g, *args, **options)
+    stats, errors = jaxops.RunningStats(*map(np.float32, want[1:3])), []
     for setting in ("xla-folded", "xla-unfolded"):
         with jaxops.default_implementation(setting):
-            errors.append(map(relative_error, run(*args, stats, **options), want))
+            got = run(g, *args, stats, **options)
+        errors.append(dict(zip(NAMES, map(relative_error, got, want), strict=True)))
+        # A mean may be near 0. It needs to be as good as y is, in standard deviations.
+        errors[-1]["mean"] = np.linalg.norm(f64(got[1]) - want[1]) / np.sqrt(want[2].sum())
+    folded, unfolded = errors
+    unfolded["mean"] = max(unfolded["mean"], unfolded["y"])
     return {
-        name: (folded, unfolded)
-        for name, folded, unfolded in zip(NAMES, *errors, strict=True)
-        if not folded <= max(3 * unfolded, TOLERANCE[dtype])
+        name: (folded[name], unfolded[name])
+        for name in NAMES
+        if not folded[name] <= max(3 * unfolded[name], TOLERANCE[dtype])
     }
 
 
-# A smooth activation shows the arithmetic; at a kink, one flipped element outweighs all of it.
-@pytest.mark.parametrize("activation", ["silu", "relu"])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_training_is_as_accurate_as_the_two_ops(dtype, activation):
-    for case in CASES:
-        args = arguments(case, dtype)
-        assert not losses_of_accuracy(args, dtype, training=True, activation=activation), case
+@pytest.mark.parametrize(
+    ("dtype", "training", "activation"),
+    [
+        ("float32", True, "relu"),
+        pytest.param("bfloat16", True, "relu", marks=pytest.mark.oldest_jax),
+        ("bfloat16", True, "silu"),
+        ("float16", True, "silu"),
+        ("bfloat16", False, "relu6"),
+    ],
+)
+def test_as_accurate_as_the_two_ops(dtype, training, activation):
+    losses = {
+        case.__name__: losses_of_accuracy(arguments(case, dtype), dtype, training, activation)
+        for case in CASES
+    }
+    assert not {name: loss for name, loss in losses.items() if loss}
+
+
+def test_sums_over_many_rows_keep_float32_accurate():
+    rng, shape = np.random.default_rng(0), (16, 128, 128)
+    arrays = {
+        "g": rng.normal(1, size=(*shape, 16)),
+        "x": np.maximum(rng.normal(-1, size=(*shape, 4)), 0),
+        "w": rng.normal(size=(1, 1, 4, 16)),
+        "scale": np.ones(16),
+        "bias": np.ones(16),
+        "residual": np.zeros((*shape, 16)),
+    }
+    assert not losses_of_accuracy(typed(arrays, "float32"), "float32", True, None)
+
+
+@pytest.mark.slow
+def test_as_accurate_on_timm_weights_and_photos():
+    from sklearn.datasets import load_sample_images
+
+    model, state = nn.load_timm_resnet(timm_weights("resnet50"))
+    photos = np.stack(load_sample_images().images)[:, 100:356, 200:456] / np.float32(64) - 2
+
+    @jax.jit
+    def last_inputs(model, state, x):
+        """Return what the last convolution of two blocks is given, with that layer."""
+        maps, found = model.feature_maps(x, state, training=False)[0], []
+        for i in (0, 2):
+            h, path, states = maps[i + 1], model.stages[i][1].path, state["stages"][i][1]["path"]
+            for layer, stats in zip(path[:2], states, strict=False):
+                h, _ = layer(h, stats, training=False)
+            found.append((h, maps[i + 1], path[2]))
+        return found
+
+    for x, residual, unit in last_inputs(model, state, photos):
+        arrays = {"g": normal("g", residual.shape), "x": x, "w": unit.conv.weight}
+        arrays |= {"scale": unit.norm.scale, "bias": unit.norm.bias, "residual": residual}
+        for dtype in ("float32", "bfloat16", "float16"):
+            assert not losses_of_accuracy(typed(arrays, dtype), dtype, True, "relu"), dtype

@@ -7,7 +7,7 @@ import jaxops
 from op_table import activations, arrays, batch_norm
 
 WITH_KERNELS = activations.ROWS | batch_norm.ROWS
-TABLE = WITH_KERNELS | arrays.ROWS
+TABLE = WITH_KERNELS | batch_norm.FOLDED | arrays.ROWS
 
 NOT_DIFFERENTIABLE = {"equals", "rand", "no_grad", "save", "load"}
 TOOLS = {"nn", "autotune", "default_implementation", "differentiable"}

@@ -3,7 +3,7 @@ import functools
 import numpy as np
 
 import jaxops
-from op_table.row import MATRIX, VECTOR, Row
+from op_table.row import IMAGE, MATRIX, VECTOR, Row
 
 STATS = jaxops.RunningStats(np.float32([0.1, -0.2, 0.3]), np.float32([0.5, 1, 2]))
 
@@ -25,6 +25,22 @@ def both_batch_norm_passes(x, g, scale, axis_name=None, **options):
     dx, dscale, dbias = jaxops.batch_norm_backward(x, g, scale, saved, **options)
     return dx + (dscale * dbias)[None]
 
+
+def folded(x, w, scale, residual=None, **options):
+    with jaxops.default_implementation("xla-folded"):
+        return jaxops.conv_batch_norm(x, w, scale, scale, STATS, residual=residual, **options)[0]
+
+
+FOLDED = {
+    "conv_batch_norm": Row(
+        functools.partial(folded, training=True, activation="relu", stride=(1, 2), channel_axis=1),
+        (("b", 2, 2, 3), (3, 2, 1, 1), VECTOR, ("b", 3, 2, 2)),
+    ),
+    "conv_batch_norm:evaluation": Row(
+        functools.partial(folded, training=False, activation="silu", padding=(0, 1)),
+        (IMAGE, (2, 2, 2, 3), VECTOR),
+    ),
+}
 
 ROWS = {
     "batch_norm": Row(batch_norm, (("b", 2, 3), VECTOR, VECTOR, ("b", 2, 3))),

@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops as j
-from refusals.inputs import ACC, IMAGE, STATS, M, V
+from refusals.inputs import ACC, IMAGE, STATS, M, V, W
 
 
 def norm(x=M, scale=V, stats=STATS, training=True, **options):
@@ -13,7 +13,15 @@ def saved():
     return j.batch_norm_forward(M, V, V, STATS, training=True)[2]
 
 
+def unit(x=IMAGE, w=W[..., :3], **options):
+    return j.conv_batch_norm(x, w, V, V, STATS, training=True, **options)
+
+
 REFUSALS = {
+    "conv_batch_norm: x must have a float dtype, got int32": lambda: unit(IMAGE.astype("int32")),
+    "conv_batch_norm: w must be a non-empty HWIO filter": lambda: unit(w=W[:, :, :2]),
+    "conv_batch_norm: scale must have shape (4,)": lambda: unit(w=W),
+    "conv_batch_norm: residual must broadcast to shape (2, 3, 3, 3)": lambda: unit(residual=IMAGE),
     "batch_norm: decay must be between 0 and 1, got 1.25": lambda: norm(decay=np.float32(1.25)),
     "batch_norm: axis_name must name an axis of a vmap": lambda: norm(axis_name="b"),
     "batch_norm: x must have rank 2 or more, got shape (3,)": lambda: norm(V),

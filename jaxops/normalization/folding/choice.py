@@ -34,7 +34,9 @@ def pools_first(unit: Unit) -> bool:
     """Tell whether to put a max pool before the norm that precedes it."""
     mode = unit.norm.mode
     is_rising = mode.activation is None or mode.activation in CLIPS
-    return is_rising and (current_default.value.folding != "never" if mode.training else folds(unit))
+    return is_rising and (
+        current_default.value.folding != "never" if mode.training else folds(unit)
+    )
 
 
 def _is_foldable(unit: Unit) -> bool:

@@ -15,7 +15,9 @@ def finish(z: Array, mode: Mode) -> Output:
     return mode.forked(cast(mode.activation.value(widen(z)), z.dtype))
 
 
-def gradient_of_z(g: Output, z: Array, mode: Mode, *, summed: bool) -> tuple[Array, Array | None]:
+def gradient_of_z(
+    g: Output, z: Array | None, mode: Mode, *, summed: bool
+) -> tuple[Array, Array | None]:
     """Return dz, which is also the residual's gradient, and perhaps its sum for each channel."""
     dz, total = kernels.folded_gradient(
         mode.sweep, *both_gradients(g), z, mode.activation, summed=summed

@@ -82,7 +82,7 @@ class _Kept(NamedTuple):
     """This device's mean of `x @ w`, less that of all devices."""
     cancels: Array | None
     """Whether sums over w's rows cancel more digits than float32 can spare."""
-    z: Array
+    z: Array | None
 
 
 def _forward(
@@ -123,7 +123,10 @@ def _forward(
         gains = fold.spread(gain)
         w += stop_gradient(jnp.where(gains == 0, 0, folded / jnp.where(gains == 0, 1, gains) - w))
         cov_w = fold.block_product(cov, w)
-    kept = _Kept(deviation, widen(shift), correction, w, cov_w, scale, inv_std, excess, cancels, z)
+    ending = z if mode.activation else None
+    kept = _Kept(
+        deviation, widen(shift), correction, w, cov_w, scale, inv_std, excess, cancels, ending
+    )
     return (finish(z, mode), moments), kept
 
 
@@ -217,8 +220,8 @@ def _less_the_variance_term(
     if dtype != jnp.float16:
         return product(deviation, matrix, bias, direct, precision=fold.precision)
     # The matrix is far smaller than the gradient, and would underflow.
-    _, exponent = jnp.frexp(stop_gradient(jnp.abs(matrix).max()))
-    size = jnp.ldexp(jnp.float32(1), jnp.maximum(exponent, -100))
+    largest = stop_gradient(jnp.abs(matrix).max()) + 1e-30
+    size = lax.reduce_precision(largest, 8, 0)  # A power of two, so that dividing does not round.
     return cast(wide_product(deviation, matrix / size, fold.precision) * size, dtype) + direct
 
 

@@ -1,0 +1,96 @@
+"""Where `conv_batch_norm` folds, and that its options then mean what they do for the two ops."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import KERNELS, assert_close
+
+import jaxops
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+RNG = np.random.default_rng(0)
+X, W, SCALE = (np.float32(RNG.normal(size=shape)) for shape in [(4, 3, 3, 2), (1, 1, 2, 5), 5])
+X += 3
+STATS = jaxops.RunningStats(np.zeros(5, np.float32), np.ones(5, np.float32))
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU has other rules")
+@pytest.mark.parametrize(
+    ("setting", "side", "dtypes", "outputs", "folds"),
+    [
+        ("xla", 112, ("float32", "float32"), 96, True),
+        ("xla", 4, ("float32", "float32"), 96, False),
+        ("xla", 112, ("float32", "float32"), 24, False),
+        ("xla-unfolded", 112, ("float32", "float32"), 96, False),
+        ("xla-folded", 4, ("bfloat16", "float32"), 96, True),
+        ("xla-folded", 4, ("bfloat16", "bfloat16"), 96, False),
+    ],
+)
+def test_where_the_wide_output_is_not_kept(setting, side, dtypes, outputs, folds):
+    x = jax.ShapeDtypeStruct((16, side, side, 16), dtypes[0])
+    w, one = jax.ShapeDtypeStruct((1, 1, 16, outputs), dtypes[1]), np.ones(outputs, np.float32)
+
+    def op(x, w):
+        return jaxops.conv_batch_norm(x, w, one, one, (one, one), training=True)[0]
+
+    with jaxops.default_implementation(setting):
+        kept = jax.tree.leaves(jax.eval_shape(lambda *args: jax.vjp(op, *args)[1], x, w))
+    assert (max(a.size for a in kept) < 16 * side * side * outputs) == folds
+
+
+def one_op_and_two(**options):
+    def one(x, w, scale):
+        with jaxops.default_implementation("xla-folded"):
+            return jaxops.conv_batch_norm(x, w, scale, scale, STATS, **options)
+
+    def two(x, w, scale):
+        y = jaxops.conv2d(x, w.astype(x.dtype))
+        return jaxops.batch_norm(y, scale, scale, STATS, **options | {"implementation": "xla"})
+
+    return one, two
+
+
+def assert_agree(functions, args=(X, W, SCALE)):
+    def results(function):
+        def loss(*args):
+            y, stats = function(*args)
+            return sum(jnp.sin(i * a).sum() for i, a in enumerate(jax.tree.leaves(y), 1)), stats
+
+        return jax.jit(jax.value_and_grad(loss, (0, 1, 2), has_aux=True))(*args)
+
+    assert_close(*map(results, functions), 2e-5)
+
+
+def test_a_mask():
+    assert_agree(one_op_and_two(training=True, mask=X[..., :1] > 3))
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_the_kernel_with_a_fork_and_a_broadcast_residual(kernel):
+    options = {"fork": True, "residual": SCALE[::-1], "activation": "leaky_relu", "unbiased": True}
+    assert_agree(one_op_and_two(training=True, implementation=kernel, **options))
+
+
+def test_pooled_parts_that_each_have_their_own_filter_and_scale():
+    functions = one_op_and_two(training=True, axis_name="part", activation="tanh")
+    args = [np.stack([a, 2 - a]) for a in (X, W, SCALE)]
+    assert_agree([jax.vmap(f, axis_name="part") for f in functions], args)
+
+
+def test_forward_mode_in_half_precision_cancels_before_it_rounds():
+    x, tangent = X.astype("bfloat16"), (100 + X[::-1]).astype("bfloat16")
+    one, two = (lambda x, f=f: f(x, W, SCALE)[0] for f in one_op_and_two(training=True))
+    want = jax.jit(lambda *a: jax.jvp(two, *a))((np.float32(x),), (np.float32(tangent),))
+    assert_close(jax.jit(lambda *a: jax.jvp(one, *a))((x,), (tangent,)), want, 1e-2)
+
+
+@pytest.mark.kernel  # So that it runs on a GPU, where the ReLU is cuDNN's.
+@pytest.mark.parametrize("training", [True, False])
+def test_nan_passes_and_leaves_the_statistics_alone(training):
+    x = X.astype("bfloat16")
+    x[1, 2, 0, 1] = np.nan
+    y, stats = jax.jit(one_op_and_two(training=training, activation="relu")[0])(x, W, SCALE)
+    assert np.isnan(np.float32(y)).sum() == (y.size if training else 5)
+    np.testing.assert_array_equal(stats, STATS)
