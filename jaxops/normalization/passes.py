@@ -178,9 +178,11 @@ def _input_pass(
     gain, count = plan.affine.gain, jnp.maximum(kept.n_values, 1)
     slope = pooled(gain * dscale, mode.axis_name) * kept.inv_std / count
     intercept = pooled(gain * dbias, mode.axis_name) / count - kept.correction * slope
+    # Tied to the slope, or XLA would store the first pass's dz in float32 to use it again here.
+    x, slope = mode.sweep.stored((kept.x, slope))
     return kernels.input_gradient(
         mode.sweep,
-        mode.sweep.stored(kept.x),
+        x,
         plan.affine,
         Upstream(dz) if dz is not None and plan.rereads_dz else plan.upstream,
         kept.mask,
