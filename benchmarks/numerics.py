@@ -1,9 +1,13 @@
 """The error of jaxops, Flax, Equinox and PyTorch on hard inputs, against float64.
 
 python -m benchmarks.numerics
+
+The PyTorch column needs torch to be installed.
 """
 
 import functools
+import importlib.util
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,11 +16,11 @@ import flax.linen
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
-from torch.nn import functional
 
 import jaxops
 from benchmarks import flax_peer, reference, timing
+
+torch: Any = importlib.import_module("torch") if importlib.util.find_spec("torch") else None
 
 Function = Callable[..., Any]
 Result = tuple[Any, Any]
@@ -57,14 +61,16 @@ def equinox_norm(x: Any) -> Any:
 
 
 def torch_norm(x: Any) -> Any:
-    return functional.batch_norm(x.movedim(-1, 1), None, None, training=True).movedim(1, -1)
+    return torch.nn.functional.batch_norm(x.movedim(-1, 1), None, None, training=True).movedim(
+        1, -1
+    )
 
 
 def libraries(ours: Function, flax: Function, equinox: Function, pytorch: Function) -> list[Any]:
     paths: list[Function] = [
         functools.partial(ours, implementation=i) for i in ("xla", "interpret")
     ]
-    return [*map(in_jax, [*paths, flax, equinox]), in_torch(pytorch)]
+    return [*map(in_jax, [*paths, flax, equinox]), *([in_torch(pytorch)] if torch else [])]
 
 
 def rows() -> Iterator[list[str]]:
@@ -106,7 +112,7 @@ def rows() -> Iterator[list[str]]:
         ("tanh", 4, "bfloat16"),
     ]:
         x, theirs = jnp.full(1, at, dtype), getattr(jax.nn, name)
-        runs = libraries(getattr(jaxops, name), theirs, theirs, getattr(torch, name))
+        runs = libraries(getattr(jaxops, name), theirs, theirs, operator.methodcaller(name))
         y, (dx, _) = reference.bias_activation(1, x, 0, name)
         yield from list(compare(f"{name} at {at}, {dtype}", runs, x, jnp.ones_like(x), (y, dx)))[1:]
 
@@ -114,7 +120,7 @@ def rows() -> Iterator[list[str]]:
         lambda x, implementation: jaxops.avg_pool(x, 32),
         lambda x: flax.linen.avg_pool(x, (32, 32)),
         lambda x: equinox.nn.AvgPool2d(32)(x[..., 0])[..., None],
-        lambda x: functional.avg_pool2d(x[..., 0], 32)[..., None],
+        lambda x: torch.nn.functional.avg_pool2d(x[..., 0], 32)[..., None],
     )
     x = jnp.ones((1, 32, 32, 1), jnp.bfloat16)
     yield next(compare("average of 32 x 32 bfloat16 ones", pools, x, x[:, :1, :1], (1, 1 / 1024)))
@@ -134,8 +140,9 @@ def rows() -> Iterator[list[str]]:
 
 
 def main() -> None:
-    print(", ".join(f"{m.__name__} {m.__version__}" for m in (jax, flax, equinox, torch)))
-    header = ["input", "of the", "jaxops, XLA", "jaxops, kernel", "Flax", "Equinox", "PyTorch"]
+    print(", ".join(f"{m.__name__} {m.__version__}" for m in (jax, flax, equinox, torch) if m))
+    header = ["input", "of the", "jaxops, XLA", "jaxops, kernel", "Flax", "Equinox"]
+    header += ["PyTorch"] if torch else []
     timing.print_table(header, rows())
 
 

@@ -76,7 +76,7 @@ def transformed_kernels():
     }
 
 
-def main_job_step():
+def example_step():
     import network
     from data_parallel import Learner, make_mesh, make_step
 
@@ -126,13 +126,34 @@ def op_passes():
     }
 
 
-def resnet50_steps():
+def biased_convolution_passes():
     from benchmarks import bytes_moved
 
-    return {name: bytes_moved.resnet50_step(name)._asdict() for name in ("flax", "xla", "pallas")}
+    x, w, bias = (
+        ShapeDtypeStruct(s, "bfloat16") for s in [(256, 56, 56, 64), (3, 3, 64, 64), (64,)]
+    )
+    function = workloads.forward_and_backward(functools.partial(jaxops.conv2d, padding=1))
+    return bytes_moved.passes(workloads.Work(function, (x, x, w, bias)))
+
+
+def narrow_launches():
+    from benchmarks import bytes_moved
+
+    return [list(bytes_moved.narrow_launches(n).values()) for n in ("flax", "xla", "pallas")]
+
+
+def costs_over_flax(network, job, *implementations):
+    from benchmarks import steps
+
+    # These leave the launches as they are, and only make the code inside them slower.
+    quick = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
+    flax, *ours = (steps.cost("h100", network, job, i, **quick) for i in ("flax", *implementations))
+    return [
+        {name: value / getattr(flax, name) for name, value in c._asdict().items()} for c in ours
+    ]
 
 
 if __name__ == "__main__":
     job, *arguments = sys.argv[1:]
-    offline.devices(*arguments or ["h100"])
+    offline.devices(arguments[0] if job == "every_kernel" else "h100")
     print(json.dumps(globals()[job](*arguments)))

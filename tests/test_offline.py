@@ -53,9 +53,9 @@ def test_kernels_compile_under_transformations():
     assert offline("transformed_kernels") == want
 
 
-def test_the_main_job_compiles_with_its_kernels():
+def test_the_example_compiles_with_its_kernels():
     # Four sweeps for each of three batch norms, and two for the hidden layer.
-    assert offline("main_job_step") == 14
+    assert offline("example_step") == 14
 
 
 def test_four_gpus_gather_nothing():
@@ -84,8 +84,26 @@ def test_passes_over_memory():
     assert ragged == pytest.approx(aligned, rel=0.03)
 
 
-def test_a_resnet50_step_moves_fewer_bytes_than_flax():
-    cost = offline("resnet50_steps")
-    assert cost["pallas"]["moved"] <= 0.92 * cost["flax"]["moved"]
-    assert cost["pallas"]["scratch"] <= 1.05 * cost["flax"]["scratch"]
-    assert cost["xla"]["moved"] <= cost["flax"]["moved"]
+def test_a_bias_costs_a_half_precision_convolution_no_pass():
+    assert 6.9 < offline("biased_convolution_passes") < 7.05
+
+
+def test_little_is_left_to_launches_of_a_few_blocks():
+    for flax, *ours in zip(*offline("narrow_launches"), strict=True):
+        assert 0 < min(ours) <= max(ours) <= max(2 * flax, 1e6)
+
+
+@pytest.mark.parametrize(
+    ("network", "job", "limits"),
+    [
+        ("ResNet-50", "training", {"xla": (0.74, 0.76), "pallas": (0.71, 0.76)}),
+        ("ResNet-50", "frozen statistics", {"xla": (0.68, 0.53)}),
+        ("ResNet-50", "inference", {"xla": (0.65, 1.0)}),
+        ("MobileNetV2", "training", {"xla": (0.8, 0.8)}),
+    ],
+)
+def test_a_network_moves_fewer_bytes_and_needs_less_scratch_than_in_flax(network, job, limits):
+    costs = offline("costs_over_flax", network, job, *limits)
+    for cost, (moved, scratch) in zip(costs, limits.values(), strict=True):
+        assert 0.5 < cost["moved"] <= moved and 0.4 < cost["scratch"] <= scratch, cost
+        assert cost["launches"] <= 1.35 and 1 <= cost["flops"] < 1.3, cost
