@@ -4,7 +4,6 @@ import ast
 import collections
 import dataclasses
 import json
-import operator
 import re
 from collections.abc import Iterable
 from typing import Any, NoReturn, TypeVar
@@ -29,14 +28,10 @@ def register(cls: Class) -> Class:
     settings = [field.name for field in fields if field.metadata.get("static")]
     parts = [field.name for field in fields if field.name not in settings]
     keys = [jax.tree_util.GetAttrKey(name) for name in parts]
-    names, middle = parts + settings, len(parts)
-    # This runs on every call of a jitted step. The two extra names make the result always a tuple.
-    read = operator.attrgetter(*names, "__class__", "__class__")
     post_init = getattr(cls, "__post_init__", None)
 
-    def flatten(node: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        values = read(node)
-        return values[:middle], values[middle:-2]
+    def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(node, n) for n in parts], tuple([getattr(node, n) for n in settings])
 
     def flatten_with_keys(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
         values, options = flatten(node)
@@ -49,6 +44,7 @@ def register(cls: Class) -> Class:
             post_init(node)
         return node
 
+    names = parts + settings
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     export.register_pytree_node_serialization(
         cls,
