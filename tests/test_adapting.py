@@ -155,6 +155,18 @@ class TestFreeze:
         y, frozen_state = train(frozen, frozen_state)
         assert_close((y, nn.unfreeze(frozen, frozen_state)[1]), train(layer, state))
 
+    def test_a_frozen_shortcut_beside_a_path_that_trains(self):
+        block, state = with_noisy_state(nn.ResidualBlock([unit("a", activation="relu")], unit("s")))
+
+        @jax.jit
+        def both_ways(frozen, frozen_state):
+            residual, _ = block.shortcut(X, state["shortcut"], training=False)
+            want = block.path[0](X, state["path"][0], training=True, residual=residual)
+            y, new_state = frozen(X, frozen_state, training=True)
+            return (y, new_state["path"]), want
+
+        assert_close(*both_ways(*nn.freeze(block, state, lambda m: m.shortcut)))
+
     def test_it_finds_its_way_in_a_state_laid_out_by_hand(self):
         model, state = with_noisy_state(OwnLayout(unit("a"), unit("b")))
         frozen, frozen_state = nn.freeze(model, state, lambda m: m.second)
@@ -197,7 +209,7 @@ class TestRecalibrate:
 
         def through(layer, x):
             want.extend([x.mean((0, 1, 2)), x.var((0, 1, 2), ddof=layer.unbiased)])
-            x_hat = (x - want[-2]) / np.sqrt(want[-1] + layer.eps)
+            x_hat = (x - want[-2]) / np.sqrt(x.var((0, 1, 2)) + layer.eps)
             return x_hat * np.asarray(layer.scale) + np.asarray(layer.bias)
 
         y = through(norm("in"), x.astype(float))

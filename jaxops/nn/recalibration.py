@@ -30,7 +30,8 @@ class _Slot:
     """A place in the state whose statistics are being measured."""
 
     path: str
-    stats: RunningStats
+    stats: RunningStats  # What normalises meanwhile: with the biased variance, as in training.
+    result: RunningStats
 
 
 def recalibrate(model: Layer, state: Any, batches: Iterable[Any]) -> Any:
@@ -51,7 +52,7 @@ def recalibrate(model: Layer, state: Any, batches: Iterable[Any]) -> Any:
     inputs = _Inputs(batches)
     slotted = jax.tree.map_with_path(
         lambda path, node: (
-            _Slot(jax.tree_util.keystr(path), node) if isinstance(node, RunningStats) else node
+            _Slot(jax.tree_util.keystr(path), node, node) if isinstance(node, RunningStats) else node
         ),
         state,
         is_leaf=lambda node: isinstance(node, RunningStats | FrozenState),
@@ -63,7 +64,8 @@ def recalibrate(model: Layer, state: Any, batches: Iterable[Any]) -> Any:
             tallied = _with_tallies(link_state)
             by_batch = [jax.device_get(_run(link, tallied, x)[1]) for x in inputs]
             for slot, *tallies in zip(slots, *by_batch, strict=True):
-                slot.stats = _pooled(slot.stats, tallies)
+                slot.stats = _pooled(slot.stats, tallies, unbiased=0)
+                slot.result = _pooled(slot.result, tallies, tallies[0].unbiased)
         for slot in slots:
             if not np.isfinite(np.asarray(slot.stats)).all():
                 raise ValueError(
@@ -71,7 +73,7 @@ def recalibrate(model: Layer, state: Any, batches: Iterable[Any]) -> Any:
                     "look for them in the batches and the weights, or for overflow in float16"
                 )
         inputs.links.append((link, _with_tallies(link_state)))
-    return jax.tree.map(lambda leaf: leaf.stats if isinstance(leaf, _Slot) else leaf, slotted)
+    return jax.tree.map(lambda leaf: leaf.result if isinstance(leaf, _Slot) else leaf, slotted)
 
 
 class _Inputs:
@@ -148,11 +150,11 @@ def _run(link: Layer, state: Any, x: Any) -> tuple[Any, list[Tally]]:
     return y, _tallies(new_state)
 
 
-def _pooled(old: RunningStats, tallies: Sequence[Tally]) -> RunningStats:
+def _pooled(old: RunningStats, tallies: Sequence[Tally], unbiased: Any) -> RunningStats:
     """A channel with too few values, as in a branch that only training runs, stays as it was."""
     spreads = (Spread(*np.asarray(tally.spread, np.float64)) for tally in tallies)
     n_values, mean, squares = functools.reduce(Spread.joined, spreads)
-    freedom = n_values - tallies[0].unbiased
+    freedom = n_values - unbiased
     mean = np.where(n_values > 0, mean, old.mean)
     var = np.where(freedom > 0, squares / freedom.clip(1), old.var)
     return RunningStats(*(jnp.asarray(a.astype(old.mean.dtype)) for a in (mean, var)))
