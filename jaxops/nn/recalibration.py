@@ -52,7 +52,9 @@ def recalibrate(model: Layer, state: Any, batches: Iterable[Any]) -> Any:
     inputs = _Inputs(batches)
     slotted = jax.tree.map_with_path(
         lambda path, node: (
-            _Slot(jax.tree_util.keystr(path), node, node) if isinstance(node, RunningStats) else node
+            _Slot(jax.tree_util.keystr(path), node, node)
+            if isinstance(node, RunningStats)
+            else node
         ),
         state,
         is_leaf=lambda node: isinstance(node, RunningStats | FrozenState),
