@@ -146,6 +146,6 @@ def _inline(closed: Any, inputs: Sequence[int], nodes: list[Node | str], shape: 
 def _constant(value: Any, like: Any) -> Constant | str:
     if isinstance(value, jax.core.Tracer):
         return "closes over a traced value"
-    if like.size != 1:
+    if np.size(value) != 1:
         return f"closes over an array of shape {like.shape}"
     return Constant(like.dtype, np.asarray(value).astype(like.dtype).tobytes())

@@ -49,13 +49,18 @@ def expm1(x: Array) -> Array:
     return jnp.where(jnp.abs(x) < 0.5, series, jnp.exp(x) - 1)
 
 
+def _bell(z: Array) -> Array:
+    """Return exp(-z * z / 2). The exponent is rounded anyway, and `exp2` is one GPU instruction."""
+    return jnp.exp2(-0.5 / math.log(2) * z * z)
+
+
 def normal_pdf(z: Array) -> Array:
-    return jnp.exp(-0.5 * z * z) * (2 * math.pi) ** -0.5
+    return _bell(z) * (2 * math.pi) ** -0.5
 
 
 def normal_cdf(z: Array) -> Array:
     if z.dtype == jnp.float64:
         return 0.5 * lax.erfc(z * -math.sqrt(0.5))
     t = 1 / (1 + 5 / 16 * jnp.where(z < 0, -z, z))
-    tail = jnp.exp(-0.5 * z * z) * (t * _polynomial(_NORMAL_TAIL, t))
+    tail = _bell(z) * (t * _polynomial(_NORMAL_TAIL, t))
     return jnp.where(z < 0, tail, 1 - tail)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from custom_kernels.mosaic.tiling import GROUP, TILE, Tiling
+from custom_kernels.mosaic.tiling import TILE, Tiling
 
 
 class Bits(NamedTuple):
@@ -20,16 +20,17 @@ class Bits(NamedTuple):
     """
 
 
-def _bit_positions() -> Array:
-    return jnp.arange(GROUP, dtype=jnp.uint16).reshape(1, GROUP, 1)
+def _bit_positions(tiling: Tiling) -> Array:
+    return jnp.arange(tiling.group, dtype=tiling.word_dtype).reshape(1, -1, 1)
 
 
 def pack(values: Array) -> Bits:
     """Pack a channels-last boolean array as a kernel would have written it."""
     tiling = Tiling.of(values.size, values.shape[-1])
     body, tail = values.ravel()[: tiling.tiles * TILE], values.ravel()[tiling.tiles * TILE :]
-    rows = jnp.pad(body, (0, tiling.words * GROUP - body.size)).reshape(tiling.groups, GROUP, -1)
-    words = (rows.astype(jnp.uint16) << _bit_positions()).sum(axis=1, dtype=jnp.uint16)
+    padded = jnp.pad(body, (0, tiling.words * tiling.group - body.size))
+    rows = padded.reshape(tiling.groups, tiling.group, -1).astype(tiling.word_dtype)
+    words = (rows << _bit_positions(tiling)).sum(axis=1, dtype=tiling.word_dtype)
     return Bits(words.ravel(), tail if tail.size else None)
 
 
@@ -37,6 +38,6 @@ def unpack(bits: Bits, shape: tuple[int, ...]) -> Array:
     """Undo `pack`."""
     size = math.prod(shape)
     tiling = Tiling.of(size, shape[-1])
-    rows = (bits.words.reshape(tiling.groups, 1, -1) >> _bit_positions()) & 1 == 1
+    rows = (bits.words.reshape(tiling.groups, 1, -1) >> _bit_positions(tiling)) & 1 == 1
     body = rows.ravel()[: tiling.tiles * TILE]
     return (body[:size] if bits.tail is None else jnp.append(body, bits.tail)).reshape(shape)

@@ -1,8 +1,8 @@
 """What one block of a sweep does on the GPU."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +11,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from custom_kernels.mosaic.tiling import ALIGNMENT, GROUP, TILE, Tiling, ceil_div
+from custom_kernels.mosaic.tile_formula import TileFormula
+from custom_kernels.mosaic.tiling import ALIGNMENT, TILE, Tiling, ceil_div
 
 Ref = Any
-Formula = Callable[..., tuple[dict[str, Array], dict[str, Array]]]
 
 
 class Inputs(NamedTuple):
@@ -22,8 +22,8 @@ class Inputs(NamedTuple):
 
     elements: dict[str, Ref]
     bits: dict[str, Ref]
-    tables: dict[str, Ref]
-    """Per-channel values, repeated to `Tiling.table_size`."""
+    tables: Ref | None
+    """The per-channel values in `Plan.tables`, end to end, each repeated to `Tiling.table_size`."""
     rows: dict[str, Ref]
     """One value for each run of `Plan.row_length` elements."""
 
@@ -31,19 +31,22 @@ class Inputs(NamedTuple):
 class Outputs(NamedTuple):
     elements: dict[str, Ref]
     bits: dict[str, Ref]
-    sums: dict[str, Ref]
-    """One tile of lane sums for each block."""
+    sums: Ref | None
+    """For each block, one tile of lane sums for each term."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """Everything about a launch that is fixed while tracing."""
 
-    formula: Formula
+    formula: TileFormula
     name: str
     tiling: Tiling
+    tables: tuple[str, ...]
     groups_per_block: int
     rows_per_step: int
+    holds_tables: bool
+    """Whether they stay in registers. Otherwise each tile reads them again, from the cache."""
     row_length: int
     reverse: bool
     interpret: bool
@@ -60,7 +63,7 @@ class Block:
     def __init__(self, plan: Plan, examples: int, inputs: Inputs, outputs: Outputs) -> None:
         self.plan, self.examples, self.inputs, self.outputs = plan, examples, inputs, outputs
         large = jax.tree.leaves([inputs.elements, inputs.bits, outputs.elements, outputs.bits])
-        self.vector = 16 // min(ref.dtype.itemsize for ref in large)
+        self.vector = min(16 // min(ref.dtype.itemsize for ref in large), ALIGNMENT)
         self.layout = plgpu.Layout.WG_STRIDED((TILE,), vec_size=self.vector)
 
         block = lax.axis_index("block")
@@ -68,35 +71,53 @@ class Block:
             block = examples * plan.blocks - 1 - block
         self.example, self.index = _divmod(block, plan.blocks)
         self.part, self.column = _divmod(self.index, plan.tiling.columns)
-        _, offset = _divmod(self.column * TILE, plan.tiling.period)
-        self.per_channel = {name: self.load(ref, offset) for name, ref in inputs.tables.items()}
+        self.held_tables = self.load_tables() if plan.holds_tables else {}
+
+    def load_tables(self) -> dict[str, Array]:
+        # In units of the alignment, which LLVM loses sight of in a remainder.
+        _, units = _divmod(self.column * (TILE // ALIGNMENT), self.plan.tiling.period // ALIGNMENT)
+        offset = units * ALIGNMENT
+        return {
+            name: self.load(self.inputs.tables, i * self.plan.tiling.table_size + offset)
+            for i, name in enumerate(self.plan.tables)
+        }
 
     def run(self) -> None:
         first = self.part * self.plan.groups_per_block
         stop = _at_most(first + self.plan.groups_per_block, self.plan.tiling.groups)
-        sums = lax.fori_loop(first, stop, self.sweep_group, self.zeros(self.outputs.sums))
-        self.store(self.outputs.sums, self.index * TILE, sums)
+        zeros = [self.zeros(jnp.float32) for _ in self.plan.formula.terms]
+        for i, total in enumerate(lax.fori_loop(first, stop, self.sweep_group, zeros)):
+            self.store(self.outputs.sums, (self.index * len(zeros) + i) * TILE, total)
 
-    def sweep_group(self, group: Array, sums: dict[str, Array]) -> dict[str, Array]:
+    def sweep_group(self, group: Array, sums: list[Array]) -> list[Array]:
         tiling, per_step = self.plan.tiling, self.plan.rows_per_step
         word_offset = (group * tiling.columns + self.column) * TILE
-        words = {name: self.load(ref, word_offset) for name, ref in self.inputs.bits.items()}
+        words = {
+            name: self.load(ref, word_offset).astype(jnp.uint16)
+            for name, ref in self.inputs.bits.items()
+        }
 
         def step(index: Array, carry: Any) -> Any:
             rows = [index * per_step + i for i in range(per_step)]
-            tiles = [(group * GROUP + row) * tiling.columns + self.column for row in rows]
+            tiles = [(group * tiling.group + row) * tiling.columns + self.column for row in rows]
             # All loads come before the first store, so that they are in flight together.
             loaded = [self.load_operands(tile) for tile in tiles]
             for row, tile, operands in zip(rows, tiles, loaded, strict=True):
                 bit = (1 << row).astype(jnp.uint16)
                 flags = {name: word & bit != 0 for name, word in words.items()}
-                carry = self.apply_formula(tile, bit, operands | flags, *carry)
+                apply = functools.partial(self.apply_formula, tile, bit, operands | flags)
+                # The barrier keeps the branch even where it is always taken. Without one, ptxas
+                # interleaves the rows, each in registers of its own.
+                inside = lax.optimization_barrier(tile) < tiling.tiles
+                carry = lax.cond(inside, apply, lambda *same: same, *carry)
             return carry
 
-        steps = ceil_div(tiling.rows, per_step) - group * (GROUP // per_step)
-        carry = (sums, self.zeros(self.outputs.bits))
-        sums, written = lax.fori_loop(jnp.int32(0), _at_most(steps, GROUP // per_step), step, carry)
-        self.store(self.outputs.bits, word_offset, written)
+        per_group = tiling.group // per_step
+        steps = _at_most(ceil_div(tiling.rows, per_step) - group * per_group, per_group)
+        carry = (sums, {name: self.zeros(jnp.uint16) for name in self.outputs.bits})
+        sums, written = lax.fori_loop(jnp.int32(0), steps, step, carry)
+        for name, ref in self.outputs.bits.items():
+            self.store(ref, word_offset, written[name].astype(ref.dtype))
         return sums
 
     @property
@@ -116,16 +137,14 @@ class Block:
         tile: Array,
         bit: Array,
         operands: dict[str, Array],
-        sums: dict[str, Array],
+        sums: list[Array],
         words: dict[str, Array],
-    ) -> tuple[dict[str, Array], dict[str, Array]]:
-        results, terms = self.plan.formula(**operands, **self.per_channel)
-        inside = tile < self.plan.tiling.tiles if self.overshoots else True
-        pl.when(inside)(lambda: self.store(self.outputs.elements, tile * TILE, results))
-        if self.overshoots:
-            terms = {name: jnp.where(inside, term, 0) for name, term in terms.items()}
+    ) -> tuple[list[Array], dict[str, Array]]:
+        results, terms = self.plan.formula(operands | (self.held_tables or self.load_tables()))
+        for name, ref in self.outputs.elements.items():
+            self.store(ref, tile * TILE, results[name])
         return (
-            {name: total + terms[name] for name, total in sums.items()},
+            [total + term for total, term in zip(sums, terms, strict=True)],
             {name: jnp.where(results[name], word | bit, word) for name, word in words.items()},
         )
 
@@ -159,12 +178,11 @@ class Block:
         tile = ref.at[pl.ds(pl.multiple_of(self.start_of(ref) + offset, ALIGNMENT), TILE)]
         return plgpu.load(tile, layout=self.layout, optimized=False)
 
-    def store(self, refs: dict[str, Ref], offset: Array, values: dict[str, Array]) -> None:
-        for name, ref in refs.items():
-            ref[pl.ds(self.start_of(ref) + offset, TILE)] = values[name]
+    def store(self, ref: Ref, offset: Array, values: Array) -> None:
+        ref[pl.ds(self.start_of(ref) + offset, TILE)] = self.in_layout(values)
 
-    def zeros(self, refs: dict[str, Ref]) -> dict[str, Array]:
-        return {name: self.in_layout(jnp.zeros(TILE, ref.dtype)) for name, ref in refs.items()}
+    def zeros(self, dtype: Any) -> Array:
+        return self.in_layout(jnp.zeros(TILE, dtype))
 
     def in_layout(self, values: Array) -> Array:
         return plgpu.layout_cast(values, self.layout)

@@ -1,6 +1,5 @@
 """Launching a sweep, for one example or for a vmapped batch of them."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -10,8 +9,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from custom_kernels.mosaic.block import Block, Formula, Inputs, Outputs, Plan
-from custom_kernels.mosaic.primitives import lowerable
+from custom_kernels.mosaic.block import Block, Inputs, Outputs, Plan
 from custom_kernels.mosaic.tiling import ALIGNMENT, MAX_ELEMENTS, TILE, ceil_div
 
 
@@ -59,11 +57,10 @@ def _launch_examples(plan: Plan, inputs: Inputs) -> Outputs:
     def flatten(a: Array) -> Array:
         return jnp.pad(a, ((0, 0), (0, stride(a.shape[1]) - a.shape[1]))).ravel()
 
-    types, tree = jax.tree.flatten(_output_types(plan, inputs))
+    types, tree = jax.tree.flatten(_output_types(plan))
 
     def body(input_refs: Inputs, *output_refs: Any) -> None:
-        lowered = dataclasses.replace(plan, formula=lowerable(plan.formula, _tile_types(inputs)))
-        Block(lowered, examples, input_refs, jax.tree.unflatten(tree, output_refs)).run()
+        Block(plan, examples, input_refs, jax.tree.unflatten(tree, output_refs)).run()
 
     outputs = plgpu.kernel(
         body,
@@ -84,25 +81,13 @@ def _launch_examples(plan: Plan, inputs: Inputs) -> Outputs:
     )
 
 
-def formula_types(formula: Formula, inputs: Inputs) -> Any:
-    """Return the types of the results and the terms that `formula` gives for one tile."""
-    return jax.eval_shape(formula, **_tile_types(inputs))
-
-
-def _tile_types(inputs: Inputs) -> Any:
-    dtypes = {name: a.dtype for name, a in (inputs.elements | inputs.tables).items()}
-    dtypes |= dict.fromkeys(inputs.bits, jnp.bool_) | dict.fromkeys(inputs.rows, jnp.float32)
-    return {name: _flat(TILE, dtype) for name, dtype in dtypes.items()}
-
-
-def _output_types(plan: Plan, inputs: Inputs) -> Outputs:
+def _output_types(plan: Plan) -> Outputs:
     """Return the types of one example's outputs."""
-    results, terms = formula_types(plan.formula, inputs)
-    tiling = plan.tiling
+    tiling, results, terms = plan.tiling, plan.formula.results, len(plan.formula.terms)
     return Outputs(
-        elements={n: _flat(tiling.size, r.dtype) for n, r in results.items() if r.dtype != bool},
-        bits={n: _flat(tiling.words, jnp.uint16) for n, r in results.items() if r.dtype == bool},
-        sums={n: _flat(plan.blocks * TILE, term.dtype) for n, term in terms.items()},
+        elements={n: _flat(tiling.size, dtype) for n, dtype in results if dtype != jnp.bool_},
+        bits={n: _flat(tiling.words, tiling.word_dtype) for n, d in results if d == jnp.bool_},
+        sums=_flat(plan.blocks * terms * TILE, jnp.float32) if terms else None,
     )
 
 

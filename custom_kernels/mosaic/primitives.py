@@ -1,9 +1,5 @@
 """Which primitives a kernel can use: those that Mosaic GPU lowers, and those built from them."""
 
-from collections.abc import Callable
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -58,14 +54,3 @@ def missing_primitive(program: Program) -> str | None:
         if name == "select_n" and len(step.operands) != 3:
             return f"{name} with {len(step.operands) - 1} cases"
     return None
-
-
-def lowerable(function: Callable[..., Any], types: dict[str, Any]) -> Callable[..., Any]:
-    """Trace `function(**operands)` once, and return it in the primitives that Mosaic lowers."""
-    closed, out_types = jax.make_jaxpr(function, return_shape=True)(**types)
-    program, tree = Program.of(closed), jax.tree.structure(out_types)
-
-    def run(**operands: Array) -> Any:
-        return jax.tree.unflatten(tree, program.run(jax.tree.leaves(operands), SUBSTITUTES))
-
-    return run

@@ -1,18 +1,28 @@
 """A sweep over arrays of any shape: the kernel takes the whole tiles, and XLA the rest."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from custom_kernels.mosaic.bits import Bits, pack
-from custom_kernels.mosaic.block import Formula, Inputs, Plan
-from custom_kernels.mosaic.launch import formula_types, launch
-from custom_kernels.mosaic.tiling import TILE, Tiling, current_tuning
+from custom_kernels.mosaic.block import Inputs, Plan
+from custom_kernels.mosaic.launch import launch
+from custom_kernels.mosaic.tile_formula import Formula, TileFormula
+from custom_kernels.mosaic.tiling import (
+    MAX_REGISTERS,
+    PER_THREAD,
+    TILE,
+    Tiling,
+    ceil_div,
+    current_tuning,
+)
 
-# A tile holds so many shorter rows that selecting among them costs more than a broadcast.
-_MIN_ROW_LENGTH = 8
+# An H100 issues about this many instructions in the time that it would take to write a thread's
+# share of a broadcast, read it back, and move the rest of the tile.
+_BROADCAST_INSTRUCTIONS = 700
 
 
 def sweep(
@@ -29,7 +39,7 @@ def sweep(
     """Apply `formula` to every element in one pass, and sum its terms per channel.
 
     Args:
-        formula: A hashable elementwise function. It takes the operands by name and returns two
+        formula: An elementwise function. It takes the operands by name and returns two
             dicts: results to store, and float32 terms to sum.
         elements: Arrays of `shape`, with 16-bit or 32-bit elements, or booleans.
         per_channel: float32 arrays of shape `shape[-1:]`.
@@ -43,7 +53,7 @@ def sweep(
         The results, of `shape` or as `Bits` where boolean, and the sums, of shape `shape[-1:]`.
     """
     size, channels = math.prod(shape), shape[-1]
-    if channels < _MIN_ROW_LENGTH:
+    if _selection_instructions(channels) > _BROADCAST_INSTRUCTIONS:
         spread = {n: lax.broadcast_in_dim(a, shape, range(a.ndim)) for n, a in per_row.items()}
         elements, per_row = elements | spread, {}
     elements = {n: pack(a) if _is_boolean(a) else a for n, a in elements.items()}  # type: ignore[arg-type]
@@ -52,24 +62,33 @@ def sweep(
     rows = {n: a.ravel() for n, a in per_row.items()}
 
     tiling, tuning = Tiling.of(size, channels), current_tuning.value
+    dtypes: dict[str, Any] = dict.fromkeys(per_channel | rows, jnp.float32)
+    dtypes |= {n: a.dtype for n, a in flat.items()} | dict.fromkeys(bits, jnp.bool_)
+    traced = TileFormula.of(formula, dtypes)
+    tables = {n: per_channel[n] for n in sorted(per_channel) if traced.reads(n)}
     inputs = Inputs(
         elements={n: jnp.pad(a, (0, tiling.size - size)) for n, a in flat.items()},
         bits={n: a.words for n, a in bits.items()},
-        tables={n: jnp.resize(a, (tiling.table_size,)) for n, a in per_channel.items()},
+        tables=_repeated(list(tables.values()), tiling.table_size) if tables else None,
         rows=rows,
     )
+    element_bytes = sum(a.dtype.itemsize for a in flat.values()) + 4 * len(rows)
+    affordable = _affordable_rows(traced, element_bytes, held=len(tables) + len(bits))
     plan = Plan(
-        formula,
+        traced,
         name,
         tiling,
-        tiling.groups_per_block(tuning, summing=bool(formula_types(formula, inputs)[1])),
-        tiling.rows_per_step(tuning, len(flat)),
+        tuple(tables),
+        tiling.groups_per_block(tuning, summing=bool(traced.terms)),
+        tiling.rows_per_step(tuning, element_bytes, affordable),
+        holds_tables=affordable > 0,
         row_length=channels if rows else 0,
         reverse=second and tuning.reverse_second_sweeps,
         interpret=interpret,
     )
-    stored, words, lane_sums = launch(plan, inputs)
-    sums = {n: _by_channel(a[:size], 0, channels) for n, a in lane_sums.items()}
+    stored, words, block_sums = launch(plan, inputs)
+    lanes = _by_lane(block_sums, tiling, traced.terms) if traced.terms else {}
+    sums = {n: _by_channel(a[:size], 0, channels) for n, a in lanes.items()}
 
     # The tail is written into the kernel's output in place; padding instead would copy the arrays.
     tails: dict[str, Array] = {}
@@ -90,6 +109,35 @@ def sweep(
 
 def _is_boolean(a: Array | Bits) -> bool:
     return not isinstance(a, Bits) and a.dtype == bool
+
+
+def _affordable_rows(formula: TileFormula, element_bytes: int, held: int) -> int:
+    """Return how many rows of inputs fit in the registers, beside `held` other tiles."""
+    held += len(formula.terms) + len(formula.results)
+    free = MAX_REGISTERS - formula.working_registers - held * PER_THREAD
+    return free // (element_bytes * PER_THREAD // 4)
+
+
+def _selection_instructions(row_length: int) -> int:
+    """Estimate what `Block.spread_rows` costs a thread: a load and some selects for each row."""
+    selects = PER_THREAD // math.gcd(row_length, PER_THREAD)
+    return ceil_div(TILE - 1, row_length) * (6 + 2 * selects)
+
+
+def _repeated(vectors: list[Array], size: int) -> Array:
+    """Return one array, so that XLA computes all of a sweep's per-channel values in one launch."""
+    return jnp.concatenate([jnp.resize(a, (size,)) for a in vectors])
+
+
+def _by_lane(block_sums: Array, tiling: Tiling, names: tuple[str, ...]) -> dict[str, Array]:
+    """Add up the blocks of each column, for all terms in one launch.
+
+    XLA spreads a sum over as many blocks as its result is wide. The barrier keeps it from merging
+    this sum with the one by channel, which would leave all of the reading to a single block.
+    """
+    total = block_sums.reshape(-1, tiling.columns * len(names) * TILE).sum(axis=0)
+    lanes = lax.optimization_barrier(total).reshape(tiling.columns, len(names), TILE)
+    return {name: lanes[:, i].ravel() for i, name in enumerate(names)}
 
 
 def _by_channel(values: Array, start: int, channels: int) -> Array:

@@ -11,10 +11,13 @@ import math
 from collections.abc import Iterator
 
 import jax
+import numpy as np
 
-TILE = 1024  # 128 threads, 8 elements each.
+PER_THREAD = 8
+TILE = 128 * PER_THREAD
+MAX_REGISTERS = 128  # For each thread, so that four blocks fit on a multiprocessor.
 ALIGNMENT = 8  # Elements in 16 bytes of the narrowest array.
-GROUP = 16  # Rows whose booleans share one uint16 per lane.
+MULTIPROCESSORS = 132  # An H100's.
 MAX_ELEMENTS = 2**31 - 2**20  # Offsets are int32; the rest is room to round up to a tile.
 
 
@@ -27,7 +30,10 @@ class Tuning:
     """Settings that change a sweep's speed and the order of its sums, and nothing else."""
 
     loads_in_flight: int = 8
-    """Tiles that a block loads, over all of its inputs, before it computes on the first."""
+    """The most 16-bit tiles, over all inputs, that a block loads before it computes on the first.
+
+    A 32-bit tile counts twice. A block loads fewer if they would take too many registers.
+    """
     tiles_per_block: int = 16
     """The work of one block in a sweep without sums."""
     tiles_per_summing_block: int = 128
@@ -74,8 +80,22 @@ class Tiling:
         return ceil_div(self.tiles, self.columns)
 
     @property
+    def group(self) -> int:
+        """The rows whose booleans share one word per lane. A block takes whole groups.
+
+        It is the most that gives every multiprocessor a block. Four leave half of a word empty, so
+        they are used only where that fills the card.
+        """
+        filling = (n for n in (16, 8, 4) if self.tiles >= n * MULTIPROCESSORS)
+        return next(filling, 8)
+
+    @property
+    def word_dtype(self) -> np.dtype:
+        return np.dtype(np.uint16 if self.group == 16 else np.uint8)
+
+    @property
     def groups(self) -> int:
-        return ceil_div(self.rows, GROUP)
+        return ceil_div(self.rows, self.group)
 
     @property
     def words(self) -> int:
@@ -90,9 +110,17 @@ class Tiling:
     def groups_per_block(self, tuning: Tuning, summing: bool) -> int:
         tiles = tuning.tiles_per_summing_block if summing else tuning.tiles_per_block
         blocks = max(ceil_div(self.tiles, tiles), tuning.min_blocks)
-        return ceil_div(self.groups, max(blocks // self.columns, 1))
+        wanted = ceil_div(self.groups, max(blocks // self.columns, 1))
+        # Rounding up can halve the number of blocks, which must not leave part of the card idle.
+        most = self.groups // ceil_div(min(tuning.min_blocks, MULTIPROCESSORS), self.columns)
+        return max(min(wanted, most), 1)
 
-    def rows_per_step(self, tuning: Tuning, inputs: int) -> int:
-        """Return a power of two, so that steps fill a group exactly."""
-        wanted = min(ceil_div(tuning.loads_in_flight, inputs), self.rows, GROUP)
-        return 1 << (wanted - 1).bit_length()
+    def rows_per_step(self, tuning: Tuning, element_bytes: int, affordable: int) -> int:
+        """Return a power of two, so that steps fill a group exactly.
+
+        `element_bytes` is summed over the inputs, and there are registers for `affordable` rows.
+        """
+        wanted = 2 * tuning.loads_in_flight // element_bytes
+        # A single step would have constant indices, from which ptxas removes the rows' branches.
+        most = min(wanted, affordable, self.group, self.rows - 1)
+        return 1 << max(most, 1).bit_length() - 1

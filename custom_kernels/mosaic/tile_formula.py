@@ -1,0 +1,66 @@
+"""A formula traced for one tile, in the primitives that a kernel has."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+
+from custom_kernels.elementwise import Input, Program
+from custom_kernels.mosaic.primitives import SUBSTITUTES
+from custom_kernels.mosaic.tiling import TILE
+
+Formula = Callable[..., tuple[dict[str, Array], dict[str, Array]]]
+
+_MOST_SHORT_STEPS = 20
+_LONG_PRIMITIVES = frozenset(
+    {
+        "div",
+        "sqrt",
+        "rsqrt",
+        "exp",
+        "exp2",
+        "expm1",
+        "log",
+        "log1p",
+        "logistic",
+        "tanh",
+        "sin",
+        "cos",
+    }
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class TileFormula:
+    program: Program
+    operands: tuple[str, ...]
+    results: tuple[tuple[str, Any], ...]
+    """Each one's name and dtype."""
+    terms: tuple[str, ...]
+
+    @classmethod
+    def of(cls, formula: Formula, dtypes: dict[str, Any]) -> "TileFormula":
+        types = {name: jax.ShapeDtypeStruct((TILE,), dtype) for name, dtype in dtypes.items()}
+        closed, (results, terms) = jax.make_jaxpr(formula, return_shape=True)(**types)
+        # JAX flattens a dict in the order of its keys.
+        typed = tuple((name, results[name].dtype) for name in sorted(results))
+        return cls(Program.of(closed), tuple(sorted(types)), typed, tuple(sorted(terms)))
+
+    @property
+    def working_registers(self) -> int:
+        """What a thread needs for addresses and one tile's intermediates, going by ptxas."""
+        names = [step.primitive.name for step in self.program.steps]
+        is_long = len(names) > _MOST_SHORT_STEPS or not _LONG_PRIMITIVES.isdisjoint(names)
+        return 72 if is_long else 40
+
+    def reads(self, name: str) -> bool:
+        return Input(self.operands.index(name)) in self.program.nodes
+
+    def __call__(self, operands: dict[str, Array]) -> tuple[dict[str, Array], list[Array]]:
+        """Return the results and the terms. Operands that it does not read may be left out."""
+        unread = next(iter(operands.values()))
+        inputs = [operands.get(name, unread) for name in self.operands]
+        outputs = iter(self.program.run(inputs, SUBSTITUTES))
+        return {name: next(outputs) for name, _ in self.results}, list(outputs)
