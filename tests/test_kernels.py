@@ -1,4 +1,8 @@
-"""The ops that have kernels, in every implementation, against float64."""
+"""The ops that have kernels, in every implementation, against float64.
+
+The interpreter is slow, and `tests/ptx` runs the compiled kernels on far more cases. So it gets one
+case of each kind here, for its race detection.
+"""
 
 import functools
 
@@ -6,50 +10,70 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, needs_kernels, normal, python_process, value_and_pullback
+from elementwise_checks import FUSED, HARD, MISH, alone, expect, sensitivity
+from support import KERNELS, assert_close, needs_kernels, normal, python_process, value_and_pullback
 
+import custom_kernels
 import jaxops
 from benchmarks import reference
+from custom_kernels.activation_table import ACTIVATIONS
 
-ACTIVATIONS = ["relu", "sigmoid", "tanh", "hard_tanh", "softplus", "abs"]
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
-@pytest.mark.parametrize(
-    ("activation", "shape", "dtype"),
-    [
-        ("relu", (41, 67, 8), "bfloat16"),  # More than one group of bits, and a tail.
-        ("relu", (5, 1000), "float32"),
-        ("sigmoid", (7, 111, 3), "float16"),
-        ("tanh", (16, 128), "bfloat16"),
-        ("hard_tanh", (3, 1001), "float16"),
-        ("softplus", (5, 3), "float32"),
-        ("abs", (130, 96), "float32"),
-    ],
-)
-def test_bias_activation(implementation, activation, shape, dtype):
+@pytest.fixture(params=["xla", *KERNELS[1:]])
+def compiled(request):
+    """Every implementation but the interpreter."""
+    return request.param
+
+
+def bias_activation_case(implementation, name, shape, dtype):
+    activation, pair = (FUSED | {"mish": MISH})[name]
     x, g, bias = normal("x", shape, dtype), normal("g", shape, dtype), normal("b", shape[-1], dtype)
     op = functools.partial(
         jaxops.bias_activation, activation=activation, implementation=implementation
     )
-    got = value_and_pullback(op, g, x, bias)
+    got = value_and_pullback(op, g, 3 * x, bias)
     assert got[0].dtype == dtype
-    assert_close(got, reference.bias_activation(g, x, bias, activation))
+    assert_close(got, reference.bias_activation(g, 3 * x, bias, pair))
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_activations_hold_elementwise_over_their_whole_range(implementation, activation):
-    magnitudes = np.concatenate([np.logspace(-30, 1.6, 600), [0, 1, 1e30, np.inf]])
-    x = jnp.asarray(np.concatenate([[np.nan], magnitudes, -magnitudes]), jnp.float32)
-    op = functools.partial(getattr(jaxops, activation), implementation=implementation)
-    y, (dx,) = value_and_pullback(op, jnp.ones_like(x), x)
-    value, slope = reference.ACTIVATIONS[activation]
-    assert np.isnan(y[0])
-    x = reference.f64(x[1:])
-    np.testing.assert_allclose(y[1:], value(x), rtol=1e-6, atol=1e-37)
-    np.testing.assert_allclose(dx[1:], slope(x), rtol=1e-6, atol=1e-37)
+@pytest.mark.parametrize(("turn", "name"), list(enumerate(FUSED)))
+def test_bias_activation(compiled, turn, name):
+    shape = [(7, 111, 3), (5, 1000), (130, 96), (5, 3)][turn % 4]
+    bias_activation_case(compiled, name, shape, ["float32", "bfloat16", "float16"][turn % 3])
 
 
-@pytest.mark.parametrize("size", [0, 1, 8, 127, 129])
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype"),
+    [
+        ("leaky_relu", (19, 67, 8), "bfloat16"),  # More than one group of bits, and a tail.
+        ("mish", (5, 3), "float32"),
+    ],
+)
+def test_bias_activation_without_races(implementation, name, shape, dtype):
+    bias_activation_case(implementation, name, shape, dtype)
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_activations_hold_elementwise_over_their_whole_range(compiled, name):
+    activation, (value, slope) = FUSED[name]
+    magnitudes = np.concatenate([np.logspace(-30, 2.1, 600), np.linspace(0, 15, 600)])
+    x = np.concatenate([HARD, magnitudes, -magnitudes]).astype("float32")
+
+    def op(x):
+        if alone(activation):
+            return alone(activation)(x, implementation=compiled)
+        return jaxops.bias_activation(x[:, None], np.zeros(1), name, implementation=compiled)[:, 0]
+
+    y, (dx,) = value_and_pullback(op, np.ones_like(x), x)
+    z = reference.f64(x)
+    with np.errstate(invalid="ignore"):
+        expect("y", y, value(z), sensitivity(value, z))
+    expect("dx", dx[1:], slope(z[1:]), sensitivity(slope, z[1:]))  # The first is NaN.
+
+
+@pytest.mark.parametrize("size", [0, 1])
 def test_fewer_elements_than_a_tile(implementation, size):
     x, g = normal("x", (size, 1)), normal("g", (size, 1))
     op = functools.partial(jaxops.bias_activation, activation="relu", implementation=implementation)
@@ -61,17 +85,7 @@ def test_fewer_elements_than_a_tile(implementation, size):
     np.testing.assert_array_equal(y, np.asarray(acc) / 2)
 
 
-@pytest.mark.parametrize(
-    ("shape", "dtype"),
-    [
-        ((7, 11, 96), "bfloat16"),
-        ((333, 10), "float32"),
-        ((700, 3), "float16"),
-        ((3, 1500), "float16"),
-        ((2048,), "float32"),
-    ],
-)
-def test_multiply_scale_factor(implementation, shape, dtype):
+def scale_factor_case(implementation, shape, dtype):
     acc = (1000 * normal("acc", shape)).astype(jnp.int32)
     scale, multiplier = normal("scale", shape[:-1], dtype), normal("m", shape[-1])
     g = normal("g", shape, dtype)
@@ -83,6 +97,27 @@ def test_multiply_scale_factor(implementation, shape, dtype):
     dscale = reference.scale_factor(weighted, np.ones(shape[:-1]), multiplier / 8).sum(-1)
     dmultiplier = reference.scale_factor(weighted, scale, 1).reshape(-1, shape[-1]).sum(0)
     assert_close(grads, (dscale, dmultiplier))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((333, 10), "float32"), ((3, 1500), "float16"), ((2048,), "float32")]
+)
+def test_multiply_scale_factor(compiled, shape, dtype):
+    scale_factor_case(compiled, shape, dtype)
+
+
+def test_multiply_scale_factor_without_races(implementation):
+    scale_factor_case(implementation, (7, 5, 96), "bfloat16")
+
+
+def test_the_scale_factor_may_leave_the_range_that_its_result_is_in(implementation):
+    acc = np.repeat(np.int32([0, 1, -(2**31)]), 16)[:, None] * np.ones((1, 5), np.int32)
+    scale = np.resize(np.float32([1e-22, 1e-15, 0, 1e25, 3e38]), 48)
+    multiplier = np.float32([1e-22, 1e-30, 0, 1e25, 1])
+    y = jaxops.multiply_scale_factor(acc, scale, multiplier, implementation=implementation)
+    want = reference.scale_factor(acc, scale, multiplier)
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(y, want.astype("float32"), rtol=1e-6, atol=2e-38)
 
 
 def batch_norm_case(implementation, shape, dtype, activation, residual, mask=None, training=True):
@@ -115,28 +150,31 @@ def batch_norm_case(implementation, shape, dtype, activation, residual, mask=Non
         ((30, 5, 7), "bfloat16", "softplus", False),
     ],
 )
-def test_batch_norm(implementation, shape, dtype, activation, residual):
-    batch_norm_case(implementation, shape, dtype, activation, residual)
+def test_batch_norm(compiled, shape, dtype, activation, residual):
+    batch_norm_case(compiled, shape, dtype, activation, residual)
 
 
-@pytest.mark.parametrize(("training", "mask_shape"), [(True, (40, 9, 1)), (False, (9, 6))])
-def test_masked_batch_norm(implementation, training, mask_shape):
-    mask = normal("mask", mask_shape) > -0.5
-    batch_norm_case(implementation, (40, 9, 6), "float32", "relu", True, mask, training)
+def test_masked_batch_norm_without_races(implementation):
+    mask = normal("mask", (40, 9, 1)) > -0.5
+    batch_norm_case(implementation, (40, 9, 6), "float32", "relu", True, mask)
 
 
-@pytest.mark.parametrize("activation", [None, "sigmoid", "abs"])
-@pytest.mark.parametrize("training", [True, False])
-def test_batch_norm_with_other_activations(activation, training):
-    batch_norm_case("xla", (6, 5, 4), "bfloat16", activation, True, training=training)
+def test_masked_batch_norm_in_evaluation(compiled):
+    mask = normal("mask", (9, 6)) > -0.5
+    batch_norm_case(compiled, (40, 9, 6), "float32", "relu", True, mask, training=False)
 
 
-def test_forked_batch_norm_adds_both_gradients(implementation):
+@pytest.mark.parametrize(("turn", "name"), list(enumerate([None, *ACTIVATIONS])))
+def test_batch_norm_with_every_activation(turn, name):
+    batch_norm_case("xla", (6, 5, 4), "bfloat16", name, True, training=turn % 3 > 0)
+
+
+def test_forked_batch_norm_adds_both_gradients(compiled):
     x, residual, g, h = (normal(name, (50, 3, 8)) for name in "xrgh")
     args = (x, normal("scale", 8), normal("bias", 8), residual)
 
     def op(x, scale, bias, residual):
-        options = {"activation": "relu", "fork": True, "implementation": implementation}
+        options = {"activation": "relu", "fork": True, "implementation": compiled}
         stats = jaxops.RunningStats.init(8)
         return jaxops.batch_norm(
             x, scale, bias, stats, training=True, residual=residual, **options
@@ -147,26 +185,33 @@ def test_forked_batch_norm_adds_both_gradients(implementation):
 
 
 def test_channels_first(implementation):
-    x, g = normal("x", (4, 9, 11, 5)), normal("g", (4, 9, 11, 5))
-    scale, bias = normal("scale", 5), normal("bias", 5)
+    x, g, bias = normal("x", (4, 9, 11, 5)), normal("g", (4, 9, 11, 5)), normal("bias", 5)
     options = {"channel_axis": 1, "implementation": implementation}
+
+    def op(x, bias):
+        y = jaxops.bias_activation(jnp.moveaxis(x, -1, 1), bias, "relu", **options)
+        return jnp.moveaxis(y, 1, -1)
+
+    assert_close(value_and_pullback(op, g, x, bias), reference.bias_activation(g, x, bias, "relu"))
+
+
+def test_channels_first_batch_norm(compiled):
+    x, g = normal("x", (4, 9, 11, 5)), normal("g", (4, 9, 11, 5))
+    args, options = (x, normal("scale", 5), normal("bias", 5)), {"implementation": compiled}
 
     def op(x, scale, bias):
         x, stats = jnp.moveaxis(x, -1, 1), jaxops.RunningStats.init(5)
-        y, _ = jaxops.batch_norm(x, scale, 0 * bias, stats, training=True, **options)
-        return jnp.moveaxis(jaxops.bias_activation(y, bias, "relu", **options), 1, -1)
+        y, _ = jaxops.batch_norm(x, scale, bias, stats, training=True, channel_axis=1, **options)
+        return jnp.moveaxis(y, 1, -1)
 
-    want = reference.batch_norm(g, x, scale, bias, activation="relu")
-    assert_close(value_and_pullback(op, g, x, scale, bias), want)
+    assert_close(value_and_pullback(op, g, *args), reference.batch_norm(g, *args))
 
 
-def test_same_input_gives_the_same_bits(implementation):
+def test_same_input_gives_the_same_bits(compiled):
     x, stats = normal("x", (90, 40)), jaxops.RunningStats.init(40)
 
     def op(x, scale):
-        return jaxops.batch_norm(
-            x, scale, scale, stats, training=True, implementation=implementation
-        )[0]
+        return jaxops.batch_norm(x, scale, scale, stats, training=True, implementation=compiled)[0]
 
     run = jax.jit(lambda x: jax.vjp(op, x, x[0])[1](x * x))
     first, second = (b"".join(np.asarray(a).tobytes() for a in run(x)) for _ in range(2))
@@ -174,22 +219,10 @@ def test_same_input_gives_the_same_bits(implementation):
 
 
 @needs_kernels
-@pytest.mark.parametrize(
-    ("shape", "settings"),
-    [
-        ((12_000, 3), {"loads_in_flight": 1, "min_blocks": 1}),  # Long, ragged columns.
-        ((1100, 32), {"loads_in_flight": 4, "min_blocks": 1, "tiles_per_block": 64}),
-        ((263, 1000), {}),  # Three rows of 125 tiles, the last one short.
-    ],
-)
-def test_any_tiling_covers_each_element_once(shape, settings):
-    import custom_kernels
-
-    x, g, bias = normal("x", shape), normal("g", shape), normal("b", shape[-1])
-    op = functools.partial(jaxops.bias_activation, activation="relu", implementation="interpret")
-    with custom_kernels.tuned(custom_kernels.Tuning(**settings)):
-        got = value_and_pullback(op, g, x, bias)
-    assert_close(got, reference.bias_activation(g, x, bias, "relu"))
+def test_blocks_that_take_several_groups_cover_each_element_once():
+    tuning = custom_kernels.Tuning(loads_in_flight=4, min_blocks=1, tiles_per_block=64)
+    with custom_kernels.tuned(tuning):
+        bias_activation_case("interpret", "relu", (10_000, 3), "float32")  # Long, ragged columns.
 
 
 @needs_kernels
