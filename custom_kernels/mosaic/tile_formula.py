@@ -51,9 +51,11 @@ class TileFormula:
     @property
     def working_registers(self) -> int:
         """What a thread needs for addresses and one tile's intermediates, going by ptxas."""
-        names = [step.primitive.name for step in self.program.steps]
-        is_long = len(names) > _MOST_SHORT_STEPS or not _LONG_PRIMITIVES.isdisjoint(names)
-        return 72 if is_long else 40
+        steps = self.program.steps
+        long = sum(step.primitive.name in _LONG_PRIMITIVES for step in steps)
+        if not long and len(steps) <= _MOST_SHORT_STEPS:
+            return 40
+        return 56 + 8 * max(long, 2)  # A sigmoid has two.
 
     def reads(self, name: str) -> bool:
         return Input(self.operands.index(name)) in self.program.nodes
