@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from support import assert_close
 
-from jaxops._autodiff.rule import differentiable
+import jaxops
+from jaxops import differentiable
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = [pytest.mark.usefixtures("quick_compiles"), pytest.mark.every_jax]
 X, W = np.float32([[1, 2, 3], [4, 5, 6]]), np.float32([2, -1, 3])
 
 
@@ -88,6 +89,22 @@ def test_vmap_over_an_argument_that_a_result_ignores(wrap):
         return wrap(jax.vmap(op, (None, 0)))(a, many)[0].sum()
 
     assert jax.grad(first, (0, 1))(1.0, W)[0] == jax.jacfwd(first)(1.0, W) == 2 * len(W)
+
+
+@pytest.mark.parametrize("inner", [jnp.positive, jaxops.relu], ids=["plain", "with an op"])
+def test_a_rule_may_use_functions_that_jax_expands_late(inner):
+    def backward(saved, g):
+        return (g * inner(jnp.ldexp(*jnp.frexp(saved[0]))),)
+
+    half_square = differentiable(lambda x: x * x / 2, backward)
+    orders = (jax.grad, jax.jacfwd, jax.hessian)
+    assert jax.jit(lambda x: [order(half_square)(x) for order in orders])(3.0) == [3, 3, 1]
+
+
+def test_without_jit_the_functions_still_get_jax_arrays():
+    first_zeroed = differentiable(lambda x: x.at[0].set(0), lambda _, g: (g.at[0].set(0),))
+    with jax.disable_jit():
+        assert first_zeroed(W).tolist() == [0, -1, 3]
 
 
 def test_the_name_is_the_functions_unless_one_is_given():

@@ -78,7 +78,11 @@ def _has_custom_derivative(jaxpr: Any) -> bool:
     """JAX transposes the body of a custom derivative, which fails for a kernel or a joint sum."""
     return any(
         equation.primitive is custom_jvp_call_p
-        or any(_has_custom_derivative(p) for p in equation.params.values() if hasattr(p, "eqns"))
+        or any(
+            _has_custom_derivative(param)
+            for param in jax.tree.leaves(equation.params)
+            if hasattr(param, "eqns")
+        )
         for equation in jaxpr.eqns
     )
 
@@ -149,3 +153,6 @@ mlir.register_lowering(
 ad.primitive_transposes[_rule_p] = functools.partial(_transpose, _linear_p.bind)
 ad.primitive_jvps[_rule_p] = functools.partial(_jvp, _run_rule)
 batching.fancy_primitive_batchers[_rule_p] = _batch_rule
+
+# Newer JAX keeps some functions, such as frexp, whole while tracing, and expands them through this.
+_linear_p.to_lojax, _rule_p.to_lojax = _evaluate, _run_rule  # type: ignore[method-assign]
