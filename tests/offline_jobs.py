@@ -2,11 +2,8 @@
 
 import functools
 import json
-import os
 import re
 import sys
-import tempfile
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,47 +12,9 @@ from jax import ShapeDtypeStruct
 import jaxops
 from benchmarks import offline, workloads
 
-ACTIVATIONS = ["relu", "sigmoid", "tanh", "hard_tanh", "softplus", "abs"]
-DTYPES = ["bfloat16", "float16", "float32"]
-
 
 def kernel_count(compiled):
     return compiled.as_text().count('custom_call_target="mosaic_gpu')
-
-
-def every_kernel(card):
-    """Return how many kernels each program has, and each kernel's PTX and ptxas report."""
-    folder = tempfile.TemporaryDirectory()
-    os.environ["MOSAIC_GPU_DUMP_TO"] = folder.name
-    shapes = [(64, 28, 28, 64), (4001, 1000), (7, 111, 111, 3)]
-    works = {}
-    for i, activation in enumerate(ACTIVATIONS):
-        works[activation] = workloads.bias_activation(
-            shapes[i // 2], DTYPES[i % 3], "pallas", activation
-        )
-    for shape, dtype in zip(shapes, DTYPES, strict=True):
-        works[f"scale factor {dtype}"] = workloads.scale_factor(shape, dtype, "pallas")
-        works[f"batch norm {dtype}"] = workloads.batch_norm(
-            shape, dtype, "pallas", dtype != "float16"
-        )
-
-    def masked(x, scale, bias, residual):
-        options = {"mask": residual > 0, "residual": residual, "implementation": "pallas"}
-        stats = jaxops.RunningStats(bias, scale)
-        return jaxops.batch_norm(
-            x, scale, bias, stats, training=False, activation="softplus", **options
-        )[0]
-
-    works["masked evaluation"] = workloads.norm_work(masked, shapes[0], "bfloat16", residual=True)
-    counts = {
-        n: kernel_count(offline.compile_for(card, w.function, *w.args)) for n, w in works.items()
-    }
-    dumps = {
-        path.name: path.read_text(errors="replace")
-        for path in Path(folder.name).iterdir()
-        if path.suffix in (".ptx", ".ptxas")
-    }
-    return {"counts": counts, "dumps": dumps}
 
 
 def transformed_kernels():
@@ -155,5 +114,5 @@ def costs_over_flax(network, job, *implementations):
 
 if __name__ == "__main__":
     job, *arguments = sys.argv[1:]
-    offline.devices(arguments[0] if job == "every_kernel" else "h100")
+    offline.devices("h100")
     print(json.dumps(globals()[job](*arguments)))

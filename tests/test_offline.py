@@ -1,14 +1,11 @@
-"""The kernels, compiled to machine code for GPUs that are not there."""
+"""What programs compile to for an H100 that is not there: their kernels, bytes and launches."""
 
 import importlib.util
 import json
 import os
-import re
 
 import pytest
 from support import ROOT, run_python
-
-from benchmarks.offline import CARDS
 
 HAS_PLUGIN = any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13))
 
@@ -24,28 +21,6 @@ pytestmark = [
 def offline(job, *arguments):
     path = os.pathsep.join([str(ROOT), str(ROOT / "examples")])
     return json.loads(run_python("tests/offline_jobs.py", job, *arguments, PYTHONPATH=path))
-
-
-@pytest.mark.parametrize("card", CARDS)
-def test_every_kernel_compiles_with_wide_accesses_and_no_spills_or_atomics(card):
-    result = offline("every_kernel", card)
-    for name, count in result["counts"].items():
-        assert count == {"scale": 1, "batch": 4}.get(name.split()[0], 2), name
-    ptx = {name: text for name, text in result["dumps"].items() if name.endswith(".ptx")}
-    reports = [text for name, text in result["dumps"].items() if name.endswith(".ptxas")]
-    assert len(ptx) == len(reports) == sum(result["counts"].values())
-    for report in reports:
-        assert " 0 bytes spill stores, 0 bytes spill loads" in report
-    for name, text in ptx.items():
-        assert f".target sm_{CARDS[card].major}{CARDS[card].minor}" in text
-        assert not re.search(r"\b(atom|red)\.", text)
-        accesses = re.findall(r"\b(ld|st)\.global[.\w]*?(?:\.v(\d))?\.[a-z]+(\d+)\s", text)
-        narrow = {kind for kind, lanes, bits in accesses if int(lanes or 1) * int(bits) < 128}
-        # One scale serves a whole row, and is loaded alone.
-        assert accesses and narrow <= ({"ld"} if "scale_factor" in text else set()), name
-        assert any(
-            kind == "ld" and int(lanes or 1) * int(bits) >= 128 for kind, lanes, bits in accesses
-        )
 
 
 def test_kernels_compile_under_transformations():

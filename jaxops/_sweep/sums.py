@@ -1,49 +1,53 @@
 """Summing several terms over the same axes, in one pass on the CPU too."""
 
 import functools
-import operator
 from typing import Any
 
 import jax
 from jax import Array, export, lax
 
-_MAX_SEQUENTIAL = 256  # A longer running sum would start to lose digits.
+from jaxops._autodiff.joint_sum import joint_sum
+
+# XLA vectorises across the channels only if it unrolls a run, which it does up to about 8 terms.
+# Longer runs are still better than none, until a running sum would start to lose digits.
+_RUN_LENGTHS = (8, 7, 6, 5, 4, *range(9, 257), 3, 2)
 
 
 def sum_together(terms: dict[str, Array], axes: tuple[int, ...]) -> dict[str, Array]:
     """Return `{name: term.sum(axes)}` for terms of one shape.
 
     XLA's CPU backend stores each term before it sums it, unless they are reduced jointly. That
-    is fast along a short axis, with contiguous lanes behind it.
+    is fast over short runs of an axis, with contiguous lanes behind it.
     """
-    if not terms:
-        return {}
-    like = jax.typeof(next(iter(terms.values())))
-    short = [
-        axis
+    run = _run(jax.typeof(next(iter(terms.values()))), axes) if terms else None
+    if run is None:
+        return _plain(axes, terms)
+    staged = functools.partial(_in_runs, axes, *run)
+    return lax.platform_dependent(terms, cpu=staged, default=functools.partial(_plain, axes))
+
+
+def _run(like: Any, axes: tuple[int, ...]) -> tuple[int, int] | None:
+    """Return an axis and a length of run that divides it. The first axis may be auto-sharded."""
+    sizes = {
+        axis: like.shape[axis]
         for axis in axes
         if 0 < axis < like.ndim - 1
         and like.sharding.spec[axis] is None
         and not export.is_symbolic_dim(like.shape[axis])
-        and 1 < like.shape[axis] <= _MAX_SEQUENTIAL
-    ]
-    return _staged_on_cpu(axes, short[-1], terms) if short else _plain(axes, terms)
+    }
+    runs = ((axis, n) for n in _RUN_LENGTHS for axis, size in sizes.items() if size % n == 0)
+    return next(runs, None)
 
 
 def _plain(axes: tuple[int, ...], terms: dict[str, Array]) -> dict[str, Array]:
     return {name: term.sum(axes) for name, term in terms.items()}
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _staged_on_cpu(axes: tuple[int, ...], first: int, terms: dict[str, Array]) -> dict[str, Array]:
-    def staged(terms: dict[str, Array]) -> dict[str, Array]:
-        zeros = {name: term.dtype.type(0) for name, term in terms.items()}
-        partial = lax.reduce(terms, zeros, functools.partial(jax.tree.map, operator.add), (first,))
-        return _plain(axes, {name: lax.expand_dims(p, (first,)) for name, p in partial.items()})
-
-    return lax.platform_dependent(terms, cpu=staged, default=functools.partial(_plain, axes))
-
-
-@_staged_on_cpu.defjvp
-def _sum_tangents(axes: tuple[int, ...], first: int, primals: Any, tangents: Any) -> Any:
-    return _staged_on_cpu(axes, first, *primals), _plain(axes, *tangents)
+def _in_runs(
+    axes: tuple[int, ...], axis: int, length: int, terms: dict[str, Array]
+) -> dict[str, Array]:
+    runs = [
+        a.reshape(*a.shape[:axis], a.shape[axis] // length, length, *a.shape[axis + 1 :])
+        for a in terms.values()
+    ]
+    return _plain(axes, dict(zip(terms, joint_sum(runs, axis + 1), strict=True)))

@@ -43,7 +43,7 @@ REFUSALS = {
     "batch_norm: residual must broadcast to shape (4, 3)": lambda: norm(residual=IMAGE),
     "batch_norm: decay must be between 0 and 1, got 9": lambda: norm(decay=9),
     "batch_norm: eps must be at least 0, got -1": lambda: norm(eps=-1),
-    "batch_norm: activation must be an elementwise function or one of relu": lambda: norm(activation="rectifier"),
+    "batch_norm: activation must be one of relu": lambda: norm(activation="rectifier"),
     "batch_norm_backward: saved must be the third result of batch_norm_forward": lambda: (
         j.batch_norm_backward(M, M, V, STATS)
     ),
