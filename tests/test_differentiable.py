@@ -91,6 +91,17 @@ def test_vmap_over_an_argument_that_a_result_ignores(wrap):
     assert jax.grad(first, (0, 1))(1.0, W)[0] == jax.jacfwd(first)(1.0, W) == 2 * len(W)
 
 
+def test_vmap_where_forward_leaves_the_mapped_axis_elsewhere_than_value():
+    def forward(x):
+        return (jnp.eye(len(x)) @ x * 2, x @ jnp.eye(len(x))), None
+
+    op = differentiable(lambda x: (2 * x, x), lambda _, g: (2 * g,), forward=forward, has_aux=True)
+    square = np.arange(9, dtype=np.float32).reshape(3, 3)
+    for axis in (0, 1):
+        y, pullback, aux = jax.vjp(jax.vmap(op, axis, axis), square, has_aux=True)
+        assert_close((y, aux, pullback(square)), (2 * square, square, 2 * square))
+
+
 @pytest.mark.parametrize("inner", [jnp.positive, jaxops.relu], ids=["plain", "with an op"])
 def test_a_rule_may_use_functions_that_jax_expands_late(inner):
     def backward(saved, g):

@@ -1,7 +1,8 @@
-"""An identity that `vmap` maps whenever it maps any of some other arrays.
+"""An identity that `vmap` maps, along axis 0, whenever it maps any of some other arrays.
 
-An op's tangent is mapped if any argument is. If its value were not, as when it ignores the mapped
-argument, `custom_jvp` would reconcile the two by summing the tangent over the examples.
+JAX batches a `custom_jvp`'s function and its rule apart, and trusts that their results come out
+mapped alike. Where they do not, gradients are summed over the examples or axes are swapped, without
+an error. So both end in this.
 """
 
 from collections.abc import Sequence
@@ -20,10 +21,10 @@ def mapped_with(results: Any, arrays: Any) -> Any:
 
 
 def _batch(axis: Any, args: Sequence[Array], dims: Sequence[int | None]) -> tuple[Any, int | None]:
-    y, dim = args[0], dims[0]
-    if dim is None and any(d is not None for d in dims):
-        y, dim = batching.bdim_at_front(y, None, axis.size, mesh_axis=axis.explicit_mesh_axis), 0
-    return _mapped_with_p.bind(y, *args[1:]), dim
+    if all(dim is None for dim in dims):
+        return _mapped_with_p.bind(*args), None
+    y = batching.bdim_at_front(args[0], dims[0], axis.size, mesh_axis=axis.explicit_mesh_axis)
+    return _mapped_with_p.bind(y, *args[1:]), 0
 
 
 _mapped_with_p.def_impl(lambda y, *_: y)

@@ -111,14 +111,16 @@ def _with_forward_mode(op: Callable[..., Any], has_aux: bool) -> Callable[..., A
     @jax.custom_jvp
     def wrapped(*args: Array | None) -> Any:
         out = op(*args)
-        return (mapped_with(out[0], args), out[1]) if has_aux else mapped_with(out, args)
+        if has_aux:
+            return mapped_with(out[0], args), mapped_with(out[1], ())
+        return mapped_with(out, args)
 
     @functools.partial(wrapped.defjvp, symbolic_zeros=True)
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         paired = op if has_aux else lambda *args: (op(*args), None)
         function, points, directions = restrict_to_perturbed(paired, primals, tangents)
         out, pullback, aux = jax.vjp(function, *points, has_aux=True)
-        out = mapped_with(out, primals)
+        out, aux = mapped_with(out, primals), mapped_with(aux, ())
         leaves, tree = jax.tree.flatten(out)
         out_tangent = jax.tree.unflatten(
             tree,

@@ -13,6 +13,7 @@ from jax import Array, lax
 import custom_kernels
 from custom_kernels.formula import Formula, Named, Results
 from jaxops._autodiff.label import label, labels
+from jaxops._autodiff.mapping import mapped_with
 from jaxops._autodiff.tangents import jvp_of_perturbed
 from jaxops._autodiff.unsharded import require_unsharded
 from jaxops._compat import vary, varying_axes
@@ -60,12 +61,8 @@ class Kernel:
             second=self.second,
             interpret=self.implementation == "interpret",
         )
-        # Only the unpacked tails of booleans do not come out of the kernel.
-        outputs = jax.tree.map(
-            lambda a: _mapped_with(operands, a) if a.dtype == bool else a, outputs
-        )
         outputs = jax.tree.map(lambda a: label(a, (self, a.size)), outputs)
-        return vary(outputs, varying_axes(operands))
+        return vary(mapped_with(outputs, operands), varying_axes(operands))
 
     def twin(self, elements: Any, *others: Named) -> Any:
         """Compute what `launch` does, packed booleans included, through XLA."""
@@ -75,8 +72,7 @@ class Kernel:
         )
         packed = _map_arrays(lambda a: custom_kernels.pack(a) if a.dtype == bool else a, results)
         operands = (elements, others)
-        outputs = jax.tree.map(lambda a: _mapped_with(operands, a), (packed, sums))
-        return vary(outputs, varying_axes(operands))
+        return vary(mapped_with((packed, sums), operands), varying_axes(operands))
 
     def make_operands(self, make: Callable[..., Any]) -> tuple[dict[str, Any], ...]:
         """Return operands for the kernel, each of them `make(name, shape, dtype)`."""
@@ -140,15 +136,6 @@ def kernel_sweep(
 
 def _dtype(a: Any) -> Any:
     return jnp.dtype(bool) if isinstance(a, custom_kernels.Bits) else a.dtype
-
-
-def _mapped_with(operands: Any, result: Array) -> Array:
-    """Have vmap map `result` if it maps any operand, as it does for a kernel's outputs.
-
-    A `custom_jvp` whose function and rule disagree about that goes wrong without an error.
-    """
-    nothing = [a.ravel()[:0].astype(bool) for a in jax.tree.leaves(operands)]
-    return jnp.where(jnp.concatenate(nothing).all(), result, jnp.zeros_like(result))
 
 
 def _map_arrays(function: Callable[[Array], Any], named: dict[str, Any]) -> dict[str, Any]:
