@@ -1,4 +1,6 @@
 import gc
+import importlib.util
+import os
 
 import hypothesis
 import jax
@@ -24,6 +26,14 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 from support import KERNELS  # noqa: E402  (it starts the backend, which the settings must precede)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda_plugin") and not (
+        os.environ.get("JAXOPS_REQUIRE_CUDA_PLUGIN")
+        or any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13))
+    ):
+        pytest.skip("needs JAX's CUDA plugin: see docs/compatibility.md")
 
 
 @pytest.fixture(params=["xla", *KERNELS])

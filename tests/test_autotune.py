@@ -229,6 +229,7 @@ class TestKernels:
         jax.clear_caches()
 
     @needs_kernels
+    @pytest.mark.every_jax
     def test_a_right_kernel_wins_and_is_checked_once(self, monkeypatch):
         checked = []
         monkeypatch.setattr(contest, "fault_in", lambda *a: checked.append(a[0]) or fault_in(*a))
@@ -247,6 +248,7 @@ class TestKernels:
         assert step.implementation == "xla" and len(step.seconds) == 2
 
     @needs_kernels
+    @pytest.mark.every_jax
     def test_a_wrong_backward_kernel_is_never_run_in_the_step(self, monkeypatch, runs, caplog):
         def one_value(results, sums):
             return {"dx": results["dx"].at[700].add(0.01)}, sums

@@ -62,6 +62,7 @@ def test_a_figure_is_judged_by_its_target():
 
 
 @needs_kernels
+@pytest.mark.every_jax
 def test_the_device_timer_adds_up_the_kernels_of_any_library(monkeypatch):
     """JAX's own `measure` runs, over a stand-in for the card that reports finished kernels."""
     from jax.experimental.mosaic.gpu import profiler

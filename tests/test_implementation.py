@@ -71,6 +71,7 @@ def test_old_jax_is_named(monkeypatch):
 
 
 @needs_kernels
+@pytest.mark.every_jax
 @pytest.mark.parametrize(
     "transform", [lambda f: f, jax.jit, jax.vmap, jax.jacrev, jax.jacfwd, jax.hessian]
 )
@@ -83,6 +84,7 @@ def test_a_cpu_is_refused(transform):
 
 
 @needs_kernels
+@pytest.mark.every_jax
 def test_other_obstacles_are_named():
     def refused(message, x):
         with pytest.raises(ValueError, match=f'relu: .*{message}.*implementation="xla"'):
@@ -99,6 +101,7 @@ def test_other_obstacles_are_named():
 
 
 @needs_kernels
+@pytest.mark.every_jax
 def test_sharding_that_x_does_not_show_is_named():
     mesh = make_mesh(AxisType.Explicit)
     x = sharded((8, 1024), mesh)
@@ -142,6 +145,7 @@ def test_the_default_gives_way_on_a_cpu_and_on_an_old_jax():
 
 
 @needs_kernels
+@pytest.mark.every_jax
 @pytest.mark.usefixtures("one_device")
 class TestDefault:
     def test_it_is_part_of_the_cache_key(self):
@@ -202,6 +206,7 @@ class TestDefault:
 
 
 @needs_kernels
+@pytest.mark.every_jax
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_with_several_devices_kernels_need_shard_map(kind):
     mesh = make_mesh(kind)

@@ -22,9 +22,16 @@ from support import KERNELS, needs_kernels
 pytestmark = pytest.mark.usefixtures("quick_compiles", "strict_promotion")
 
 
+def rows(names):
+    sample = ("bias_activation", "multiply_scale_factor", "batch_norm")
+    return [pytest.param(name, marks=[pytest.mark.every_jax] * (name in sample)) for name in names]
+
+
 # One of each kind of sweep, since the interpreter takes a second to compile each kernel.
 @pytest.mark.parametrize("kernel", KERNELS)
-@pytest.mark.parametrize("name", ["relu", "bias_activation", "multiply_scale_factor", "batch_norm"])
+@pytest.mark.parametrize(
+    "name", rows(["relu", "bias_activation", "multiply_scale_factor", "batch_norm"])
+)
 def test_kernels_under_transformations(kernel, name):
     row = TABLE[name]
     function = functools.partial(row.function, implementation=kernel)
@@ -53,7 +60,7 @@ def test_second_derivatives_of_a_kernel_that_maps_more_than_xla_would(kernel):
 
 
 @needs_kernels
-@pytest.mark.parametrize("name", WITH_KERNELS)
+@pytest.mark.parametrize("name", rows(WITH_KERNELS))
 def test_kernels_lower_under_transformations_and_stay_in_the_gradient(name):
     row = TABLE[name]
     function = functools.partial(row.function, implementation="pallas")
