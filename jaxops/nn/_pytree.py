@@ -3,9 +3,9 @@
 import ast
 import collections
 import dataclasses
+import functools
 import json
 import re
-from collections.abc import Iterable
 from typing import Any, NoReturn, TypeVar
 
 import jax
@@ -16,6 +16,8 @@ from jaxops.normalization.running_stats import RunningStats
 
 Class = TypeVar("Class", bound=type)
 
+_REBUILT = "_is_rebuilt"
+_FLAG_FIELD = {f.name: f for f in dataclasses.fields(dataclasses.make_dataclass("_", [_REBUILT]))}
 _definitions: collections.Counter[str] = collections.Counter()
 
 export.register_namedtuple_serialization(RunningStats, serialized_name="jaxops.RunningStats")
@@ -23,39 +25,55 @@ export.register_namedtuple_serialization(Quantized, serialized_name="jaxops.Quan
 
 
 def register(cls: Class) -> Class:
-    """Do as `register_dataclass`, but unflatten without the constructor and its checks."""
+    """Make a dataclass a pytree whose `__check_init__` runs unless JAX is only rebuilding it."""
     fields = [field for field in dataclasses.fields(cls) if field.init]
     settings = [field.name for field in fields if field.metadata.get("static")]
     parts = [field.name for field in fields if field.name not in settings]
-    keys = [jax.tree_util.GetAttrKey(name) for name in parts]
-    post_init = getattr(cls, "__post_init__", None)
-
-    def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
-        return [getattr(node, n) for n in parts], tuple([getattr(node, n) for n in settings])
-
-    def flatten_with_keys(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
-        values, options = flatten(node)
-        return list(zip(keys, values, strict=True)), options
-
-    def unflatten(aux_data: Any, children: Iterable[Any]) -> Any:
-        node: Any = object.__new__(cls)
-        vars(node).update(zip(names, (*children, *aux_data), strict=True))
-        if post_init:
-            post_init(node)
-        return node
-
-    names = parts + settings
-    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+    _check_when_made(cls)
+    _register_with_flag(cls, parts, settings)
+    names = [*parts, *settings, _REBUILT]
     export.register_pytree_node_serialization(
         cls,
         serialized_name=_serialized_name(cls),
         serialize_auxdata=lambda options: json.dumps(
-            dict(zip(settings, map(_text_of, options), strict=True))
+            dict(zip(settings, map(_text_of, options[:-1]), strict=True))
         ).encode(),
         deserialize_auxdata=lambda data: _settings_from(json.loads(data), fields, settings),
-        from_children=unflatten,
+        from_children=lambda options, children: cls(
+            **dict(zip(names, (*children, *options, True), strict=True))
+        ),
     )
     return cls
+
+
+def _check_when_made(cls: Any) -> None:
+    fill, post_init = cls.__init__, getattr(cls, "__post_init__", None)
+
+    @functools.wraps(fill)
+    def make(self: Any, /, *args: Any, **keywords: Any) -> None:
+        if keywords.pop(_REBUILT, False):
+            self.__dict__.update(keywords)
+            if post_init:
+                post_init(self)
+            return
+        fill(self, *args, **keywords)
+        # A subclass that calls this has yet to fill its own fields.
+        if type(self) is cls and hasattr(cls, "__check_init__"):
+            self.__check_init__()
+
+    cls.__init__ = make
+
+
+def _register_with_flag(cls: Any, parts: list[str], settings: list[str]) -> None:
+    """`register_dataclass` flattens four times as fast as Python, but rebuilds with `__init__`.
+
+    So it is shown one more setting, which is always true, and which only JAX then passes.
+    """
+    setattr(cls, _REBUILT, True)
+    fields = cls.__dataclass_fields__
+    cls.__dataclass_fields__ = fields | _FLAG_FIELD
+    jax.tree_util.register_dataclass(cls, parts, [*settings, _REBUILT])
+    cls.__dataclass_fields__ = fields
 
 
 def _serialized_name(cls: type) -> str:
@@ -67,6 +85,8 @@ def _serialized_name(cls: type) -> str:
 
 
 def _text_of(setting: Any) -> str:
+    if callable(setting) and hasattr(setting, "__name__"):
+        return f"<{setting.__name__}>"  # The repr of a custom_jvp does not tell which one it is.
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(setting))
 
 

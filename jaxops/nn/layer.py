@@ -30,16 +30,19 @@ def static(default: Any = dataclasses.MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
 
 
-def _check_when_made(cls: Any) -> None:
-    fill = cls.__init__
+def _keeping_empty_state(call: Any) -> Any:
+    """Let a layer that holds only stateless layers return `None`, and still fit a scan's carry."""
 
-    @functools.wraps(fill)
-    def make(self: Any, /, *args: Any, **keywords: Any) -> None:
-        fill(self, *args, **keywords)
-        if type(self) is cls:  # Otherwise a subclass has yet to fill its own fields.
-            self.__check_init__()
+    @functools.wraps(call)
+    def run(self: Any, /, *args: Any, **keywords: Any) -> Any:
+        result = call(self, *args, **keywords)
+        state = args[1] if len(args) > 1 else keywords.get("state")
+        is_dropped = type(result) is tuple and len(result) == 2 and result[1] is None
+        if is_dropped and isinstance(state, dict) and not jax.tree.leaves(state):
+            return result[0], state
+        return result
 
-    cls.__init__ = make
+    return run
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
@@ -61,9 +64,10 @@ class Layer(abc.ABC):
     def __init_subclass__(cls) -> None:
         # Compared by identity, so that a layer is hashable, as jax.jit(layer) needs.
         _pytree.register(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
-        _check_when_made(cls)
-        if not hasattr(cls.__call__, "_is_tracked"):
-            cls.__call__ = tracked(cls.__call__)  # type: ignore[method-assign]
+        if not hasattr(call := cls.__call__, "_is_tracked"):
+            if cls.init_state is Layer.init_state:
+                call = _keeping_empty_state(call)
+            cls.__call__ = tracked(call)  # type: ignore[method-assign]
 
     def __check_init__(self) -> None:  # noqa: B027
         """Refuse bad settings. This runs when a layer is made, but not when JAX rebuilds it."""
