@@ -177,11 +177,25 @@ class TestFreeze:
     def test_freezing_and_thawing_in_steps(self):
         pair = small_resnet()
         inner = nn.freeze(*pair, lambda m: layers_in(m, nn.BatchNorm))
+        assert_same_bits(nn.unfreeze(*inner, lambda m: layers_in(m, nn.BatchNorm)), pair)
         outer = nn.freeze(*inner, lambda m: m.stages)
         assert_same_bits(nn.freeze(*outer, lambda m: m.stages[0][0].path[0]), outer)
         partly, _ = nn.unfreeze(*outer, lambda m: m.stages[1])
         assert [type(stage[0]) for stage in partly.stages] == [nn.Frozen, nn.ResidualBlock]
         assert_same_bits(nn.unfreeze(*outer), pair)
+
+    def test_a_part_of_a_stateless_layer(self):
+        class Outer(nn.Stateless):
+            parts: list
+
+            def apply(self, x):
+                return self.parts[0].apply(x)
+
+        pair = with_noisy_state(Outer([nn.SqueezeExcite(unit("a").conv, unit("b").conv)]))
+        model, state = nn.freeze(*pair, lambda m: m.parts[0].reduce)
+        assert len(jax.tree.leaves(model)) == 1
+        assert_close(predict(model, state, X), predict(*pair, X))
+        assert_same_bits(nn.unfreeze(model, state), pair)
 
     def test_one_of_two_uses_of_a_layer(self):
         model = nn.Sequential([norm("a")] * 2)
@@ -249,6 +263,13 @@ class TestRecalibrate:
             def __call__(self, x, state, *, training, axis_name=None):
                 return jaxops.batch_norm(x, self.scale, self.bias, state, training=training)
 
+        class Forgetful(nn.BatchNorm):
+            def __call__(self, x, state, *, training, axis_name=None):
+                y, new_state = super().__call__(x, state, training=training)
+                return y, new_state if training else state
+
+        with pytest.raises(ValueError, match="also when training=False"):
+            nn.recalibrate(*with_noisy_state(Forgetful.init(4)), [X])
         with pytest.raises(TypeError, match=r"build that layer on nn\.BatchNorm"):
             nn.recalibrate(*with_noisy_state(Direct.init(4)), [X])
         with pytest.raises(ValueError, match=r"NaN or inf in state\[0\]"):
@@ -283,6 +304,14 @@ class TestForInference:
         assert not layers_in(folded, nn.BatchNorm | jaxops.RunningStats)
         assert_close(predict(*folded, X), predict(model, state, X))
 
+    def test_the_stacked_layers_of_a_scan(self):
+        def both(*pair):
+            return jax.vmap(predict, (0, 0, None))(*pair, X)
+
+        pairs = with_noisy_state(unit("a")), with_noisy_state(unit("b"))
+        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *pairs)
+        assert_close(both(*nn.for_inference(*stacked)), both(*stacked))
+
     def test_int8_is_close_and_leaves_no_float_matrix(self):
         model, state = mixed_model()
         small = nn.for_inference(model, state, int8=True)
@@ -306,9 +335,14 @@ class TestForInference:
         class Parallel(nn.Sequential):
             pass
 
+        class Stacked(nn.Sequential):
+            def init_state(self):
+                return jax.tree.map(lambda a: a[None], super().init_state())
+
         conv = Squared(normal("w", (1, 1, 4, 4)))
         layers = [conv, norm("a"), nn.ConvNorm(conv, norm("b"))]
         layers += [nn.Dense(normal("d", (4, 4)), activation="relu"), norm("c")]
+        layers += [Stacked([unit("f")])]
         pair = with_noisy_state(nn.Sequential([*layers, Parallel([unit("e").conv, norm("e")])]))
         assert_same_bits(nn.for_inference(*pair), pair)
 
@@ -318,7 +352,7 @@ class TestExport:
     def test_weights_and_states_are_arguments_and_results(self):
         dense = nn.Dense(normal("d", (4, 4))).quantized()
         layers = [unit("a", activation=jax.nn.mish), nn.MaxPool((2, 1)), nn.Lambda(lambda x: -x)]
-        pair = with_noisy_state(nn.Sequential([*layers, norm("b"), dense]))
+        pair = with_noisy_state(nn.Sequential([*layers, norm("b", eps=np.float32(1e-3)), dense]))
         model, state = nn.freeze(*pair, lambda m: m.layers[0])
         step = jax.jit(lambda model, state, x: (model, *model(x, state, training=True)))
         restored = export.deserialize(export.export(step)(model, state, X).serialize())
@@ -329,6 +363,13 @@ class TestExport:
         changed = model.replace(layers=[*model.layers[:3], norm("b", eps=0.1), dense])
         with pytest.raises(ValueError, match="same pytree structure"):
             restored.call(changed, state, X)
+
+    def test_another_activation_is_refused(self):
+        relu, relu6 = nn.Lambda(jax.nn.relu), nn.Lambda(jax.nn.relu6)
+        restored = export.deserialize(export.export(predict)(relu, None, X).serialize())
+        assert jax.eval_shape(restored.call, relu, None, X).shape == X.shape
+        with pytest.raises(ValueError, match="same pytree structure"):
+            restored.call(relu6, None, X)
 
     @pytest.mark.slow
     def test_another_process_runs_it_at_any_batch_size(self, tmp_path):

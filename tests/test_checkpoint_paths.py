@@ -68,3 +68,5 @@ def test_a_frozen_layer_keeps_its_leaf_paths():
     assert paths_of(whole) == parameters | {"state/mean", "state/var"}
     half = nn.freeze(unit, unit.init_state(), lambda m: m.conv)[1]
     assert paths_of(half) == {"conv/layer/weight", "norm/mean", "norm/var"}
+    excite = nn.freeze(nn.SqueezeExcite(unit.conv, unit.conv), None, lambda m: m.reduce)[1]
+    assert paths_of(excite) == {"reduce/layer/weight"}

@@ -1,5 +1,8 @@
 """The layers, and what a user's own layer gets from their base."""
 
+import copy
+import dataclasses
+import pickle
 import subprocess
 import sys
 
@@ -90,6 +93,25 @@ class TestBase:
         jax.tree.map(str, Probe())
         assert seen == ["post_init", "check", "post_init"]
 
+    def test_a_layer_of_stateless_layers_may_return_none(self):
+        class Gate(nn.Layer):
+            conv: nn.Layer
+
+            def __call__(self, x, state, *, training, axis_name=None):
+                return x * self.conv(x)[0], None
+
+        model = nn.Sequential([Gate(pointwise("w"))])
+        _, state = jax.eval_shape(lambda s: model(X, s, training=True), model.init_state())
+        assert state == model.init_state()
+
+    def test_a_layer_has_only_its_own_fields_and_survives_copying(self):
+        layer = jax.tree.map(np.asarray, pointwise("w").replace(stride=2))
+        assert vars(layer).keys() == {field.name for field in dataclasses.fields(layer)}
+        for twin in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
+            assert jax.tree.structure(twin) == jax.tree.structure(layer)
+        with pytest.raises(ValueError, match="stride must be at least 1"):
+            dataclasses.replace(layer, stride=0)
+
     def test_a_tree_of_labels_can_be_edited(self):
         labels = jax.tree.map(lambda _: "body", nn.ResNet(norm(), (), nn.Dense(X, X)))
         assert jax.tree.leaves(labels.replace(head="head")) == ["body", "body", "head"]
@@ -171,6 +193,21 @@ class TestDropout:
         assert np.abs(np.corrcoef(masks) - np.eye(8)).max() < 0.08
         assert np.array_equal(call(KEY), call(KEY))
 
+    def test_handing_on_the_same_key_does_not_repeat_a_mask(self):
+        class Both(nn.Layer):
+            inner: nn.Layer
+
+            def __call__(self, x, state, *, training, axis_name=None, key=None):
+                def drop(key):
+                    return self.inner(x, state["inner"], training=training, key=key)[0]
+
+                shared = jax.random.fold_in(key, 0)
+                return [drop(key), drop(key), drop(shared), drop(shared)], state
+
+        first, second, third, fourth = run(Both(nn.Dropout(0.5)), self.ONES, KEY)[0]
+        assert 0.45 < np.mean(np.asarray(first) == np.asarray(second)) < 0.55
+        assert np.array_equal(third, fourth)
+
     @pytest.mark.oldest_jax
     def test_a_scan_does_not_silently_repeat_a_key(self):
         class Loop(nn.Layer):
@@ -179,7 +216,7 @@ class TestDropout:
             def __call__(self, x, state, *, training, axis_name=None):
                 return jax.lax.map(lambda row: self.inner(row, training=training)[0], x), state
 
-        with pytest.raises(ValueError, match=r"pass key= to them \(in layer inner\)"):
+        with pytest.raises(ValueError, match=r"pass key= on to .* \(in layer inner\)"):
             run(Loop(nn.Dropout(0.5)), self.ONES, KEY)
 
     def test_shards_draw_different_masks(self):
@@ -234,6 +271,42 @@ class TestBlocks:
                 return 2 * x, state
 
         assert_close(run(nn.ResidualBlock([Careless()]))[0], 3 * X)
+
+    @pytest.mark.oldest_jax
+    def test_extras_carry_the_residual_to_one_norm_only(self):
+        class Extras(nn.Sequential):
+            def __call__(self, x, state, *, training, axis_name=None, **extras):
+                for layer in self.layers:
+                    x, _ = layer(x, None, training=training, **extras)
+                return 2 * x, state
+
+        class Mode(nn.Sequential):
+            def __call__(self, x, state, **mode):
+                y, _ = self.layers[0](x, None, **mode)
+                return self.layers[1].apply(y) if self.layers[1:] else y, state
+
+        relu, positive = nn.FoldedNorm("relu"), np.maximum(X, 0)
+        cases = [
+            (Extras([relu]), 4 * positive),
+            (Extras([relu, relu]), 2 * positive + X),
+            (Extras([nn.Activation("relu")]), 2 * positive + X),
+            (Mode([relu]), 2 * positive),
+            (Mode([relu, nn.Lambda(jnp.negative)]), X - positive),
+        ]
+        blocks = [nn.ResidualBlock([last]) for last, _ in cases]
+        got = jax.jit(lambda x: [run(block, x)[0] for block in blocks])(X)
+        assert_close(got, [want for _, want in cases])
+
+    def test_a_block_with_its_own_call_and_field_fits_in_a_resnet(self):
+        class Gated(nn.ResidualBlock):
+            gate: nn.Layer = None
+
+            def __call__(self, x, state, *, training, axis_name=None):
+                return super().__call__(self.gate.apply(x), state, training=training)
+
+        plain, gated = nn.ResidualBlock([norm()]), Gated([norm()], None, pointwise("g"))
+        model = nn.ResNet(nn.MaxPool(1), [[plain, gated, plain]], None)
+        assert jax.eval_shape(run, model)[0].shape == (4, 4)
 
     def test_drop_path_leaves_the_input_of_an_inverted_block(self):
         block = nn.InvertedResidual(None, pointwise("d"), None, pointwise("p"), True, 0.5)

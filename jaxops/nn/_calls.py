@@ -29,10 +29,12 @@ _FIRST_DRAW = 0x6A00_0000
 class Call:
     layer: Any
     parent: "Call | None"
-    key: Array | None
+    given_key: Any
+    keywords: dict[str, Any]
     output: Any = None
 
     def __post_init__(self) -> None:
+        self.key = self.given_key if is_key(self.given_key) else None
         self._trace = None if self.key is None else _trace_state()
         self._draws = 0
         self._calls_of: collections.Counter[int] = collections.Counter()
@@ -40,13 +42,17 @@ class Call:
             # One object may stand at several places in its parent.
             self._repeat = self.parent._calls_of[id(self.layer)]
             self.parent._calls_of[id(self.layer)] += 1
+            # A layer may well hand its own key to all of the layers in it.
+            if self.key is not None and self.key is self.parent.given_key:
+                self.key = self.parent._draw()
 
     def next_key(self) -> Array | None:
         # Inside an inner scan or jit, a key from outside would repeat on every step or cached call.
-        if self.key is None or self._trace != _trace_state():
-            return None
+        return None if self.key is None or self._trace != _trace_state() else self._draw()
+
+    def _draw(self) -> Array:
         self._draws += 1
-        return jax.random.fold_in(self.key, _FIRST_DRAW + self._draws)
+        return jax.random.fold_in(cast(Array, self.key), _FIRST_DRAW + self._draws)
 
     @property
     def step(self) -> str:
@@ -87,7 +93,7 @@ def tracked(method: Method) -> Method:
                 key = parent.next_key()
                 if takes_key and key is not None:
                     keywords["key"] = key
-        call = Call(self, parent, key if is_key(key) else None)
+        call = Call(self, parent, key, keywords)
         if (log := _log.get()) is not None:
             log.append(call)
         token = _current.set(call)
@@ -115,6 +121,26 @@ def logged_calls() -> Iterator[list[Call]]:
         yield log
     finally:
         _log.reset(token)
+
+
+def own_key() -> Array:
+    """Return the key with which the running layer is to draw."""
+    call = innermost = _current.get()
+    assert innermost
+    if innermost.key is not None:
+        return cast(Array, innermost.key)
+    while call and call.given_key is None:
+        call = call.parent
+    if call and call.key is not None:
+        got, fix = "None", "pass key= on to layers under your own jit, scan, vmap or checkpoint"
+    else:
+        got, fix = (
+            repr(call and call.given_key),
+            "call the model with key=jax.random.fold_in(key, step)",
+        )
+    raise ValueError(
+        f"{type(innermost.layer).__name__}: training needs one PRNG key, got {got}; {fix}"
+    )
 
 
 def is_logging() -> bool:

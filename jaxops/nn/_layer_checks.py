@@ -35,7 +35,17 @@ def number(layer: Layer, field: str, most: float = math.inf) -> None:
 
 def activation(layer: Layer, field: str = "activation") -> None:
     if (value := getattr(layer, field)) is not None:
+        function(layer, field)
         lookup(name(layer), value)
+
+
+def function(layer: Layer, field: str) -> None:
+    value = getattr(layer, field)
+    if isinstance(owner := getattr(value, "__self__", value), Layer):
+        raise TypeError(
+            f"{name(layer)}: {field} must not belong to a layer, whose parameters it would hide "
+            f"from training, got a {name(owner)}; use that layer itself"
+        )
 
 
 def implementation(layer: Any) -> None:

@@ -106,6 +106,8 @@ def _setting_from(text: str) -> Any:
 class _KnownByName:
     """Stands for a setting such as a function, so that reading an export runs no code."""
 
+    __array_ufunc__ = None  # A NumPy number leaves the comparison to this class.
+
     def __init__(self, text: str) -> None:
         self.text = text
 

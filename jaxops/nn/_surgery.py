@@ -82,7 +82,12 @@ def _marked_state(layout: Any, nodes: Sequence[Any], marked: set[int]) -> Any:
     for i in marked:
         probes[i] = copy.copy(nodes[i])
         vars(probes[i])["init_state"] = lambda i=i: _Marker(i)
-    return jax.tree.unflatten(layout, probes).init_state()
+    try:
+        return jax.tree.unflatten(layout, probes).init_state()
+    except (TypeError, AttributeError, ValueError):
+        if not marked:
+            raise
+        return None  # It computes with its children's states, as in stacking them for a scan.
 
 
 def _markers(places: Sequence[tuple[Any, Any]]) -> collections.Counter[int]:

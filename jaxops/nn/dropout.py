@@ -10,7 +10,7 @@ from jaxops import _checks
 from jaxops._compat import varying_axes
 from jaxops._dtypes import cast, widen
 from jaxops.nn import _layer_checks as check
-from jaxops.nn._calls import is_key
+from jaxops.nn._calls import own_key
 from jaxops.nn.layer import AxisName, Layer, static
 
 
@@ -47,14 +47,9 @@ class Dropout(Layer):
         if not _checks.flag(name, "training", training) or is_off:
             return x, state
         x = _checks.floats(name, "x", x)
-        if key is None or not is_key(key):
-            raise ValueError(
-                f"{name}: training needs one PRNG key, got {key!r}; call the model with "
-                "key=jax.random.fold_in(key, step), and where a layer of yours calls others under "
-                "its own jit, scan, vmap or checkpoint, pass key= to them"
-            )
-        named = () if axis_name is None else axis_name if type(axis_name) is tuple else (axis_name,)
-        for axis in sorted({*named, *varying_axes(x)}, key=str):
+        key = own_key()
+        named = axis_name if isinstance(axis_name, tuple | list) else [axis_name]
+        for axis in sorted({*named, *varying_axes(x)} - {None}, key=str):
             key = jax.random.fold_in(key, lax.axis_index(axis))
         keep = jax.random.uniform(key, self._mask_shape(x), jnp.float32) >= rate
         wide = widen(x)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 
 from jaxops.nn import _surgery
-from jaxops.nn.frozen import Frozen, frozen
+from jaxops.nn.frozen import Frozen, frozen, unwrapped
 from jaxops.nn.layer import Layer, is_layer
 
 Model = TypeVar("Model", bound=Layer)
@@ -58,7 +58,7 @@ def unfreeze(
     model, chosen = _selection("unfreeze", model, where or (lambda m: m))
 
     def change(layer: Layer, state: Any) -> tuple[Layer, Any]:
-        if layer in chosen:
+        if layer in chosen or unwrapped(layer) in chosen:
             return thaw_all("unfreeze", layer, state)
         inside = [node for _, node in _surgery.walk(layer) if node in chosen]
         if inside and isinstance(layer, Frozen):

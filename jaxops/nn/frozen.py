@@ -96,6 +96,9 @@ class Frozen(Layer):
             )
         return lax.stop_gradient(layer), inner
 
+    def _filled(self, state: Any) -> Any:
+        return self.constant(state)[0]
+
     def __call__(
         self,
         x: Any,

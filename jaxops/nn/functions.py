@@ -8,7 +8,7 @@ from jaxops._activation_lookup import ActivationLike, lookup
 from jaxops._sweep.choice import Implementation
 from jaxops.activations import activate
 from jaxops.nn import _layer_checks as check
-from jaxops.nn.layer import Layer, Stateless, static
+from jaxops.nn.layer import Stateless, static
 
 
 def activated(
@@ -30,6 +30,7 @@ class Activation(Stateless):
     name: ActivationLike = static("relu")
 
     def __check_init__(self) -> None:
+        check.function(self, "name")
         lookup(check.name(self), self.name)
 
     def apply(self, x: Array) -> Array:
@@ -46,12 +47,7 @@ class Lambda(Stateless):
     function: Callable[[Array], Array] = static()
 
     def __check_init__(self) -> None:
-        owner = getattr(self.function, "__self__", self.function)
-        if isinstance(owner, Layer):
-            raise TypeError(
-                f"Lambda: function must not belong to a layer, whose parameters it would hide from "
-                f"training, got a {check.name(owner)}; use that layer itself"
-            )
+        check.function(self, "function")
         if not callable(self.function):
             raise TypeError(f"Lambda: function must be callable, got {self.function!r}")
 

@@ -108,7 +108,10 @@ def _can_fold(linear: Any, norm: Any) -> bool:
 
 def _folded(linear: Any, norm: Any, stats: Any) -> tuple[Layer, FoldedNorm]:
     stats = checked_stats(_OP, stats, norm.scale.shape)
-    return _scaled(linear, norm, stats), FoldedNorm(norm.activation)
+    scaled: Any = _scaled
+    for _ in norm.scale.shape[:-1]:  # The layers of a scan are stacked.
+        scaled = jax.vmap(scaled)
+    return scaled(linear, norm, stats), FoldedNorm(norm.activation)
 
 
 @jax.jit

@@ -106,6 +106,11 @@ def is_layer(node: Any) -> bool:
     return isinstance(node, Layer)
 
 
+def _named_parts(layer: Layer) -> tuple[list[tuple[str, Any]], Any]:
+    parts, layout = jax.tree.flatten_with_path(layer, lambda n: n is not layer and is_layer(n))
+    return [(jax.tree_util.keystr(p, simple=True, separator="/"), n) for p, n in parts], layout
+
+
 def _shape_and_dtype(node: Any) -> wadler_lindig.AbstractDoc | None:
     if is_layer(node) or not isinstance(getattr(node, "shape", None), tuple):
         return None
@@ -126,7 +131,20 @@ class Stateless(Layer):
     def apply(self, x: Array) -> Array: ...
 
     def init_state(self) -> Any:
-        return None
+        """Return `None`, unless the parameters of layers in this one are frozen."""
+        parts = {name: node for name, node in _named_parts(self)[0] if hasattr(node, "_filled")}
+        states = {name: node.init_state() for name, node in parts.items()}
+        return {name: state for name, state in states.items() if jax.tree.leaves(state)} or None
+
+    def _filled(self, state: Any) -> Any:
+        """Put the frozen parameters back, since `apply` gets no state."""
+        if not isinstance(state, dict):
+            return self
+        parts, layout = _named_parts(self)
+        return layout.unflatten(
+            node._filled(state[name]) if name in state and hasattr(node, "_filled") else node
+            for name, node in parts
+        )
 
     def __call__(
         self,
@@ -137,4 +155,4 @@ class Stateless(Layer):
         axis_name: AxisName = None,
         key: Array | None = None,
     ) -> tuple[Array, Any]:
-        return self.apply(x), state
+        return self._filled(state).apply(x), state

@@ -32,6 +32,7 @@ class _Slot:
     path: str
     stats: RunningStats  # What normalises meanwhile: with the biased variance, as in training.
     result: RunningStats
+    is_measured: bool = False
 
 
 def recalibrate(model: Layer, state: Any, batches: Iterable[Any]) -> Any:
@@ -60,7 +61,7 @@ def recalibrate(model: Layer, state: Any, batches: Iterable[Any]) -> Any:
         is_leaf=lambda node: isinstance(node, RunningStats | FrozenState),
     )
     for link, link_state in _links(model, slotted):
-        slots = [leaf for leaf in jax.tree.leaves(link_state) if isinstance(leaf, _Slot)]
+        slots = _slots(link_state)
         # Each round makes at least one more norm exact. A scan may hold a stack of them in a slot.
         for _ in range(sum(np.prod(slot.stats.mean.shape[:-1], dtype=int) for slot in slots)):
             tallied = _with_tallies(link_state)
@@ -68,6 +69,7 @@ def recalibrate(model: Layer, state: Any, batches: Iterable[Any]) -> Any:
             for slot, *tallies in zip(slots, *by_batch, strict=True):
                 slot.stats = _pooled(slot.stats, tallies, unbiased=0)
                 slot.result = _pooled(slot.result, tallies, tallies[0].unbiased)
+                slot.is_measured = any(tally.spread.n_values.any() for tally in tallies)
         for slot in slots:
             if not np.isfinite(np.asarray(slot.stats)).all():
                 raise ValueError(
@@ -75,6 +77,11 @@ def recalibrate(model: Layer, state: Any, batches: Iterable[Any]) -> Any:
                     "look for them in the batches and the weights, or for overflow in float16"
                 )
         inputs.links.append((link, _with_tallies(link_state)))
+    if (slots := _slots(slotted)) and not any(slot.is_measured for slot in slots):
+        raise ValueError(
+            "recalibrate: batches must reach a batch norm, got no values from any; your layers "
+            "must return the states that the layers in them return, also when training=False"
+        )
     return jax.tree.map(lambda leaf: leaf.result if isinstance(leaf, _Slot) else leaf, slotted)
 
 
@@ -123,6 +130,10 @@ def _links(layer: Layer, state: Any) -> list[tuple[Layer, Any]]:
     else:
         return [(layer, state)]
     return [link for pair in chain for link in _links(*pair)]
+
+
+def _slots(state: Any) -> list[_Slot]:
+    return [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, _Slot)]
 
 
 def _with_tallies(state: Any) -> Any:

@@ -1,6 +1,7 @@
 """Layers that change an image's size: the pools, upsampling and flattening."""
 
 import math
+from dataclasses import KW_ONLY
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ class _Pool(Stateless):
     window: Pair = static(2)
     stride: Pair | None = static(None)
     padding: Padding = static(0)
+    _: KW_ONLY
     ceil_mode: bool = static(False)
 
     def __check_init__(self) -> None:
@@ -31,7 +33,7 @@ class _Pool(Stateless):
 
 
 class MaxPool(_Pool):
-    """`max_pool` as a layer: `MaxPool(window=2, stride=None, padding=0, ceil_mode=False)`.
+    """`max_pool` as a layer: `MaxPool(window=2, stride=None, padding=0, *, ceil_mode=False)`.
 
     >>> print(jaxops.nn.MaxPool(2)(jnp.ones((1, 4, 4, 3)))[0].shape)
     (1, 2, 2, 3)

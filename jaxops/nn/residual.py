@@ -1,13 +1,17 @@
 """Residual blocks."""
 
 import inspect
+import itertools
 from collections.abc import Sequence
+from dataclasses import KW_ONLY
 from typing import Any
 
+import jax
 from jax import Array
 
 from jaxops._activation_lookup import ActivationLike
 from jaxops.nn import _layer_checks as check
+from jaxops.nn._calls import logged_calls
 from jaxops.nn.conv_norm import ConvNorm, parts_of, unit_of, with_stats
 from jaxops.nn.dropout import DropPath
 from jaxops.nn.frozen import unwrapped
@@ -21,7 +25,8 @@ class ResidualBlock(Layer):
     """`path` applied in order, plus `shortcut(x)` or `x`, and then `activation`.
 
     Where `path` ends in a `ConvNorm`, `BatchNorm` or `GroupNorm`, the sum is taken inside it,
-    before its own activation. It may also end in any other layer, whose result is added to.
+    before its own activation. So it is in a layer of yours that takes `residual`, or passes its
+    `**extras` on to one such norm. The result of any other layer is added to.
 
     `x` may be the pair that a previous block returns when it is called with `fork=True`.
 
@@ -33,6 +38,7 @@ class ResidualBlock(Layer):
 
     path: Sequence[Any]
     shortcut: Any = None
+    _: KW_ONLY
     activation: ActivationLike | None = static(None)
 
     def __check_init__(self) -> None:
@@ -70,14 +76,17 @@ class ResidualBlock(Layer):
         side = shortcut and parts_of(shortcut, shortcut_state, training)
         if main and side and self.activation is None:
             y, stats, shortcut_stats = with_shortcut(
-                unit_of(last, main, x, axis_name, fork), unit_of(shortcut, side, residual, axis_name)
+                unit_of(last, main, x, axis_name, fork),
+                unit_of(shortcut, side, residual, axis_name),
             )
             last_state = with_stats(last, last_state, main, stats)
             shortcut_state = with_stats(shortcut, shortcut_state, side, shortcut_stats)
         else:
             if shortcut:
                 residual, shortcut_state = shortcut(residual, shortcut_state, **mode)
-            y, last_state = _joined(self, last, x, last_state, residual, self.activation, fork, mode)
+            y, last_state = _joined(
+                self, last, x, last_state, residual, self.activation, fork, mode
+            )
         return y, {"path": (*path_state, last_state), "shortcut": shortcut_state}
 
 
@@ -133,12 +142,15 @@ class InvertedResidual(Layer):
 
 def can_fork(block: Layer, following: Layer | None) -> bool:
     """Whether `block` can return a pair, and `following` has two uses for it."""
-    if following is None or not isinstance(unwrapped(block), ResidualBlock | InvertedResidual):
+    if following is None or not (_is_plain_block(block) and _is_plain_block(following)):
         return False
     following = unwrapped(following)
-    if isinstance(following, InvertedResidual):
-        return following.residual
-    return isinstance(following, ResidualBlock)
+    return following.residual if isinstance(following, InvertedResidual) else True
+
+
+def _is_plain_block(layer: Layer) -> bool:
+    """A subclass with a `__call__` of its own may know nothing of pairs."""
+    return type(unwrapped(layer)).__call__ in (ResidualBlock.__call__, InvertedResidual.__call__)
 
 
 def _joined(
@@ -152,7 +164,7 @@ def _joined(
     mode: dict[str, Any],
 ) -> tuple[Any, Any]:
     """Run a block's last layer, and add the residual."""
-    if _takes(last, "residual"):
+    if _takes(last, "residual") or _passes_on(last, x, state, residual, mode):
         if activation is None and _takes(last, "fork"):
             return last(x, state, residual=residual, fork=fork, **mode)  # type: ignore[call-arg]
         y, state = last(x, state, residual=residual, **mode)  # type: ignore[call-arg]
@@ -164,8 +176,37 @@ def _joined(
 
 
 def _takes(layer: Layer, keyword: str) -> bool:
-    """A bare `**keywords` is not enough to go by, since a layer might ignore them."""
     layer = unwrapped(layer)
-    if isinstance(layer, ConvNorm):
+    if isinstance(layer, ConvNorm) and type(layer).__call__ is ConvNorm.__call__:
         return _takes(layer.norm, keyword)
-    return isinstance(layer, BatchNorm) or keyword in inspect.signature(layer.__call__).parameters
+    call = type(layer).__call__
+    return call is BatchNorm.__call__ or keyword in inspect.signature(call).parameters
+
+
+def _passes_on(last: Any, x: Array, state: Any, residual: Array | None, mode: Any) -> bool:
+    """Whether a layer with `**extras` hands `residual` to one norm. Only tracing it can tell.
+
+    It might instead ignore its keywords, or hand them to all of its layers.
+    """
+    own: Any = unwrapped(last)
+    while type(own).__call__ is ConvNorm.__call__:
+        own = unwrapped(own.norm)
+    parameters = inspect.signature(own.__call__).parameters
+    if residual is None or not any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
+        return False
+
+    def run(residual: Array) -> Any:
+        return last(x, state, residual=residual, key=jax.random.key(0), **mode)
+
+    try:
+        with logged_calls() as calls:
+            jaxpr = jax.make_jaxpr(run)(residual).jaxpr
+    except (TypeError, ValueError):
+        return False
+    given = [call for call in calls if "residual" in call.keywords]
+    if any(call.parent is not caller for caller, call in itertools.pairwise(given)):
+        return False
+    # With a bare `**mode`, a layer that goes on after its norm did not mean to pass it.
+    if "training" not in parameters and given[-1].output[0] is not given[0].output[0]:
+        return False
+    return any(jaxpr.invars[0] is value for step in jaxpr.eqns for value in step.invars)

@@ -10,6 +10,11 @@ def unit():
     return nn.ConvNorm(nn.Conv2d.init(KEY, 3, 3, 1), nn.BatchNorm.init(3))
 
 
+class Forgetful(nn.ConvNorm):
+    def init_state(self):
+        return self.norm.init_state()
+
+
 def with_state(model):
     return model, model.init_state()
 
@@ -43,6 +48,9 @@ WHEN_MADE = {
     "Dropout: rate must be between 0 and 1, got 20": lambda: nn.Dropout(20),
     "Activation: activation must be one of relu": lambda: nn.Activation("gelü"),
     "Lambda: function must not belong to a layer": lambda: nn.Lambda(unit().conv.apply),
+    "BatchNorm: activation must not belong to a layer": lambda: nn.BatchNorm.init(
+        3, activation=unit().conv.apply
+    ),
     "Sequential: layers must be Layers, got function": lambda: nn.Sequential([j.relu]),
     "Sequential: layers must be Layers, got the class Flatten": lambda: nn.Sequential([nn.Flatten]),
     "Sequential: layers must be a list or tuple of layers, got generator": lambda: nn.Sequential(
@@ -59,6 +67,9 @@ WHEN_CALLED = {
     ),
     "GlobalAvgPool: x must have rank 4, got shape (5, 5, 3)": lambda: nn.GlobalAvgPool()(IMAGE[0]),
     "Dropout: training needs one PRNG key, got None": lambda: nn.Dropout(0.5)(M, training=True),
+    "Dropout: training needs one PRNG key, got 42": lambda: nn.Sequential([nn.Dropout(0.5)])(
+        M, (None,), training=True, key=42
+    ),
     "Sequential: layers must be Layers, got str": lambda: nn.Sequential(["relu"]).init_state(),
     "ResNet: state must come from this model's init_state()": lambda: nn.ResNet(
         nn.Flatten(), (), None
@@ -88,8 +99,8 @@ WHEN_ADAPTED = {
     "freeze: where must return layers of the model that it is given, got another": lambda: (
         nn.freeze(*with_state(unit()), lambda m: unit().conv)
     ),
-    "freeze: the init_state of SqueezeExcite must have a place for the state of reduce": lambda: (
-        nn.freeze(*with_state(nn.SqueezeExcite.init(KEY, 4, 2)), lambda m: m.reduce)
+    "freeze: the init_state of Forgetful must have a place for the state of conv": lambda: (
+        nn.freeze(*with_state(Forgetful(unit().conv, unit().norm)), lambda m: m.conv)
     ),
     "freeze: state must be this model's": lambda: nn.freeze(
         nn.Sequential([unit()]), None, lambda m: m.layers
