@@ -6,11 +6,16 @@ from refusals import activations, arrays, batch_norm, layers
 
 pytestmark = pytest.mark.oldest_jax
 
-REFUSALS = activations.REFUSALS | arrays.REFUSALS | batch_norm.REFUSALS | layers.REFUSALS
+# A list, since merging the dicts would drop a call whose message another family has too.
+REFUSALS = [
+    pytest.param(message, call, id=message)
+    for family in (activations, arrays, batch_norm, layers)
+    for message, call in family.REFUSALS.items()
+]
 
 
-@pytest.mark.parametrize("message", REFUSALS)
-def test_refusal(message):
+@pytest.mark.parametrize(("message", "call"), REFUSALS)
+def test_refusal(message, call):
     with pytest.raises((ValueError, TypeError)) as refusal:
-        jax.eval_shape(REFUSALS[message])
+        jax.eval_shape(call)
     assert str(refusal.value).startswith(message)
