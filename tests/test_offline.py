@@ -1,21 +1,12 @@
 """What programs compile to for an H100 that is not there: their kernels, bytes and launches."""
 
-import importlib.util
 import json
 import os
 
 import pytest
 from support import ROOT, run_python
 
-HAS_PLUGIN = any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13))
-
-pytestmark = [
-    pytest.mark.kernel,
-    pytest.mark.skipif(
-        not HAS_PLUGIN and not os.environ.get("JAXOPS_REQUIRE_CUDA_PLUGIN"),
-        reason="needs JAX's CUDA plugin: see docs/compatibility.md",
-    ),
-]
+pytestmark = [pytest.mark.kernel, pytest.mark.cuda_plugin]
 
 
 def offline(job, *arguments):
