@@ -72,6 +72,11 @@ def test_the_fastest_is_what_runs_from_then_on():
         assert step(np.float32(0)) == jax.jit(step)(0.0) == step.lower(0.0).compile()(0.0) == 2
 
 
+def test_a_tuned_step_is_tuned_afresh():
+    first = jaxops.autotune(shows_folding, X, candidates=["xla"])
+    assert jaxops.autotune(first, X, candidates=BOTH)(0.0) == 2
+
+
 def test_a_lead_must_exceed_the_noise():
     rng = np.random.default_rng(0)
 
@@ -125,6 +130,24 @@ def test_refs_keep_their_values():
     with pytest.raises(ValueError, match=r"autotune: step closes over a jax\.Ref"):
         jaxops.autotune(lambda: count(ref), candidates=BOTH)
     assert ref[...] == 0
+
+
+def test_the_clock_waits_for_a_step_that_only_writes_to_refs(monkeypatch):
+    def count(ref):
+        ref[...] = shows_folding(ref[...])
+
+    awaited = set()
+    monkeypatch.setattr(timing, "seconds_for", lambda call: awaited.update(map(int, call())) or 1)
+    jaxops.autotune(count, jax.new_ref(jnp.zeros(())), candidates=BOTH)
+    assert awaited == {1, 2}
+
+
+def test_a_jit_that_updates_objects_in_place_is_refused():
+    class LikeNnxJit:
+        __call__ = trace = lower = lambda self, x: self
+
+    with pytest.raises(TypeError, match=r"autotune: step must be pure.*nnx\.split"):
+        jaxops.autotune(LikeNnxJit(), X, candidates=BOTH)
 
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])

@@ -56,6 +56,8 @@ def autotune(
     """
     if not callable(step):
         raise TypeError(f"autotune: step must be a function, got {type(step).__name__}")
+    if isinstance(step, TunedStep):
+        step = step._jitted  # Or its own choice would override every candidate.
     jitted = step if isinstance(step, jax.stages.Wrapped) else jax.jit(step)
     devices = _devices_of((args, kwargs))
     names = _checked_names(_suited_to(devices[0]) if candidates is None else candidates)
@@ -114,7 +116,13 @@ def _devices_of(arguments: Any) -> list[jax.Device]:
     return sorted(set().union(*(a.sharding.device_set for a in placed)), key=lambda d: d.id)
 
 
-def _refuse_hidden_state(traced: jax.stages.Traced) -> None:
+def _refuse_hidden_state(traced: object) -> None:
+    if not isinstance(traced, jax.stages.Traced):
+        raise TypeError(
+            "autotune: step must be pure, and jitted by jax.jit if at all, got one from "
+            f"{type(traced).__module__}, whose objects timing could change; "
+            "pass their state in and return it, as with nnx.split and nnx.merge"
+        )
     if any(isinstance(constant, jax.Ref) for constant in traced.jaxpr.consts):
         raise ValueError(
             "autotune: step closes over a jax.Ref, which timing it could change; "

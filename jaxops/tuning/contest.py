@@ -134,7 +134,7 @@ class Contest:
         def sample(name: str) -> None:
             args, kwargs = jax.block_until_ready(jax.tree.map(self._expendable, self.arguments))
             with using(self.default(name)):
-                samples[name].append(timing.seconds_for(lambda: self.step(*args, **kwargs)))
+                samples[name].append(timing.seconds_for(lambda: self._results(args, kwargs)))
 
         for _ in range(_WARM_UPS):
             names = self._passing(names, sample)
@@ -147,6 +147,11 @@ class Contest:
         # A step is over when the slowest process has finished it.
         everyone = from_every_process(kept)
         return {n: np.max([each[n] for each in everyone], axis=0).tolist() for n in kept}
+
+    def _results(self, args: Any, kwargs: Any) -> list[Any]:
+        """Run the step and return what to wait for: its Refs, if it only writes to those."""
+        refs = (a for a in jax.tree.leaves((args, kwargs)) if isinstance(a, jax.Ref))
+        return jax.tree.leaves(self.step(*args, **kwargs)) or list(map(jax.ref.freeze, refs))
 
     def _expendable(self, leaf: Any) -> Any:
         """Return an argument that the step may donate or write to."""
