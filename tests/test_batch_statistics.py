@@ -50,6 +50,19 @@ def test_the_sample_follows_the_channel_axis(channel_axis):
     assert_close(stats, reference.moments(x))
 
 
+@pytest.mark.parametrize(
+    ("x_spec", "stats_spec"), [(jax.P("d", None), jax.P("d")), (jax.P(None, "d"), jax.P(None))]
+)
+def test_the_statistics_keep_their_explicit_sharding(x_spec, stats_spec):
+    x, one = np.asarray(normal("x", (200, 2))), np.ones(2, np.float32)
+    explicit = (jax.sharding.AxisType.Explicit,)
+    step = jax.jit(lambda x, a: jaxops.batch_norm(x, one, one, (a, a), training=True, decay=0.0)[1])
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu")[:2], ("d",), axis_types=explicit)):
+        stats = step(jax.device_put(x, x_spec), jax.device_put(one, stats_spec))
+    assert [jax.typeof(a).sharding.spec for a in stats] == [stats_spec] * 2
+    assert_close(stats, reference.moments(x))
+
+
 def test_a_float16_step_that_overflows_is_skipped_whole(implementation):
     optimizer, stats = optax.apply_if_finite(optax.sgd(0.1), 5), RunningStats.init(2)
 

@@ -4,11 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import KERNELS, assert_close
+from support import KERNELS, assert_close, x64
 
 import jaxops
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 RNG = np.random.default_rng(0)
 X, W, SCALE = (np.float32(RNG.normal(size=shape)) for shape in [(4, 3, 3, 2), (1, 1, 2, 5), 5])
@@ -77,6 +75,30 @@ def test_pooled_parts_that_each_have_their_own_filter_and_scale():
     functions = one_op_and_two(training=True, axis_name="part", activation="tanh")
     args = [np.stack([a, 2 - a]) for a in (X, W, SCALE)]
     assert_agree([jax.vmap(f, axis_name="part") for f in functions], args)
+
+
+@pytest.mark.parametrize("sharded", ["stats", "residual"])
+@pytest.mark.parametrize("training", [True, False])
+def test_explicitly_sharded_channels_beside_a_whole_filter(sharded, training):
+    def loss(x, w, stats, residual):
+        options = {"training": training, "residual": residual}
+        y, stats = jaxops.conv_batch_norm(x, w, one, one, (stats, stats), **options)
+        return y.sum(), stats
+
+    explicit, one = (jax.sharding.AxisType.Explicit,), np.ones(4, np.float32)
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("channels",), axis_types=explicit)
+    vectors = {"stats": one, "residual": one.astype("bfloat16")}
+    with jax.set_mesh(mesh), jaxops.default_implementation("xla-folded"):
+        vectors[sharded] = jax.device_put(vectors[sharded], jax.P("channels"))
+        gradient = jax.make_jaxpr(jax.grad(loss, (0, 1), has_aux=True))
+        *_, variance = gradient(X.astype("bfloat16"), W[..., :4], **vectors).out_avals
+    assert any(variance.sharding.spec) == (sharded == "stats")
+
+
+def test_a_float64_filter_under_strict_promotion(strict_promotion):
+    with x64():
+        y, _ = jax.eval_shape(one_op_and_two(training=False)[0], X, np.float64(W), SCALE)
+    assert y.dtype == X.dtype
 
 
 def test_forward_mode_in_half_precision_cancels_before_it_rounds():

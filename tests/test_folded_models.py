@@ -11,6 +11,8 @@ from support import assert_close, normal
 
 import jaxops
 from jaxops import nn
+from jaxops.normalization.folding.calls import max_pooled
+from jaxops.normalization.folding.unit import Unit
 
 
 def bottleneck_network(channels, width, classes, blocks):
@@ -65,6 +67,22 @@ def test_gradients_with_frozen_statistics(unfolded_step):
         with jaxops.default_implementation(setting):
             results.append(loss(model))
     assert_close(*results, 1e-4)
+
+
+def test_a_stem_that_pools_first_with_an_unsigned_filter_and_scales_that_differ_by_part():
+    weight, scales = np.uint8([[[[1, 2], [3, 1]]]]), np.float32([[1, -2], [-1, -3]])
+    x = np.asarray(normal("x", (2, 2, 4, 4, 2))) + np.float32([1, 3]).reshape(2, 1, 1, 1, 1)
+
+    def loss(x, scale):
+        unit = Unit.checked(x, weight, scale, scale, (scale, scale), training=True, axis_name="i")
+        y, stats = max_pooled(unit, nn.MaxPool(2).apply)
+        return jnp.sin(y).sum(), stats
+
+    parts, results = jax.vmap(jax.value_and_grad(loss, (0, 1), has_aux=True), axis_name="i"), []
+    for setting in ("xla", "xla-unfolded"):
+        with jaxops.default_implementation(setting):
+            results.append(jax.jit(parts)(x, scales))
+    assert_close(*results, 2e-5)
 
 
 @pytest.mark.slow

@@ -45,6 +45,16 @@ def correlated_channels(a, rng):
     return {"x": a["x"] + shared, "w": a["w"] - a["w"].mean(2, keepdims=True)}
 
 
+def strongly_correlated_channels(a, rng):
+    return correlated_channels(a, rng) | {"x": a["x"] + 1e3 * rng.normal(size=(*SHAPE[:-1], 1))}
+
+
+def large_mean_with_a_border(a, rng):
+    x = 100 + rng.normal(size=SHAPE)
+    x[:, 0] = 0
+    return large_mean_that_the_filter_cancels(a, rng) | {"x": x}
+
+
 def zero_and_negative_scales(a, rng):
     return {"scale": a["scale"] * rng.choice([-1, 0, 1, 1e-4], OUTPUTS)}
 
@@ -117,7 +127,9 @@ def losses_of_accuracy(args, dtype, training, activation):
         # Which side of a kink an element falls on is luck within a rounding of it, and a single
         # one outweighs all of the arithmetic.
         z = in_float64(g, *args, training=training, activation=None)[0]
-        g = np.where(np.minimum(abs(z), abs(z / 6 - 1)) < 3 * TOLERANCE[dtype], 0, g).astype(g.dtype)
+        g = np.where(np.minimum(abs(z), abs(z / 6 - 1)) < 3 * TOLERANCE[dtype], 0, g).astype(
+            g.dtype
+        )
     options = {"training": training, "activation": activation}
     want = in_float64(g, *args, **options)
     stats, errors = jaxops.RunningStats(*map(np.float32, want[1:3])), []
@@ -152,6 +164,14 @@ def test_as_accurate_as_the_two_ops(dtype, training, activation):
         for case in CASES
     }
     assert not {name: loss for name, loss in losses.items() if loss}
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [(strongly_correlated_channels, "float32"), (large_mean_with_a_border, "bfloat16")],
+)
+def test_a_variance_that_is_far_below_that_of_the_inputs(case, dtype):
+    assert "var" not in losses_of_accuracy(arguments(case, dtype), dtype, True, "relu")
 
 
 def test_sums_over_many_rows_keep_float32_accurate():

@@ -65,6 +65,19 @@ def batch_moments(
     return Moments(shift, first, variance, count)
 
 
+def pooled_moments(own: Moments, axis_name: Hashable | None) -> tuple[Moments, Array | None]:
+    """Pool the moments of equally large parts, and say how far this part's mean is from all's."""
+    if axis_name is None:
+        return own, None
+    total = pooled(own.n_values, axis_name)
+    shift, share = pooled_max(stop_gradient(own.shift), axis_name), own.n_values / total
+    mean = own.shift - shift + own.correction
+    correction = pooled(mean, axis_name) * share
+    excess = mean - correction
+    variance = pooled(own.variance + excess * excess, axis_name) * share
+    return Moments(shift, correction, sound_variance(variance), total), excess
+
+
 def sound_variance(variance: Array) -> Array:
     """Round up to 0, and turn infinity, which would quietly normalise everything to 0, into NaN."""
     # No NaN is written out, since jax.debug_nans would report it.
@@ -126,13 +139,12 @@ def _sample(x: Array, channel_axis: int) -> Array:
     """
     draws = np.random.default_rng(0).integers(2**31, size=(x.ndim, _SAMPLE_SIZE), dtype=np.int32)
     sizes = (jnp.asarray(n, jnp.int32) if export.is_symbolic_dim(n) else n for n in x.shape)
-    places: list[Any] = [draw % size for draw, size in zip(draws, sizes, strict=True)]
-    places[channel_axis] = slice(None)
+    places = tuple(slice(None) if i == channel_axis else draws[i] % n for i, n in enumerate(sizes))
     # Indexing leaves a leading channel axis where it is, and moves any other to the end.
     sharding, leads = jax.typeof(x).sharding, channel_axis == 0
     channels = sharding.spec[channel_axis]
     spec = jax.P(channels, None) if leads else jax.P(None, channels)
-    sample = x.at[tuple(places)].get(
+    sample = x.at[places].get(
         mode="promise_in_bounds",
         out_sharding=jax.NamedSharding(sharding.mesh, spec) if any(sharding.spec) else None,
     )

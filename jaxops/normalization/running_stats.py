@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks
 from jaxops._dtypes import cast, compute_dtype, widen
+from jaxops._sharding import reshard_like
 from jaxops.normalization.moments import Moments
 
 
@@ -63,7 +64,8 @@ def updated_stats(
 
     def blend(old: Array, new: Array, enough: Array) -> Array:
         weight = cast(stop_gradient(rate), old.dtype)
-        blended = jnp.where(enough & is_sound, (1 - weight) * old + weight * new, old)
+        new, is_used = (reshard_like(a, jax.typeof(old)) for a in (new, enough & is_sound))
+        blended = jnp.where(is_used, (1 - weight) * old + weight * new, old)
         # full_like keeps a weak type too, whose loss would make jit trace a second time.
         return jax.vmap(lax.full_like)(old, blended) if old.weak_type else blended
 

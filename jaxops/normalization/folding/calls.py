@@ -18,7 +18,7 @@ from jaxops.normalization.folding import choice
 from jaxops.normalization.folding.evaluation import convolve_and_finish
 from jaxops.normalization.folding.training import Fold, normalize_products
 from jaxops.normalization.folding.unit import OP, Unit
-from jaxops.normalization.moments import Moments, batch_moments, tied_to_input
+from jaxops.normalization.moments import Moments, batch_moments, pooled_moments, tied_to_input
 from jaxops.normalization.passes import Mode, Output, inverse_std, normalize
 from jaxops.normalization.running_stats import RunningStats
 
@@ -33,7 +33,7 @@ def apply(
         y, (stats,) = _one_product((unit,), residual)
         return y, stats
     gain, offset = _fixed_affine(unit)
-    w = unit.w * along(gain, 0 if unit.norm.mode.channel_axis == 1 else 3, 4)
+    w = cast(unit.w, gain.dtype) * along(gain, 0 if unit.norm.mode.channel_axis == 1 else 3, 4)
     options = {"conv": unit.conv, "mode": unit.norm.mode}
     return convolve_and_finish(unit.x, w, offset, residual, **options), unit.norm.stats
 
@@ -68,20 +68,21 @@ def max_pooled(unit: Unit, pool: Callable[[Any], Array]) -> tuple[Array, Running
         linear = norm._replace(mode=dataclasses.replace(mode, activation=None))
         z, clip = pool(apply(unit._replace(norm=linear))[0]), CLIPS.get(mode.activation)
         return clip.value(z) if clip else z, norm.stats
-    sign = jnp.where(norm.scale < 0, -1, 1)
-    w = unit.w * along(cast(sign, unit.w.dtype), 0 if axis == 1 else 3, 4)
+    sign = cast(jnp.where(norm.scale < 0, -1, 1), compute_dtype(unit.x.dtype))
+    w = cast(unit.w, sign.dtype) * along(sign, 0 if axis == 1 else 3, 4)
     x = unit._replace(w=w).convolved()
-    moments = batch_moments(stop_gradient(x), None, mode.sweep, mode.axis_name)
-    correction, variance = tied_to_input(x, None, moments, axis, mode.axis_name)
+    flipped = batch_moments(stop_gradient(x), None, mode.sweep, None)
+    correction, variance = tied_to_input(x, None, flipped, axis, None)
+    # Pooled with the signs taken out again, since parts with their own scales differ in them.
+    own = Moments(sign * flipped.shift, sign * correction, variance, flipped.n_values)
+    moments, _ = pooled_moments(own, mode.axis_name)
 
-    sign = cast(sign, variance.dtype)
-    gain = sign * cast(norm.scale, sign.dtype) * inverse_std(variance, norm.eps)
-    offset = cast(norm.bias, sign.dtype) - correction * gain
-    unscaled = (0.0, None, moments.shift, jnp.ones_like(gain))
+    gain = cast(norm.scale, sign.dtype) * inverse_std(moments.variance, norm.eps)
+    offset = cast(norm.bias, sign.dtype) - moments.correction * gain
+    unscaled = (0.0, None, sign * moments.shift, jnp.ones_like(gain))
     fixed = dataclasses.replace(mode, training=False, axis_name=None)
-    y, _ = normalize(pool(x), gain, offset, None, *unscaled, mode=fixed)
-    signed = moments._replace(shift=sign * moments.shift, correction=sign * moments.correction)
-    return y, norm.stats_after(signed)
+    y, _ = normalize(pool(x), sign * gain, offset, None, *unscaled, mode=fixed)
+    return y, norm.stats_after(stop_gradient(moments))
 
 
 def _one_product(
@@ -93,8 +94,9 @@ def _one_product(
     x = jnp.concatenate([unit.rows() for unit in units], axis=-1)
     if residual is not None:
         residual = jnp.moveaxis(lax.broadcast_to_rank(residual, 4), axis, -1)
+    matrices = [cast(unit.matrix(), dtype) for unit in units]
     if mode.training:
-        w = jnp.concatenate([cast(unit.matrix(), dtype) for unit in units])
+        w = jnp.concatenate(matrices)
         norms = [(u.norm.scale, u.norm.bias, u.norm.eps[None]) for u in units]
         scale, bias, eps = jax.tree.map(lambda *a: jnp.stack([cast(v, dtype) for v in a]), *norms)
         fold = Fold(mode, tuple(unit.inputs for unit in units), first.conv.precision)
@@ -103,7 +105,7 @@ def _one_product(
         stats = [unit.norm.stats_after(m) for unit, m in zip(units, moments, strict=True)]
     else:
         gains, offsets = zip(*map(_fixed_affine, units), strict=True)
-        w = jnp.concatenate([u.matrix() * gain[None] for u, gain in zip(units, gains, strict=True)])
+        w = jnp.concatenate([m * gain[None] for m, gain in zip(matrices, gains, strict=True)])
         w, offset = w[None, None], sum(offsets[1:], offsets[0])
         conv = Convolution.checked(OP, x.shape, w.shape, 1, 0, 1, 1, -1, first.conv.precision)
         y = convolve_and_finish(x, w, offset, residual, conv=conv, mode=mode)

@@ -23,7 +23,7 @@ def folds(*units: Unit, residual: Array | None = None) -> bool:
     setting, first = current_default.value.folding, units[0]
     if setting == "never" or not all(map(_is_foldable, units)):
         return False
-    if residual is not None and residual.dtype != first.x.dtype:
+    if residual is not None and (residual.dtype != first.x.dtype or _splits_examples(residual)):
         return False
     if (first.norm.mode.training or len(units) > 1) and not all(u.is_pointwise for u in units):
         return False
@@ -43,10 +43,14 @@ def _is_foldable(unit: Unit) -> bool:
     x, w = unit.x, unit.w
     # A filter in half precision is exact as it is, and would be rounded again with the gain in it.
     is_wide = is_float(w.dtype) and w.dtype == compute_dtype(w.dtype)
-    only_the_batch_is_sharded = not any(jax.typeof(x).sharding.spec[1:]) and not any(
-        any(jax.typeof(a).sharding.spec) for a in (w, unit.norm.scale, unit.norm.bias)
-    )
-    return is_wide and only_the_batch_is_sharded and x.dtype.itemsize > 1 and 0 not in x.shape
+    small = (w, unit.norm.scale, unit.norm.bias, *unit.norm.stats)
+    is_split = _splits_examples(x) or any(any(jax.typeof(a).sharding.spec) for a in small)
+    return is_wide and not is_split and x.dtype.itemsize > 1 and 0 not in x.shape
+
+
+def _splits_examples(images: Array) -> bool:
+    """Tell whether an axis other than the batch is explicitly sharded."""
+    return any(jax.typeof(images).sharding.spec[-3:])
 
 
 def _pays(units: tuple[Unit, ...]) -> bool:

@@ -19,7 +19,7 @@ from jax import Array, lax
 from jax.lax import stop_gradient
 from jax.scipy.linalg import block_diag
 
-from jaxops._autodiff.collectives import pooled, pooled_max
+from jaxops._autodiff.collectives import pooled
 from jaxops._autodiff.rule import differentiable
 from jaxops._autodiff.tangents import jvp_of_perturbed
 from jaxops._dtypes import cast, compute_dtype, widen
@@ -34,7 +34,13 @@ from jaxops.normalization.folding.products import (
     with_ones,
 )
 from jaxops.normalization.folding.unit import OP
-from jaxops.normalization.moments import Moments, count_values, estimate_mean, sound_variance
+from jaxops.normalization.moments import (
+    Moments,
+    count_values,
+    estimate_mean,
+    pooled_moments,
+    sound_variance,
+)
 from jaxops.normalization.passes import Mode, Output, both_gradients, inverse_std
 
 _MOST_CANCELLATION = 64  # The variance's error in float32 is about 5e-8 times the cancellation.
@@ -96,20 +102,19 @@ def _forward(
     gram, correction = gram[:, : len(w)] / count, total[: len(w)] / count
     cov = gram - correction[:, None] * correction[None]
     cov_w = fold.block_product(cov, w)
-    cancels = None
+    variance, cancels = fold.column_sums(w * cov_w), None
     if x.dtype == dtype:
         # A filter that cancels what its inputs share loses twice as many digits through `cov`.
         uncancelled = fold.column_sums(w * w * jnp.diagonal(gram)[:, None])
-        cancels = (uncancelled > _MOST_CANCELLATION * (fold.column_sums(w * cov_w) + eps)).any()
-        cov_w = lax.cond(
-            cancels, lambda: _slow_cov_w(deviation, correction, w, fold), lambda: cov_w
-        )
+        cancels = (uncancelled > _MOST_CANCELLATION * (variance + eps)).any()
+        slow = functools.partial(_slow_cov_w_and_variance, deviation, correction, w, fold)
+        cov_w, variance = lax.cond(cancels, slow, lambda: (cov_w, variance))
 
-    variance = fold.column_sums(w * cov_w)
     # Rounding can leave a variance that cancels to nothing just below 0.
     variance = jnp.where(variance < 0, -variance, variance)
     mean = fold.column_sums((widen(shift) + correction)[:, None] * w)
-    moments, excess = _over_devices(mean, variance, count, mode)
+    own = Moments(mean, jnp.zeros_like(mean), sound_variance(variance), count)
+    moments, excess = pooled_moments(own, mode.axis_name)
 
     inv_std = inverse_std(moments.variance, eps)
     gain = scale * inv_std
@@ -135,7 +140,9 @@ def _shift(x: Array) -> Array:
     if x.dtype.itemsize >= 4:
         return mean
     # In half precision, subtracting rounds, unless the values are close to what is subtracted.
-    return cast(jnp.where(high - low < jnp.abs(mean), mean, 0), x.dtype)
+    # A far tail on one side, as of borders or spikes, leaves most of them close.
+    is_close = 2 * jnp.minimum(high - mean, mean - low) < jnp.abs(mean)
+    return cast(jnp.where(is_close, mean, 0), x.dtype)
 
 
 def _centred_products(
@@ -146,29 +153,19 @@ def _centred_products(
     return [(xc[..., b], wide_product(xc[..., b], w[b], fold.precision)) for b in fold.branches]
 
 
-def _slow_cov_w(deviation: Array, correction: Array, w: Array, fold: Fold) -> Array:
+def _slow_cov_w_and_variance(
+    deviation: Array, correction: Array, w: Array, fold: Fold
+) -> tuple[Array, Array]:
     pairs = _centred_products(deviation, correction, w, fold)
     sums = [outer_sum(xc, wide, xc.shape[-1], fold.precision)[0] for xc, wide in pairs]
-    return jnp.concatenate(sums) / count_values(deviation, None, 3)
+    squares = [(wide * wide).sum((0, 1, 2)) for _, wide in pairs]
+    count = count_values(deviation, None, 3)
+    return jnp.concatenate(sums) / count, jnp.stack(squares) / count
 
 
 def _slow_weighted_sums(kept: _Kept, dz: Array, fold: Fold) -> Array:
     pairs = _centred_products(kept.deviation, kept.correction, kept.w, fold)
     return jnp.stack([(dz * wide).sum((0, 1, 2)) for _, wide in pairs])
-
-
-def _over_devices(
-    mean: Array, variance: Array, count: Array, mode: Mode
-) -> tuple[Moments, Array | None]:
-    """Pool the moments of equally large parts, and say how far this part's mean is from all's."""
-    if mode.axis_name is None:
-        return Moments(mean, jnp.zeros_like(mean), sound_variance(variance), count), None
-    total = pooled(count, mode.axis_name)
-    shift = pooled_max(stop_gradient(mean), mode.axis_name)
-    correction = pooled(mean - shift, mode.axis_name) * (count / total)
-    excess = mean - shift - correction
-    variance = pooled(variance + excess * excess, mode.axis_name) * (count / total)
-    return Moments(shift, correction, sound_variance(variance), total), excess
 
 
 def _gradients(fold: Fold, kept: _Kept, g: Output) -> tuple[Array, ...]:
