@@ -11,7 +11,6 @@ from jax.lax import stop_gradient
 
 from jaxops._dtypes import cast, compute_dtype
 from jaxops._sweep.xla import along
-from jaxops._windows.convolving import Convolution
 from jaxops.normalization.arguments import checked_residual
 from jaxops.normalization.clips import CLIPS
 from jaxops.normalization.folding import choice
@@ -46,7 +45,8 @@ def with_shortcut(unit: Unit, shortcut: Unit) -> tuple[Output, RunningStats, Run
         and unit.conv.precision == shortcut.conv.precision
         and other == dataclasses.replace(mode, sweep=other.sweep, activation=None, fork=False)
     )
-    if is_alike and choice.folds(unit, shortcut):
+    # With fixed statistics, joining the inputs would only keep a second copy of them.
+    if mode.training and is_alike and choice.folds(unit, shortcut):
         y, (stats, shortcut_stats) = _one_product((unit, shortcut), None)
         return y, stats, shortcut_stats
     residual, shortcut_stats = apply(shortcut)
@@ -88,28 +88,19 @@ def max_pooled(unit: Unit, pool: Callable[[Any], Array]) -> tuple[Array, Running
 def _one_product(
     units: tuple[Unit, ...], residual: Array | None
 ) -> tuple[Output, list[RunningStats]]:
-    """Run pointwise units whose results are added up, with their inputs side by side."""
+    """Train pointwise units whose results are added up, with their inputs side by side."""
     first, axis = units[0], units[0].norm.mode.channel_axis
     mode, dtype = _channels_last(first.norm.mode), compute_dtype(first.x.dtype)
     x = jnp.concatenate([unit.rows() for unit in units], axis=-1)
     if residual is not None:
         residual = jnp.moveaxis(lax.broadcast_to_rank(residual, 4), axis, -1)
-    matrices = [cast(unit.matrix(), dtype) for unit in units]
-    if mode.training:
-        w = jnp.concatenate(matrices)
-        norms = [(u.norm.scale, u.norm.bias, u.norm.eps[None]) for u in units]
-        scale, bias, eps = jax.tree.map(lambda *a: jnp.stack([cast(v, dtype) for v in a]), *norms)
-        fold = Fold(mode, tuple(unit.inputs for unit in units), first.conv.precision)
-        y, (*rows, count) = normalize_products(x, w, scale, bias, residual, eps, fold=fold)
-        moments = (Moments(*branch, count) for branch in zip(*rows, strict=True))
-        stats = [unit.norm.stats_after(m) for unit, m in zip(units, moments, strict=True)]
-    else:
-        gains, offsets = zip(*map(_fixed_affine, units), strict=True)
-        w = jnp.concatenate([m * gain[None] for m, gain in zip(matrices, gains, strict=True)])
-        w, offset = w[None, None], sum(offsets[1:], offsets[0])
-        conv = Convolution.checked(OP, x.shape, w.shape, 1, 0, 1, 1, -1, first.conv.precision)
-        y = convolve_and_finish(x, w, offset, residual, conv=conv, mode=mode)
-        stats = [unit.norm.stats for unit in units]
+    w = jnp.concatenate([cast(unit.matrix(), dtype) for unit in units])
+    norms = [(u.norm.scale, u.norm.bias, u.norm.eps[None]) for u in units]
+    scale, bias, eps = jax.tree.map(lambda *a: jnp.stack([cast(v, dtype) for v in a]), *norms)
+    fold = Fold(mode, tuple(unit.inputs for unit in units), first.conv.precision)
+    y, (*rows, count) = normalize_products(x, w, scale, bias, residual, eps, fold=fold)
+    moments = (Moments(*branch, count) for branch in zip(*rows, strict=True))
+    stats = [unit.norm.stats_after(m) for unit, m in zip(units, moments, strict=True)]
     return jax.tree.map(lambda a: jnp.moveaxis(a, -1, axis), y), stats
 
 

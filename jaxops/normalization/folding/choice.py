@@ -25,7 +25,7 @@ def folds(*units: Unit, residual: Array | None = None) -> bool:
         return False
     if residual is not None and (residual.dtype != first.x.dtype or _splits_examples(residual)):
         return False
-    if (first.norm.mode.training or len(units) > 1) and not all(u.is_pointwise for u in units):
+    if first.norm.mode.training and not all(u.is_pointwise for u in units):
         return False
     return setting == "always" or _pays(units)
 
