@@ -37,7 +37,8 @@ def transform(fn: Callable[..., ArrayLike], *arrays: ArrayLike) -> Array:
     mapped: Callable[..., Any] = fn
     for _ in operands[0].shape:
         mapped = jax.vmap(mapped)
-    return jnp.asarray(mapped(*operands))
+    with jax.named_scope("transform"):
+        return jnp.asarray(mapped(*operands))
 
 
 def reduce(fn: Callable[..., ArrayLike], *arrays: ArrayLike, init: ArrayLike) -> Array:
@@ -60,7 +61,8 @@ def reduce(fn: Callable[..., ArrayLike], *arrays: ArrayLike, init: ArrayLike) ->
     # Traced anew on each call, since what `fn` closes over may have changed.
     traced = jax.make_jaxpr(functools.partial(_fold, fn, dtype))(init, *operands)
     if any(isinstance(const, jax.core.Tracer) for const in traced.consts):
-        return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, init, *operands)[0]
+        with jax.named_scope("reduce"):
+            return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, init, *operands)[0]
     return _compiled(_Program(traced.jaxpr, fn))(traced.consts, init, *operands)[0]
 
 

@@ -1,5 +1,6 @@
 """Max and average pooling, and their backward passes."""
 
+import functools
 from typing import Any
 
 import jax
@@ -108,7 +109,8 @@ def max_pool_backward(
     """
     x, windows = _checked("max_pool_backward", x, window, stride, padding, ceil_mode, channel_axis)
     g = _checked_gradient("max_pool_backward", x, g, windows)
-    return _explicit_max_backward(x, g, windows, False)
+    with jax.named_scope("max_pool_backward"):
+        return _find_and_route(x, g, windows, False)
 
 
 def relu_max_pool_backward(
@@ -133,7 +135,8 @@ def relu_max_pool_backward(
         "relu_max_pool_backward", x, window, stride, padding, ceil_mode, channel_axis
     )
     g = _checked_gradient("relu_max_pool_backward", x, g, windows)
-    return _explicit_max_backward(x, g, windows, True)
+    with jax.named_scope("relu_max_pool_backward"):
+        return _find_and_route(x, g, windows, True)
 
 
 def avg_pool_backward(
@@ -200,6 +203,7 @@ def _max_backward(position: Array, g: Array, *, windows: Windows, **_: Any) -> t
     return (cast(route(position, g, windows), g.dtype),)
 
 
+@functools.partial(jax.jit, static_argnums=(2, 3))
 def _find_and_route(x: Array, g: Array, windows: Windows, relu: bool) -> Array:
     return _max_backward(_pooled(x, windows, relu)[1], g, windows=windows)[0]
 
@@ -208,7 +212,6 @@ _max_pool, _relu_max_pool = (
     differentiable(maxima, _max_backward, forward=_max_forward, has_aux=True, name=name)
     for name in ("max_pool", "relu_max_pool")
 )
-_explicit_max_backward = jax.jit(_find_and_route, static_argnums=(2, 3))
 
 
 def _per_cell(totals: Array, windows: Windows) -> Array:

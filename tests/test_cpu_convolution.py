@@ -13,8 +13,6 @@ from support import assert_close, normal, value_and_pullback
 import jaxops
 from benchmarks.reference import f64
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def truth(g, x, w, stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1), groups=1):
     """Return y and both gradients, one tap and one group at a time."""
@@ -56,6 +54,7 @@ DEPTHWISE = {
     ),
     "dilated and strided": ((1, 11, 12, 2), (3, 2, 1, 2), {"stride": (2, 4), "dilation": (3, 2)}),
     "a stride past the image": ((2, 3, 2, 2), (2, 1, 1, 2), {"stride": (5, 2)}),
+    "padding past the window": ((1, 2, 3, 2), (1, 2, 1, 2), {"padding": ((2, 1), (3, 4))}),
     "only padding": ((1, 1, 2, 2), (2, 2, 1, 2), {"dilation": (2, 1), "padding": ((1, 1), (0, 0))}),
     "too many taps to unroll": (
         (1, 12, 40, 2),
@@ -95,6 +94,11 @@ def test_an_infinite_gradient_reaches_only_its_own_window():
 PRODUCTS = {
     "1 x 1, in pieces": ((4, 32, 24, 16), (1, 1, 16, 12), {}),
     "1 x 1, whole": ((4, 3, 4, 100), (1, 1, 100, 120), {}),
+    "a small image": (
+        (4, 2, 5, 64),
+        (3, 3, 64, 48),
+        {"stride": (1, 2), "dilation": (1, 2), "padding": ((1, 1), (3, 1))},
+    ),
     "patches": ((4, 29, 30, 3), (3, 4, 3, 20), {"stride": (2, 2), "padding": ((1, 0), (2, 1))}),
     "rows and columns": (
         (4, 14, 25, 12),
@@ -109,7 +113,9 @@ def test_products(name):
     x_shape, w_shape, options = PRODUCTS[name]
     op, args, want = case(x_shape, w_shape, **options)
     assert_close(value_and_pullback(op, *args), want)
-    assert convolutions_for("cpu", op, *args) == (0 if name.startswith("1 x 1") else 2)
+    assert convolutions_for("cpu", op, *args) == (
+        2 if name in ("patches", "rows and columns") else 0
+    )
     assert convolutions_for("cuda", op, *args) == 3
 
 
@@ -119,8 +125,11 @@ def test_only_the_cpu_goes_without_a_depthwise_convolution():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("quick_compiles")
 @pytest.mark.oldest_jax
-@pytest.mark.parametrize("name", [*PRODUCTS, "depthwise"])
+@pytest.mark.parametrize(
+    "name", ["1 x 1, in pieces", "a small image", "rows and columns", "depthwise"]
+)
 def test_transformations_at_sizes_that_the_op_table_does_not_reach(name):
     x_shape, w_shape, options = PRODUCTS.get(name, ((4, 16, 1, 2), (9, 1, 1, 4), {}))
     op, (g, x, w), (y, (dx, dw)) = case(x_shape, w_shape, **options)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from derivatives import ROWS, loss_of
 from jax import NamedSharding, P
 from op_table import TABLE
 from sharded_steps import MODES, mesh_for, sharded_step, small_model, step
@@ -33,6 +34,7 @@ def step_arguments(implementation=None):
     )
 
 
+@pytest.mark.oldest_jax
 @pytest.mark.parametrize("mode", MODES)
 def test_a_training_step_equals_the_one_device_step(mode):
     args, mesh = step_arguments(), mesh_for(mode, CPUS)
@@ -49,10 +51,6 @@ def split(function, in_specs, out_specs, **options):
     )
 
 
-def loss_of(function):
-    return lambda *args: jnp.sin(function(*args)).sum()
-
-
 def value_and_grads(loss):
     return lambda *args: jax.value_and_grad(loss, tuple(range(len(args))))(*args)
 
@@ -65,10 +63,11 @@ def on_one_device(name):
 def in_parts(name, count):
     """Return arguments in which each batch is a stack of parts, and each part's own results.
 
-    A part is one example, or two where batch statistics would otherwise have only one value.
+    A part of a batch of images is one image. Others have four rows, as the explicit test's batch
+    does, which saves compiling the reference again.
     """
     row = TABLE[name]
-    size = 1 if max(map(len, row.shapes)) > 2 else 2
+    size = 1 if max(map(len, row.shapes)) > 2 else 4
     args, is_batch = row.arguments(batch=count * size), ["b" in shape for shape in row.shapes]
     args = [np.stack(np.split(a, count)) if on else a for a, on in zip(args, is_batch, strict=True)]
     results = [
@@ -93,15 +92,15 @@ def assert_both_modes_give(want, mode, loss, args, is_batch):
     assert_same(sharded_call(mode, both_modes, args, is_batch), (want, slope), atol=1e-4)
 
 
-@pytest.mark.parametrize("name", TABLE)
+@pytest.mark.parametrize("name", ROWS)
 def test_every_op_under_explicit_sharding(name):
     row = TABLE[name]
-    args, is_batch = row.arguments(batch=8), ["b" in shape for shape in row.shapes]
+    args, is_batch = row.arguments(batch=4), ["b" in shape for shape in row.shapes]
     want = jax.device_get(on_one_device(name)(*args))
     assert_both_modes_give(want, "explicit", loss_of(row.function), args, is_batch)
 
 
-@pytest.mark.parametrize("name", TABLE)
+@pytest.mark.parametrize("name", ROWS)
 def test_every_op_under_shard_map(name):
     function = TABLE[name].function
     parts, is_batch, (values, grads) = in_parts(name, 4)
@@ -141,6 +140,18 @@ def test_per_example_filter_gradients_of_both_orders_under_auto_sharding(groups)
     assert_same(got, want, atol=1e-4)
 
 
+@pytest.mark.oldest_jax
+@pytest.mark.parametrize(("outputs_on", "groups"), [("model", 1), ("model", 2), ("batch", 1)])
+def test_a_filter_may_be_explicitly_sharded(outputs_on, groups):
+    args = jax.device_get([normal("x", (2, 4, 4, 2)), normal("w", (3, 3, 2 // groups, 4))])
+    both = jax.jit(value_and_grads(loss_of(functools.partial(jaxops.conv2d, groups=groups))))
+    want = jax.device_get(both(*args))
+    kinds = (jax.sharding.AxisType.Explicit,) * 2
+    with jax.set_mesh(jax.make_mesh((2, 2), ("batch", "model"), kinds, devices=CPUS)):
+        specs = (P("batch"), P(None, None, None, outputs_on))
+        assert_same(jax.device_get(both(*map(jax.device_put, args, specs))), want)
+
+
 def test_a_replicated_bias_gets_the_gradient_of_all_shards():
     add = split(jaxops.bias_add, (P("batch"), P()), P("batch"))
     assert (
@@ -148,6 +159,7 @@ def test_a_replicated_bias_gets_the_gradient_of_all_shards():
     )
 
 
+@pytest.mark.oldest_jax
 @pytest.mark.parametrize("kernel", ["xla", *KERNELS[:1]])
 def test_masked_shards_are_weighted_by_their_counts(kernel):
     x = np.float32([1, 2, 3, 10, *[np.nan] * 8])[:, None]
@@ -168,6 +180,7 @@ def test_masked_shards_are_weighted_by_their_counts(kernel):
     assert_close(got, (y, want, want, np.array([4]), np.array([12.5])))
 
 
+@pytest.mark.oldest_jax
 @pytest.mark.parametrize("mapping", ["vmap", "jitted vmap", "shard_map"])
 def test_pooled_statistics_in_both_modes_and_with_a_scale_for_each_part(mapping):
     x, scales, stats = normal("x", (4, 1, 3)), normal("scale", (4, 3)), jaxops.RunningStats.init(3)
@@ -195,6 +208,7 @@ def test_pooled_statistics_in_both_modes_and_with_a_scale_for_each_part(mapping)
         assert_close(got, want, 1e-4)
 
 
+@pytest.mark.oldest_jax
 @pytest.mark.parametrize("mapping", ["pmap", "vmap in shard_map"])
 def test_pooled_statistics_over_other_axes(mapping):
     x, g, one = normal("x", (4, 2, 3)), normal("g", (4, 2, 3)), np.ones(3, np.float32)

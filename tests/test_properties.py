@@ -15,6 +15,7 @@ from support import assert_close, normal, value_and_pullback
 import jaxops
 from benchmarks.reference import f64
 
+pytestmark = pytest.mark.oldest_jax
 dtypes = st.sampled_from(["float32", "bfloat16", "float16"])
 two_shapes = mutually_broadcastable_shapes(num_shapes=2, min_side=0, max_side=4, max_dims=3)
 
@@ -116,7 +117,7 @@ def windows_of(x, window, stride, padding, dilation=(1, 1), fill=0.0):
         totals = [max((-(-n // s) - 1) * s + r - n, 0) for n, s, r in sizes]
         pads = [(total // 2, total - total // 2) for total in totals]
     else:
-        pads = [(p, p) for p in ((0, 0) if padding == "VALID" else padding)]
+        pads = [np.broadcast_to(p, 2) for p in ((0, 0) if padding == "VALID" else padding)]
     padded = np.pad(x, [(0, 0), *pads, (0, 0)], constant_values=fill)
     assume(all(r <= n for r, n in zip(reach, padded.shape[1:3], strict=True)))
     views = np.lib.stride_tricks.sliding_window_view(padded, reach, axis=(1, 2))
@@ -127,7 +128,7 @@ def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
-paddings = pairs(0, 3) | st.sampled_from(["SAME", "VALID"])
+paddings = pairs(0, 3) | st.tuples(pairs(0, 3), pairs(0, 3)) | st.sampled_from(["SAME", "VALID"])
 
 
 def in_layout(op, first):
@@ -150,16 +151,18 @@ def in_layout(op, first):
     paddings,
     pairs(1, 2),
     st.integers(1, 2),
+    st.integers(1, 2),
     st.booleans(),
     dtypes,
 )
-def test_conv2d(size, window, stride, padding, dilation, groups, first, dtype):
+def test_conv2d(size, window, stride, padding, dilation, groups, inputs, first, dtype):
     def truth(x, w):
         views = windows_of(x, window, stride, padding, dilation)
         parts = zip(np.split(views, groups, 3), np.split(w, groups, 3), strict=True)
         return np.concatenate([np.einsum("npqcrs,rsck->npqk", *part) for part in parts], 3)
 
-    x, w = normal("x", (2, *size, 2 * groups), dtype), normal("w", (*window, 2, 3 * groups), dtype)
+    x = normal("x", (2, *size, inputs * groups), dtype)
+    w = normal("w", (*window, inputs, 3 * groups), dtype)
     g = normal("g", truth(f64(x), f64(w)).shape, dtype)
     op = functools.partial(
         jaxops.conv2d, stride=stride, padding=padding, dilation=dilation, groups=groups

@@ -8,12 +8,12 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import export
 from support import DATA, assert_close, normal, value_and_pullback
 
 import jaxops
 from benchmarks.reference import f64
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 TORCH = dict(np.load(DATA / "torch_ops.npz"))
 CALLS = json.loads(TORCH["calls"].item())
 
@@ -68,6 +68,28 @@ def test_max_pool_of_types_with_and_without_infinity(dtype):
     y, (dx,) = value_and_pullback(pool, np.ones((1, 1, 3, 1), x.dtype), x)
     assert f64(y).ravel().tolist() == [-1, -2, float(jnp.finfo(dtype).min)]
     assert f64(dx).ravel().tolist() == [1, 1, *[0] * 7]
+
+
+@pytest.mark.parametrize("lowest", [np.float32(-np.inf), np.int32(-(2**31))])
+def test_padding_never_takes_a_gradient_from_cells_as_low_as_itself(lowest):
+    x, g = np.full((1, 2, 3, 1), lowest), np.float32([1, 10]).reshape(1, 1, 2, 1)
+    dx = jaxops.max_pool_backward(x, g, 3, stride=2, padding=1)
+    assert dx.ravel().tolist() == [1, 10, 0, 0, 0, 0]
+
+
+@pytest.mark.oldest_jax
+def test_export_with_a_symbolic_height_and_width():
+    def network(x):
+        x = jaxops.conv2d(x, normal("w", (3, 3, 2, 4)), padding=1)
+        x = jaxops.conv2d(x, normal("depthwise", (3, 3, 1, 4)), padding=1, groups=4)
+        return (
+            jnp.sin(jaxops.avg_pool(x, 3, stride=2)).sum()
+            + jaxops.max_pool(x, 3, stride=2, padding=1).sum()
+        )
+
+    both, x = jax.jit(jax.value_and_grad(network)), normal("x", (2, 9, 8, 2))
+    shape = export.symbolic_shape("b, h, w, 2", constraints=["h >= 8", "w >= 8"])
+    assert_close(export.export(both)(jax.ShapeDtypeStruct(shape, x.dtype)).call(x), both(x))
 
 
 def elements_computed(jaxpr):

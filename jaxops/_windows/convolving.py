@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import Array, lax
+from jax import Array, export, lax
 
 from jaxops import _checks
 from jaxops._dtypes import cast, float_result_type, widen
@@ -151,8 +151,11 @@ class Convolution:
 
     def _fastest_on_cpu(self, arrays: list[Array]) -> type[Native]:
         inputs, outputs = (s[self.windows.channel_axis] for s in (self.x_shape, self.y_shape))
-        # Explicit sharding refuses to slice or merge a sharded axis, unless it is the first.
-        if any(any(jax.typeof(a).sharding.spec[1:]) for a in arrays):
+        if any(export.is_symbolic_dim(slide.size) for slide in self.windows.slides):
+            return Native
+        # Explicit sharding refuses to slice or merge a sharded axis, unless it is the batch.
+        images = (self.x_shape, self.y_shape)
+        if any(any(jax.typeof(a).sharding.spec[int(a.shape in images) :]) for a in arrays):
             return Native
         if self.groups > 1:
             return Depthwise if self.groups == inputs else Native

@@ -6,6 +6,7 @@ Arrays are padded before that loop, so that whatever computes them writes the pa
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,7 +64,8 @@ class Depthwise(Native):
         row_axis, column_axis = (2, 4) if axis == 3 else (3, 5)
 
         # For each term, the weight that reaches each cell of a block, and whether any does.
-        starts = np.array([(up, left) for up in ups for left in lefts], np.int32)
+        (top, _), (left, _) = self._gradient_padding
+        starts = np.array(list(itertools.product(ups + top, lefts + left)), np.int32)
         row, column = row_taps[:, None, :, None], column_taps[None, :, None, :]
         by_cell = (len(starts), rows.length, columns.length, -1)
         reaches = ((row >= 0) & (column >= 0)).reshape(by_cell)
@@ -96,7 +98,9 @@ class Depthwise(Native):
     def _gradient_padding(self) -> list[tuple[int, int]]:
         """Both gradients read g padded alike, so that it is stored once."""
         axes = map(Blocks.by_stride, self.windows.slides)
-        return [(-b.shifts[0], max(b.count + b.shifts[-1] - b.slide.steps, 0)) for b in axes]
+        return [
+            (max(-b.shifts[0], 0), max(b.count + b.shifts[-1] - b.slide.steps, 0)) for b in axes
+        ]
 
     def _padded_input(self, x: Array, outputs: int) -> Array:
         """Pad x, and repeat each channel for every filter that reads it."""
@@ -130,10 +134,10 @@ class Depthwise(Native):
 
 
 def _taps_by_shift(blocks: Blocks) -> tuple[np.ndarray, np.ndarray]:
-    """Return which of the blocks' shifts have taps, and the tap for each cell there, or -1."""
+    """Return the shifts at which taps meet a block, and the tap for each cell there, or -1."""
     slide, shifts = blocks.slide, np.array(blocks.shifts)
     offset = np.arange(blocks.length) + slide.before - shifts[:, None] * slide.stride
     is_tap = (offset >= 0) & (offset < slide.reach) & (offset % slide.dilation == 0)
     # Every tap may fall on padding.
     used = np.flatnonzero(is_tap.any(axis=1)) if is_tap.any() else np.array([0])
-    return used, np.where(is_tap, offset // slide.dilation, -1)[used]
+    return shifts[used], np.where(is_tap, offset // slide.dilation, -1)[used]

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._dtypes import is_float, widen
-from jaxops._windows.geometry import Slide, Windows
+from jaxops._windows.geometry import Windows
 from jaxops._windows.shifts import Blocks, add_up, fold, take
 
 _MAX_JOINT = 4
@@ -37,9 +37,8 @@ def maxima(x: Array, *, windows: Windows, relu: bool) -> tuple[Array, Array]:
     )
     if relu:
         return jnp.where(y <= 0, 0, y), jnp.where(y <= 0, windows.cells, position)
-    touches_image = np.outer(*map(_touches_image, windows.slides))
-    if is_float(x.dtype) and not touches_image.all():
-        y = jnp.where(touches_image.reshape(windows.output_shape(1, 1)), y, jnp.finfo(x.dtype).min)
+    if is_float(x.dtype) and any(max(s.before, s.after) >= s.window for s in windows.slides):
+        y = jnp.where(_first_in_image(windows) < windows.cells, y, jnp.finfo(x.dtype).min)
     return y, position
 
 
@@ -59,11 +58,17 @@ def _search(x: Array, y: Array, windows: Windows) -> Array:
     def earlier(countdown: Any, position: Array) -> Array:
         index = windows.cells - 1 - countdown
         wins = ~(_cell(x, windows, index) < bar)
-        if windows.is_padded:
-            wins &= _is_inside(windows, *divmod(index, windows.width.window))
         return jnp.where(wins, jnp.asarray(index, position.dtype), position)
 
-    return fold(earlier, _nowhere(y, windows), windows.cells)
+    position = fold(earlier, _nowhere(y, windows), windows.cells)
+    if not windows.is_padded:
+        return position
+    # The padding holds the lowest value, so it wins only where every cell does.
+    return jnp.where(
+        y == np.array(_lowest(x), x.dtype),
+        _first_in_image(windows).astype(position.dtype),
+        position,
+    )
 
 
 def _in_two_passes(x: Array, windows: Windows) -> tuple[Array, Array]:
@@ -138,15 +143,12 @@ def _cell(x: Array, windows: Windows, index: Any) -> Array:
     return take(x, windows.axes, starts, counts, strides, _lowest(x))
 
 
-def _touches_image(slide: Slide) -> np.ndarray:
-    start = np.arange(slide.steps) * slide.stride - slide.before
-    return (start > -slide.window) & (start < slide.size)
-
-
-def _is_inside(windows: Windows, row: Any, column: Any) -> Array:
-    """Tell for each window whether one of its cells is in the image rather than the padding."""
-    inside = []
-    for slide, offset in zip(windows.slides, (row, column), strict=True):
-        at = jnp.arange(slide.steps, dtype=jnp.int32) * slide.stride + (offset - slide.before)
-        inside.append((at >= 0) & (at < slide.size))
-    return (inside[0][:, None] & inside[1][None]).reshape(windows.output_shape(1, 1))
+def _first_in_image(windows: Windows) -> Array:
+    """Return the position of each window's first cell that is not padding, or one past its last."""
+    position, touches = jnp.int32(0), jnp.bool_(True)
+    for axis, slide in zip(windows.axes, windows.slides, strict=True):
+        start = jnp.arange(slide.steps, dtype=jnp.int32) * slide.stride - slide.before
+        start = lax.expand_dims(start, [i for i in range(4) if i != axis])
+        position = position * slide.window + jnp.maximum(-start, 0)
+        touches &= (start > -slide.window) & (start < slide.size)
+    return jnp.where(touches, position, windows.cells)

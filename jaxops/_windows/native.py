@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._sharding import explicit_sharding
+from jaxops._sharding import explicit_sharding, replicated
 from jaxops._windows.geometry import Windows
 
 
@@ -36,11 +36,13 @@ class Native:
             dimension_numbers=(image, filter_, image),
             feature_group_count=self.groups,
             precision=self.precision,
+            out_sharding=self._sharding_of_result(x, w),
         )
 
     def data_gradient(self, w: Array, g: Array) -> Array:
         """Slide the flipped filter, with its in and out channels exchanged, over a spread-out g."""
         slides, (image, filter_) = self.windows.slides, self._layouts
+        w = replicated(w)
         if self.groups > 1:
             height, width, inputs, outputs = w.shape
             split = w.reshape(height, width, inputs, self.groups, outputs // self.groups)
@@ -55,7 +57,7 @@ class Native:
             dimension_numbers=(image, _renamed(filter_, "IO", "OI"), image),
             feature_group_count=self.groups,
             precision=self.precision,
-            out_sharding=explicit_sharding(jax.typeof(g), w),
+            out_sharding=self._sharding_of_result(g, w),
         )
 
     def filter_gradient(self, x: Array, g: Array) -> Array:
@@ -78,6 +80,18 @@ class Native:
             out_sharding=explicit_sharding(unsharded, x, g),
         )
         return rearranged(dw, filter_, "HWIO")
+
+    def _sharding_of_result(self, image: Array, w: Array) -> jax.NamedSharding | None:
+        """Shard the pixels as the image's, and the channels as w's outputs, if JAX cannot tell."""
+        spec, axis = list(jax.typeof(image).sharding.spec), self.windows.channel_axis
+        of_w = jax.typeof(w).sharding
+        if spec[axis] is None and not any(of_w.spec):
+            return None
+        spec[axis] = None
+        if not set(jax.tree.leaves(spec)) & set(jax.tree.leaves(of_w.spec[3])):
+            spec[axis] = of_w.spec[3]
+        mesh = of_w.mesh if any(of_w.spec) else jax.typeof(image).sharding.mesh
+        return jax.NamedSharding(mesh, jax.P(*spec))
 
     @property
     def _layouts(self) -> tuple[str, str]:

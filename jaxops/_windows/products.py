@@ -4,6 +4,7 @@ XLA's own filter gradient takes several times as long as the forward pass, since
 whose window is a whole image. Images here are channels-last.
 """
 
+import functools
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -37,43 +38,65 @@ def pays(windows: Windows, inputs: int, outputs: int) -> bool:
 
 class Products(Native):
     def convolve(self, x: Array, w: Array) -> Array:
-        if self._is_pointwise:
-            return times(x, w[0, 0], self.precision)
-        return super().convolve(x, w)
+        if not self._prefers_patches(w):
+            return super().convolve(x, w)
+        return times(self._patches(x), lax.collapse(w, 0, 3), self.precision)
 
     def data_gradient(self, w: Array, g: Array) -> Array:
-        if self._is_pointwise:
-            return times(g, w[0, 0].T, self.precision)
-        return super().data_gradient(w, g)
+        if not self._prefers_patches(w):
+            return super().data_gradient(w, g)
+        (height, width), (rows, columns) = self.windows.slides, self._offsets
+        patches = times(g, lax.collapse(w, 0, 3).T, self.precision)
+
+        def share(tap: int, start: tuple[int, int]) -> Array:
+            pads = [
+                (at, slide.size - at - slide.span, slide.stride - 1)
+                for at, slide in zip(start, (height, width), strict=True)
+            ]
+            cells = lax.slice_in_dim(patches, tap * w.shape[2], (tap + 1) * w.shape[2], axis=3)
+            return lax.pad(cells, jnp.zeros((), g.dtype), [(0, 0, 0), *pads, (0, 0, 0)])
+
+        shares = itertools.starmap(share, enumerate(itertools.product(rows, columns)))
+        return functools.reduce(lax.add, shares)
 
     def filter_gradient(self, x: Array, g: Array) -> Array:
         """Lay shifted copies side by side, so that one product gives every tap's gradient."""
-        windows, precision = self.windows, self.precision
-        (height, width), inputs, outputs = windows.slides, x.shape[3], g.shape[3]
-        rows, columns = (range(-s.before, s.reach - s.before, s.dilation) for s in windows.slides)
-
-        def side_by_side(a: Array, starts: Iterable[Any], count: int, strides: Any) -> Array:
-            copies = [take(a, (1, 2), start, (count, width.steps), strides) for start in starts]
-            return lax.collapse(jnp.stack(copies, 3), 3, 5)
-
-        if _copied_channels(windows, inputs, outputs) == windows.cells * inputs + outputs:
-            starts = itertools.product(rows, columns)
-            patches = side_by_side(x, starts, height.steps, (height.stride, width.stride))
-            return outer_sum(patches, g, precision).reshape(
-                len(rows), len(columns), inputs, outputs
-            )
+        (height, width), (rows, columns) = self.windows.slides, self._offsets
+        inputs, outputs = x.shape[3], g.shape[3]
+        patch_channels = self.windows.cells * inputs + outputs
+        if _copied_channels(self.windows, inputs, outputs) == patch_channels:
+            dw = outer_sum(self._patches(x), g, self.precision)
+            return dw.reshape(len(rows), len(columns), inputs, outputs)
         # Shifting x by columns and g by rows takes R + S copies in place of R * S.
-        across = side_by_side(
-            x, [(0, column) for column in columns], height.size, (1, width.stride)
+        counts = (height.size, width.steps)
+        across = _side_by_side(x, [(0, column) for column in columns], counts, (1, width.stride))
+        down = _side_by_side(g, [(-row, 0) for row in rows], counts, (1, 1))
+        dw = outer_sum(across, down, self.precision)
+        return dw.reshape(len(columns), inputs, len(rows), outputs).transpose(2, 0, 1, 3)
+
+    def _prefers_patches(self, w: Array) -> bool:
+        """A 1 x 1 window copies nothing, and XLA's own code is slow on few pixels."""
+        height, width = slides = self.windows.slides
+        return (
+            all(slide.window == slide.stride == 1 for slide in slides)
+            or (height.size < height.reach and width.size < width.reach)
+            or 4 * height.size * width.size <= w.shape[2]
         )
-        down = side_by_side(g, [(-row, 0) for row in rows], height.size, (1, 1))
-        dw = outer_sum(across, down, precision).reshape(len(columns), inputs, len(rows), outputs)
-        return dw.transpose(2, 0, 1, 3)
 
     @property
-    def _is_pointwise(self) -> bool:
-        slides = self.windows.slides
-        return not self.windows.is_padded and all(s.window == s.stride == 1 for s in slides)
+    def _offsets(self) -> list[range]:
+        """For each axis, where the first window's taps lie in the image."""
+        return [range(-s.before, s.reach - s.before, s.dilation) for s in self.windows.slides]
+
+    def _patches(self, x: Array) -> Array:
+        height, width = self.windows.slides
+        starts = itertools.product(*self._offsets)
+        return _side_by_side(x, starts, (height.steps, width.steps), (height.stride, width.stride))
+
+
+def _side_by_side(x: Array, starts: Iterable[Any], counts: Any, strides: Any) -> Array:
+    copies = [take(x, (1, 2), start, counts, strides) for start in starts]
+    return copies[0] if len(copies) == 1 else lax.collapse(jnp.stack(copies, 3), 3, 5)
 
 
 def times(x: Array, matrix: Array, precision: Any) -> Array:

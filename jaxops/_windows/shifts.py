@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.export import is_symbolic_dim
 
 from jaxops._sharding import explicit_sharding
 from jaxops._windows.geometry import Slide, Windows
@@ -27,13 +28,14 @@ class Blocks:
     def by_stride(cls, slide: Slide) -> "Blocks":
         first = -((slide.reach - 1 - slide.before) // slide.stride)
         shifts = range(first, (slide.before + slide.stride - 1) // slide.stride + 1)
-        return cls(slide, min(slide.stride, slide.size), -(-slide.size // slide.stride), shifts)
+        length = slide.stride if is_symbolic_dim(slide.size) else min(slide.stride, slide.size)
+        return cls(slide, length, -(-slide.size // slide.stride), shifts)
 
     @classmethod
     def of(cls, slide: Slide) -> "Blocks":
         """Cut by the stride, or not at all if there are fewer windows than one block would meet."""
         blocks = cls.by_stride(slide)
-        if slide.steps < len(blocks.shifts):
+        if not is_symbolic_dim(slide.size) and slide.steps < len(blocks.shifts):
             return cls(slide, slide.size, 1, range(slide.steps))
         return blocks
 
@@ -47,7 +49,9 @@ class Blocks:
     def joined(self, x: Array, axis: int) -> Array:
         """Merge the cells on `axis` with their blocks on the axis before it."""
         merged = lax.collapse(x, axis - 1, axis + 1)
-        return lax.slice_in_dim(merged, 0, self.slide.size, axis=axis - 1)
+        crop = [(0, 0, 0)] * merged.ndim
+        crop[axis - 1] = (0, self.slide.size - merged.shape[axis - 1], 0)
+        return lax.pad(merged, jnp.zeros((), x.dtype), crop)
 
 
 def spread(g: Array, windows: Windows) -> Array:
@@ -77,7 +81,7 @@ def take(
     """Slice adjacent `axes`, with `fill` for whatever lies outside `x`. Starts may be traced."""
     slices = list(zip(axes, starts, counts, strides or [1] * len(axes), strict=True))
     filler = jnp.array(fill, x.dtype)
-    if isinstance(starts[0], int):
+    if isinstance(starts[0], int) and not any(is_symbolic_dim(x.shape[i]) for i in axes):
         # One slice and then one pad fuse into their consumer; a padded input would be copied.
         begins, ends, steps, pads = [0] * x.ndim, list(x.shape), [1] * x.ndim, [(0, 0, 0)] * x.ndim
         for axis, start, count, stride in slices:

@@ -18,6 +18,7 @@ from jaxops import _checks
 from jaxops._activation_lookup import ActivationLike, lookup
 from jaxops._autodiff.rule import differentiable
 from jaxops._dtypes import cast, float_result_type, widen
+from jaxops._sweep.sums import sum_together
 
 
 def layer_norm(
@@ -119,13 +120,16 @@ class _Groups:
     channel_axis: int
     spatial: tuple[int, ...]
 
-    def pooled(self, per_channel: Array) -> Array:
-        """Average over each group's channels."""
-        means = self._split(per_channel).mean(self.channel_axis + 1, keepdims=True)
-        return self._for_each_channel(means, per_channel)
+    def totals(self, **terms: Array) -> list[Array]:
+        """Sum each term for each channel of each example, in one pass."""
+        sums = sum_together(terms, self.spatial)
+        return [lax.expand_dims(sums[name], self.spatial) for name in terms]
 
-    def mean(self, values: Array) -> Array:
-        return self.pooled(values.mean(self.spatial, keepdims=True))
+    def mean(self, totals: Array, x: Array) -> Array:
+        """Return each group's mean, from its channels' `totals` over the places in x."""
+        places = math.prod(jnp.asarray(x.shape[i]).astype(totals.dtype) for i in self.spatial)
+        means = self._split(totals).mean(self.channel_axis + 1, keepdims=True) / places
+        return self._for_each_channel(means, totals)
 
     def member(self, x: Array) -> Array:
         """Return one of each group's values."""
@@ -178,10 +182,12 @@ def _forward(
     scale, bias, eps = (cast(a, wide.dtype) for a in (scale, bias, eps))
     # Starting from a member makes a constant group's shift exact, so that it normalises to 0.
     member = groups.member(wide)
-    shift = lax.stop_gradient(member + groups.mean(wide - member))
+    (total,) = groups.totals(first=wide - member)
+    shift = lax.stop_gradient(member + groups.mean(total, x))
     deviation = wide - shift
-    correction = groups.mean(deviation)
-    variance = groups.mean(deviation * deviation) - correction * correction
+    first, second = groups.totals(first=deviation, second=deviation * deviation)
+    correction = groups.mean(first, x)
+    variance = groups.mean(second, x) - correction * correction
     # An overflowed variance would quietly normalise everything to zero, so it becomes NaN.
     variance = jnp.where(variance == jnp.inf, variance * 0, jnp.where(variance < 0, 0, variance))
     inv_std = 1 / jnp.sqrt(variance + eps)
@@ -193,13 +199,16 @@ def _forward(
 def _backward(
     kept: _Kept, g: Array, *, groups: _Groups, activation: Activation | None
 ) -> tuple[Array, Array, Array, Array]:
-    x_hat, dz = kept.x_hat, widen(g)
-    if activation:
-        dz = activation.pull_back(dz, x_hat * kept.scale + kept.bias)
-    dbias = dz.sum(groups.spatial, keepdims=True)
-    dscale = (dz * x_hat).sum(groups.spatial, keepdims=True)
-    places = math.prod(jnp.asarray(g.shape[i]).astype(dz.dtype) for i in groups.spatial)
-    intercept, slope = (groups.pooled(kept.scale * total) / places for total in (dbias, dscale))
+    def x_hat_and_dz(x: Array) -> tuple[Array, Array]:
+        x_hat = kept._replace(x=x).x_hat
+        return x_hat, activation.pull_back(g, x_hat * kept.scale + kept.bias) if activation else g
+
+    # Behind barriers, each pass reads x afresh. XLA would store what they share in float32.
+    g, x = widen(g), lax.optimization_barrier(kept.x)
+    x_hat, dz = x_hat_and_dz(x)
+    dbias, dscale = groups.totals(dbias=dz, dscale=dz * x_hat)
+    intercept, slope = (groups.mean(kept.scale * total, g) for total in (dbias, dscale))
+    x_hat, dz = x_hat_and_dz(lax.optimization_barrier(x) if groups.spatial else x)
     dx = (dz * kept.scale - intercept - x_hat * slope) * kept.inv_std
     return dx, dscale, dbias, -0.5 * kept.inv_std * kept.inv_std * kept.scale * dscale
 
