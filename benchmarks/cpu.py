@@ -1,27 +1,33 @@
 """Time jaxops on the CPU beside Flax, jax.numpy and PyTorch: forward and backward, NHWC float32.
 
-python -m benchmarks.cpu
+python -m benchmarks.cpu [SECTION ...]
 """
 
+import argparse
 import functools
 import importlib
-from collections.abc import Iterator
+import importlib.util
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import flax.linen
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxops
-from benchmarks import flax_peer, timing, torch_peer, workloads
+from benchmarks import flax_mobilenet, flax_peer, timing, workloads
 from benchmarks.workloads import Function, Shape, Work
 
 # The examples are scripts, which know this module by its bare name.
 network = importlib.import_module("examples.network")
 
-REPEATS = 41
+REPEATS, STEP_REPEATS = 41, 7
 SHAPES = [(128, 28, 28, 32), (32, 14, 14, 256), (32, 56, 56, 64)]
-IMAGES = (128, 28, 28, 1)
+DIGITS, PHOTOS = (128, 28, 28, 1), (16, 128, 128, 3)
+HAS_TORCH = importlib.util.find_spec("torch") is not None
+
+Rows = Iterator[list[Any]]
 
 ELEMENTWISE: dict[str, Any] = {
     "scalar_mul": (lambda x, s: x * s, 0),
@@ -63,61 +69,132 @@ def layer_works(shape: Shape) -> dict[str, tuple[Work, Work]]:
     }
 
 
-def step_work(params: Any, state: Any, apply: Function, shape: Shape) -> tuple[Work, Any]:
-    images = jax.random.normal(jax.random.key(0), shape)
-    args = (params, state, workloads.SGD.init(params), images, jnp.arange(shape[0]) % 10)
+def depthwise_works(shape: Shape, window: int, stride: int) -> tuple[Work, Work]:
+    channels = shape[-1]
+    ours = functools.partial(jaxops.conv2d, stride=stride, padding=window // 2, groups=channels)
+    layer = flax.linen.Conv(
+        channels,
+        (window, window),
+        stride,
+        window // 2,
+        feature_group_count=channels,
+        use_bias=False,
+    )
+    shapes = (shape, (window, window, 1, channels))
+    theirs = work_of(lambda x, w: layer.apply({"params": {"kernel": w}}, x), *shapes)
+    return work_of(ours, *shapes), theirs
+
+
+def step_work(init: Function, apply: Function, shape: Shape) -> tuple[Work, Any]:
+    """Weights are drawn by NumPy, since compiling `init` would take longer than the timing."""
+    rng = np.random.default_rng(0)
+
+    def draw(like: Any) -> Any:
+        noise = rng.standard_normal(like.shape, np.float32)
+        return noise / np.sqrt(like.size / like.shape[-1]) if like.ndim > 1 else 1 + noise / 8
+
+    params, state = jax.tree.map(draw, jax.eval_shape(init, jax.random.key(0)))
+    momentum = jax.tree.map(np.zeros_like, jax.eval_shape(workloads.SGD.init, params))
+    images, labels = rng.standard_normal(shape, np.float32), np.arange(shape[0]) % 10
+    args = jax.device_put((params, state, momentum, images, labels))
     return Work(workloads.training_step(apply), args), args
 
 
-def main_job_step(shape: Shape) -> tuple[Work, Any]:
-    model = network.build(jax.random.key(0), shape[1:], 10)
-    return step_work(model, model.init_state(), workloads.apply_model, shape)
+def our_step(build: Function, shape: Shape) -> tuple[Work, Any]:
+    def init(key: Any) -> Any:
+        model = build(key)
+        return model, model.init_state()
+
+    return step_work(init, workloads.apply_model, shape)
+
+
+def small_network(key: Any) -> Any:
+    return network.build(key, DIGITS[1:], 10)
 
 
 def row(name: str, shape: Shape, peer: str, ours: float, theirs: float) -> list[Any]:
     return [name, shape, peer, f"{1e3 * theirs:.1f}", f"{1e3 * ours:.1f}", f"{theirs / ours:.2f}"]
 
 
-def against_peers() -> Iterator[list[Any]]:
-    def duel(ours: Work, theirs: Work) -> Any:
-        return timing.race({"ours": timing.runner(ours), "theirs": timing.runner(theirs)}, REPEATS)
+def duel(ours: Work, theirs: Work, repeats: int = REPEATS) -> dict[str, float]:
+    return timing.race({"ours": timing.runner(ours), "theirs": timing.runner(theirs)}, repeats)
 
+
+def layers() -> Rows:
     for name in layer_works(SHAPES[0]):
         for shape in SHAPES:
             yield row(name, shape, "Flax", **duel(*layer_works(shape)[name]))
 
-    init, apply = flax_peer.init_and_apply(
-        flax_peer.SmallNetwork(network.STAGES, network.HIDDEN), IMAGES[1:]
-    )
-    params, state = init(jax.random.key(0))
-    calls = {
-        "jaxops": timing.runner(*main_job_step(IMAGES)),
-        "Flax": timing.runner(*step_work(params, state, apply, IMAGES)),
-        "PyTorch": torch_peer.small_network_step(network.STAGES, network.HIDDEN, IMAGES),
-    }
-    seconds = timing.race(calls, REPEATS)
-    for peer in ("Flax", "PyTorch"):
-        yield row("main job's step", IMAGES, peer, seconds["jaxops"], seconds[peer])
 
+def depthwise() -> Rows:
+    shape = (16, 32, 32, 144)
+    for window, stride in [(3, 1), (3, 2), (5, 1)]:
+        seconds = duel(*depthwise_works(shape, window, stride), STEP_REPEATS)
+        yield row(f"depthwise {window}x{window}, stride {stride}", shape, "Flax", **seconds)
+
+
+def elementwise() -> Rows:
     for name, (function, count) in ELEMENTWISE.items():
         shapes: list[Shape] = [SHAPES[0]] * count
         shapes = shapes or [SHAPES[0], ()]
-        works = (work_of(f, *shapes) for f in (getattr(jaxops, name), function))
-        yield row(name, SHAPES[0], "JAX", **duel(*works))
+        ours, theirs = (work_of(f, *shapes) for f in (getattr(jaxops, name), function))
+        yield row(name, SHAPES[0], "JAX", **duel(ours, theirs))
 
 
-def at_ten_times_the_batch() -> Iterator[list[Any]]:
+def race_steps(
+    name: str, build: Function, shape: Shape, peers: dict[str, Callable[[], Any]], repeats: int
+) -> Rows:
+    seconds = timing.race({"jaxops": timing.runner(*our_step(build, shape))} | peers, repeats)
+    for peer in peers:
+        yield row(name, shape, peer, seconds["jaxops"], seconds[peer])
+
+
+def unfolded(build: Function, shape: Shape) -> dict[str, Callable[[], Any]]:
+    with jaxops.default_implementation("xla-unfolded"):
+        return {"jaxops, unfolded": timing.runner(*our_step(build, shape))}
+
+
+def digits() -> Rows:
+    module = flax_peer.SmallNetwork(network.STAGES, network.HIDDEN)
+    peers = {
+        "Flax": timing.runner(*step_work(*flax_peer.init_and_apply(module, DIGITS[1:]), DIGITS))
+    }
+    if HAS_TORCH:
+        from benchmarks import torch_peer
+
+        peers["PyTorch"] = torch_peer.small_network_step(network.STAGES, network.HIDDEN, DIGITS)
+    yield from race_steps("small network's step", small_network, DIGITS, peers, REPEATS)
+
+
+def mobilenet() -> Rows:
+    build = jaxops.nn.mobilenet_v2
+    peers = {"Flax": timing.runner(*step_work(*flax_mobilenet.mobilenet_v2(), PHOTOS))}
+    if HAS_TORCH:
+        from benchmarks import torch_peer
+
+        peers["PyTorch"] = torch_peer.mobilenet_v2_step(flax_mobilenet.STAGES, PHOTOS)
+    peers |= unfolded(build, PHOTOS)
+    yield from race_steps("MobileNetV2 step", build, PHOTOS, peers, STEP_REPEATS)
+
+
+def resnet() -> Rows:
+    build = jaxops.nn.resnet50
+    peers = {"Flax": timing.runner(*step_work(*flax_peer.resnet50(), PHOTOS))}
+    peers |= unfolded(build, PHOTOS)
+    yield from race_steps("ResNet-50 step", build, PHOTOS, peers, STEP_REPEATS)
+
+
+def growth() -> Rows:
     def grown(shape: Shape) -> list[Shape]:
         return [shape, (10 * shape[0], *shape[1:])]
 
     # From a size that is already past the last-level cache.
-    cases = {
+    cases: dict[str, list[tuple[Work, Any]]] = {
         name: [(layer_works(s)[name][0], None) for s in grown((64, 56, 56, 64))]
         for name in layer_works(SHAPES[0])
     }
-    for name, pair in (
-        cases | {"main job's step": list(map(main_job_step, grown((512, *IMAGES[1:]))))}
-    ).items():
+    cases["small network's step"] = [our_step(small_network, s) for s in grown((512, *DIGITS[1:]))]
+    for name, pair in cases.items():
         small, large = timing.race(
             {str(i): timing.runner(*p) for i, p in enumerate(pair)}, 7
         ).values()
@@ -130,13 +207,26 @@ def at_ten_times_the_batch() -> Iterator[list[Any]]:
         yield [name, f"{large / small:.1f}", f"{more / less:.1f}"]
 
 
+SECTIONS = {
+    f.__name__: f for f in (mobilenet, resnet, digits, layers, depthwise, elementwise, growth)
+}
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
+    sections = parser.parse_args().sections or list(SECTIONS)
+    if unknown := [name for name in sections if name not in SECTIONS]:
+        parser.error(f"sections must be among {', '.join(SECTIONS)}, got {', '.join(unknown)}")
     jax.config.update("jax_platforms", "cpu")
-    print(f"JAX {jax.__version__}, Flax {flax.__version__}; medians of {REPEATS} interleaved runs")
-    timing.print_table(
-        ["work", "shape", "peer", "peer ms", "jaxops ms", "speed-up"], against_peers()
-    )
-    timing.print_table(["at ten times the batch", "time", "memory"], at_ten_times_the_batch())
+    print(f"JAX {jax.__version__}, Flax {flax.__version__}; medians of interleaved runs")
+    if not HAS_TORCH:
+        print("PyTorch is not installed, so it is left out.")
+    for name in sections:
+        header = ["work", "shape", "peer", "peer ms", "jaxops ms", "speed-up"]
+        if name == "growth":
+            header = ["at ten times the batch", "time", "memory"]
+        timing.print_table(header, SECTIONS[name]())
 
 
 if __name__ == "__main__":

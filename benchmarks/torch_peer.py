@@ -50,17 +50,43 @@ def batch_norm(shape: Shape, device: str, compiled: bool) -> Callable[[], Any]:
 def small_network_step(
     stages: Sequence[tuple[int, bool]], hidden: int, shape: Shape
 ) -> Callable[[], Any]:
-    batch, side, _, inputs = shape
+    _, side, _, inputs = shape
     layers: list[nn.Module] = []
     for channels, pooled in stages:
         conv = nn.Conv2d(inputs, channels, 3, padding=1, bias=False)
         layers += [conv, nn.BatchNorm2d(channels), nn.ReLU(), *[nn.MaxPool2d(2)] * pooled]
         inputs, side = channels, side // 2 if pooled else side
     head = [nn.Flatten(), nn.Linear(side * side * inputs, hidden), nn.ReLU(), nn.Linear(hidden, 10)]
-    model: Any = nn.Sequential(*layers, *head)
+    return _training_step(nn.Sequential(*layers, *head), shape)
+
+
+class _Residual(nn.Sequential):
+    def forward(self, x: Any) -> Any:
+        return x + super().forward(x)
+
+
+def mobilenet_v2_step(stages: Sequence[Sequence[int]], shape: Shape) -> Callable[[], Any]:
+    def unit(inputs: int, outputs: int, window: int, stride: int = 1, groups: int = 1) -> Any:
+        conv = nn.Conv2d(inputs, outputs, window, stride, window // 2, groups=groups, bias=False)
+        return [conv, nn.BatchNorm2d(outputs), nn.ReLU6(inplace=True)]
+
+    layers, inputs = unit(3, 32, 3, 2), 32
+    for expansion, outputs, blocks, stride in stages:
+        for block in range(blocks):
+            width = expansion * inputs
+            body = unit(inputs, width, 1) if expansion > 1 else []
+            body += unit(width, width, 3, 1 if block else stride, groups=width)
+            body += unit(width, outputs, 1)[:-1]
+            layers.append((_Residual if block else nn.Sequential)(*body))
+            inputs = outputs
+    head = [*unit(inputs, 1280, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1280, 1000)]
+    return _training_step(nn.Sequential(*layers, *head), shape)
+
+
+def _training_step(model: Any, shape: Shape) -> Callable[[], Any]:
     model.to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
-    images, labels = _images(shape), torch.randint(10, (batch,))
+    images, labels = _images(shape), torch.randint(10, shape[:1])
 
     def step() -> None:
         optimizer.zero_grad()
