@@ -94,7 +94,8 @@ def step_work(init: Function, apply: Function, shape: Shape) -> tuple[Work, Any]
         return noise / np.sqrt(like.size / like.shape[-1]) if like.ndim > 1 else 1 + noise / 8
 
     params, state = jax.tree.map(draw, jax.eval_shape(init, jax.random.key(0)))
-    momentum = jax.tree.map(np.zeros_like, jax.eval_shape(workloads.SGD.init, params))
+    momentum = jax.eval_shape(workloads.SGD.init, params)
+    momentum = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), momentum)
     images, labels = rng.standard_normal(shape, np.float32), np.arange(shape[0]) % 10
     args = jax.device_put((params, state, momentum, images, labels))
     return Work(workloads.training_step(apply), args), args
