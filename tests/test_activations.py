@@ -16,8 +16,6 @@ from custom_kernels.activation_table import ACTIVATIONS, Activation
 from custom_kernels.mosaic.primitives import SUBSTITUTES
 from jaxops._activation_lookup import lookup
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 X, BIAS = np.linspace(-7, 7, 42, dtype="float32").reshape(14, 3), np.zeros(3, "float32")
 
 

@@ -18,8 +18,6 @@ import jaxops
 from benchmarks import reference
 from custom_kernels.activation_table import ACTIVATIONS
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 @pytest.fixture(params=["xla", *KERNELS[1:]])
 def compiled(request):
@@ -51,6 +49,7 @@ def test_bias_activation(compiled, turn, name):
         ("mish", (5, 3), "float32"),
     ],
 )
+@pytest.mark.every_jax
 def test_bias_activation_without_races(implementation, name, shape, dtype):
     bias_activation_case(implementation, name, shape, dtype)
 
@@ -106,6 +105,7 @@ def test_multiply_scale_factor(compiled, shape, dtype):
     scale_factor_case(compiled, shape, dtype)
 
 
+@pytest.mark.every_jax
 def test_multiply_scale_factor_without_races(implementation):
     scale_factor_case(implementation, (7, 5, 96), "bfloat16")
 
@@ -154,6 +154,7 @@ def test_batch_norm(compiled, shape, dtype, activation, residual):
     batch_norm_case(compiled, shape, dtype, activation, residual)
 
 
+@pytest.mark.every_jax
 def test_masked_batch_norm_without_races(implementation):
     mask = normal("mask", (40, 9, 1)) > -0.5
     batch_norm_case(implementation, (40, 9, 6), "float32", "relu", True, mask)
@@ -226,6 +227,7 @@ def test_blocks_that_take_several_groups_cover_each_element_once():
 
 
 @needs_kernels
+@pytest.mark.every_jax
 def test_the_interpreter_reports_overlapping_stores():
     script = """
 import jax.numpy as jnp, jaxops
@@ -239,3 +241,19 @@ except Exception as error:
     print(error)
 """
     assert "RACE DETECTED" in "".join(python_process("-c", script).communicate(timeout=120))
+
+
+@needs_kernels
+def test_sums_over_many_channels_under_vmap_and_shard_map():
+    """With a tile of channels or more, the blocks' sums are added up in another way."""
+    x, bias = normal("x", (1, 2, 3, 1024)), normal("b", 1024)
+    op = functools.partial(jaxops.bias_activation, activation="tanh", implementation="interpret")
+    dbias = jax.grad(lambda bias, x: op(x, bias).sum())
+    sharded = jax.shard_map(
+        jax.vmap(lambda x: dbias(0 * x[0, 0] + bias, x[0])[None], in_axes=1, out_axes=1),
+        mesh=jax.sharding.Mesh(np.array(jax.devices()[:1]), ("batch",)),
+        in_specs=jax.P("batch"),
+        out_specs=jax.P("batch"),
+    )
+    _, (dx, _) = reference.bias_activation(1, x, bias, "tanh")
+    assert_close(jax.jit(sharded)(x), dx.sum(axis=2))

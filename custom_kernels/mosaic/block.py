@@ -32,7 +32,7 @@ class Outputs(NamedTuple):
     elements: dict[str, Ref]
     bits: dict[str, Ref]
     sums: Ref | None
-    """For each block, one tile of lane sums for each term."""
+    """For each term, one tile of lane sums from each block."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Block:
         stop = _at_most(first + self.plan.groups_per_block, self.plan.tiling.groups)
         zeros = [self.zeros(jnp.float32) for _ in self.plan.formula.terms]
         for i, total in enumerate(lax.fori_loop(first, stop, self.sweep_group, zeros)):
-            self.store(self.outputs.sums, (self.index * len(zeros) + i) * TILE, total)
+            self.store(self.outputs.sums, (i * self.plan.blocks + self.index) * TILE, total)
 
     def sweep_group(self, group: Array, sums: list[Array]) -> list[Array]:
         tiling, per_step = self.plan.tiling, self.plan.rows_per_step

@@ -87,8 +87,8 @@ def sweep(
         interpret=interpret,
     )
     stored, words, block_sums = launch(plan, inputs)
-    lanes = _by_lane(block_sums, tiling, traced.terms) if traced.terms else {}
-    sums = {n: _by_channel(a[:size], 0, channels) for n, a in lanes.items()}
+    lanes = _by_lane(block_sums, len(traced.terms), tiling, channels) if traced.terms else []
+    sums = {n: _by_channel(a[:size], 0, channels) for n, a in zip(traced.terms, lanes, strict=True)}
 
     # The tail is written into the kernel's output in place; padding instead would copy the arrays.
     tails: dict[str, Array] = {}
@@ -129,15 +129,20 @@ def _repeated(vectors: list[Array], size: int) -> Array:
     return jnp.concatenate([jnp.resize(a, (size,)) for a in vectors])
 
 
-def _by_lane(block_sums: Array, tiling: Tiling, names: tuple[str, ...]) -> dict[str, Array]:
-    """Add up the blocks of each column, for all terms in one launch.
+def _by_lane(block_sums: Array, terms: int, tiling: Tiling, channels: int) -> list[Array]:
+    """Sum each term down to about a tile, or to its channels if there are more, in one launch.
 
     XLA spreads a sum over as many blocks as its result is wide. The barrier keeps it from merging
     this sum with the one by channel, which would leave all of the reading to a single block.
     """
-    total = block_sums.reshape(-1, tiling.columns * len(names) * TILE).sum(axis=0)
-    lanes = lax.optimization_barrier(total).reshape(tiling.columns, len(names), TILE)
-    return {name: lanes[:, i].ravel() for i, name in enumerate(names)}
+    width = tiling.columns * TILE
+    while width > TILE and width % (2 * channels) == 0:
+        width //= 2
+    parts = block_sums.reshape(terms, -1, width)
+    if width == channels:  # These are the final sums, which would be copied out of a joint result.
+        zeros = [np.float32(0)] * terms
+        return lax.reduce(list(parts), zeros, lambda a, b: list(map(lax.add, a, b)), (0,))
+    return list(lax.optimization_barrier(parts.sum(axis=1)))
 
 
 def _by_channel(values: Array, start: int, channels: int) -> Array:

@@ -110,10 +110,10 @@ class Tiling:
     def groups_per_block(self, tuning: Tuning, summing: bool) -> int:
         tiles = tuning.tiles_per_summing_block if summing else tuning.tiles_per_block
         blocks = max(ceil_div(self.tiles, tiles), tuning.min_blocks)
-        wanted = ceil_div(self.groups, max(blocks // self.columns, 1))
+        filling = ceil_div(min(tuning.min_blocks, MULTIPROCESSORS), self.columns)
+        share = ceil_div(self.groups, max(blocks // self.columns, filling))
         # Rounding up can halve the number of blocks, which must not leave part of the card idle.
-        most = self.groups // ceil_div(min(tuning.min_blocks, MULTIPROCESSORS), self.columns)
-        return max(min(wanted, most), 1)
+        return share if ceil_div(self.groups, share) >= filling else max(share - 1, 1)
 
     def rows_per_step(self, tuning: Tuning, element_bytes: int, affordable: int) -> int:
         """Return a power of two, so that steps fill a group exactly.

@@ -1,6 +1,5 @@
 """The kernels as machine code, for GPUs that are not there. Each card takes one process."""
 
-import importlib.util
 import json
 import os
 import re
@@ -13,16 +12,7 @@ from benchmarks.offline import CARDS
 from ptx.cases import FAULTS, NAMES
 from ptx.jobs import EXECUTED
 
-HAS_PLUGIN = any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13))
-
-pytestmark = [
-    pytest.mark.kernel,
-    pytest.mark.slow,
-    pytest.mark.skipif(
-        not HAS_PLUGIN and not os.environ.get("JAXOPS_REQUIRE_CUDA_PLUGIN"),
-        reason="needs JAX's CUDA plugin: see docs/compatibility.md",
-    ),
-]
+pytestmark = [pytest.mark.kernel, pytest.mark.cuda_plugin, pytest.mark.slow]
 
 
 @pytest.mark.parametrize("card", CARDS)
