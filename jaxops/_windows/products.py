@@ -136,6 +136,7 @@ def outer_sum(a: Array, b: Array, precision: Any) -> Array:
         pieces = (lax.collapse(f, 0, 3).reshape(*shape, f.shape[3]) for f in factors)
         return jnp.einsum("npa,npb->nab", *pieces, precision=precision)
 
-    if rows * width < 4 * channels:  # The pieces' results would be nearly as large as the images.
+    # The pieces' results should be at most a third the size of the images.
+    if rows * width * (channels + b.shape[3]) < 3 * channels * b.shape[3]:
         return unfused(whole, a, b)
     return unfused(in_pieces, a, b).sum(0)
