@@ -14,6 +14,7 @@ from custom_kernels.activation_table import ACTIVATIONS, Activation
 from custom_kernels.batch_norm import Affine, Upstream
 from custom_kernels.formula import Gate
 from jaxops._autodiff.collectives import pooled
+from jaxops._autodiff.mapping import mapped_with
 from jaxops._autodiff.rule import differentiable
 from jaxops._autodiff.tangents import jvp_of_perturbed
 from jaxops._dtypes import cast, compute_dtype, widen
@@ -199,7 +200,9 @@ def _gradients(mode: Mode, kept: Kept, g: Output) -> Gradients:
     return Gradients(dx, dscale, dbias, dz)
 
 
-_half_gradients = jax.custom_jvp(_gradients, nondiff_argnums=(0,))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _half_gradients(mode: Mode, kept: Kept, g: Output) -> Gradients:
+    return mapped_with(_gradients(mode, kept, g), (kept, g))
 
 
 @functools.partial(_half_gradients.defjvp, symbolic_zeros=True)
@@ -207,7 +210,7 @@ def _widened_once(mode: Mode, primals: Any, tangents: Any) -> Any:
     """Forward mode transposes both sweeps, whose terms must cancel before they are rounded."""
 
     def in_float32(kept: Kept, g: Output) -> Gradients:
-        wide = _gradients(mode, kept, jax.tree.map(widen, g))
+        wide = mapped_with(_gradients(mode, kept, jax.tree.map(widen, g)), (kept, g))
         if wide.residual is None:
             return wide
         return wide._replace(residual=cast(wide.residual, _plan(mode, kept, g).dz_dtype))

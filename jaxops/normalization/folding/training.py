@@ -20,6 +20,7 @@ from jax.lax import stop_gradient
 from jax.scipy.linalg import block_diag
 
 from jaxops._autodiff.collectives import pooled
+from jaxops._autodiff.mapping import mapped_with
 from jaxops._autodiff.rule import differentiable
 from jaxops._autodiff.tangents import jvp_of_perturbed
 from jaxops._dtypes import cast, compute_dtype, widen
@@ -222,7 +223,9 @@ def _less_the_variance_term(
     return cast(wide_product(deviation, matrix / size, fold.precision) * size, dtype) + direct
 
 
-_half_gradients = jax.custom_jvp(_gradients, nondiff_argnums=(0,))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _half_gradients(fold: Fold, kept: _Kept, g: Output) -> tuple[Array, ...]:
+    return mapped_with(_gradients(fold, kept, g), (kept, g))
 
 
 @functools.partial(_half_gradients.defjvp, symbolic_zeros=True)
@@ -232,7 +235,7 @@ def _widened_once(fold: Fold, primals: Any, tangents: Any) -> Any:
     def in_float32(kept: _Kept, g: Output) -> tuple[Array, ...]:
         dx, dw, dscale, dbias, dz, deps = _gradients(fold, kept, jax.tree.map(widen, g))
         dtype = kept.deviation.dtype
-        return cast(dx, dtype), dw, dscale, dbias, cast(dz, dtype), deps
+        return mapped_with((cast(dx, dtype), dw, dscale, dbias, cast(dz, dtype), deps), (kept, g))
 
     return jvp_of_perturbed(in_float32, primals, tangents)
 
