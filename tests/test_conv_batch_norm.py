@@ -16,22 +16,27 @@ STATS = jaxops.RunningStats(np.zeros(5, np.float32), np.ones(5, np.float32))
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU has other rules")
 @pytest.mark.parametrize(
-    ("setting", "side", "dtypes", "outputs", "folds"),
+    ("setting", "axis", "side", "dtypes", "outputs", "folds"),
     [
-        ("xla", 112, ("float32", "float32"), 96, True),
-        ("xla", 4, ("float32", "float32"), 96, False),
-        ("xla", 112, ("float32", "float32"), 24, False),
-        ("xla-unfolded", 112, ("float32", "float32"), 96, False),
-        ("xla-folded", 4, ("bfloat16", "float32"), 96, True),
-        ("xla-folded", 4, ("bfloat16", "bfloat16"), 96, False),
+        ("xla", 1, 112, ("float32", "float32"), 96, True),
+        ("xla", 3, 112, ("float32", "float32"), 96, False),
+        ("xla", 1, 4, ("float32", "float32"), 96, False),
+        ("xla", 1, 112, ("float32", "float32"), 24, False),
+        ("xla-unfolded", 1, 112, ("float32", "float32"), 96, False),
+        ("xla-folded", 3, 4, ("bfloat16", "float32"), 96, True),
+        ("xla-folded", 3, 4, ("bfloat16", "bfloat16"), 96, False),
     ],
 )
-def test_where_the_wide_output_is_not_kept(setting, side, dtypes, outputs, folds):
-    x = jax.ShapeDtypeStruct((16, side, side, 16), dtypes[0])
-    w, one = jax.ShapeDtypeStruct((1, 1, 16, outputs), dtypes[1]), np.ones(outputs, np.float32)
+def test_where_the_wide_output_is_not_kept(setting, axis, side, dtypes, outputs, folds):
+    shapes = {
+        1: [(16, 16, side, side), (outputs, 16, 1, 1)],
+        3: [(16, side, side, 16), (1, 1, 16, outputs)],
+    }
+    (x, w), one = map(jax.ShapeDtypeStruct, shapes[axis], dtypes), np.ones(outputs, np.float32)
 
     def op(x, w):
-        return jaxops.conv_batch_norm(x, w, one, one, (one, one), training=True)[0]
+        options = {"training": True, "channel_axis": axis}
+        return jaxops.conv_batch_norm(x, w, one, one, (one, one), **options)[0]
 
     with jaxops.default_implementation(setting):
         kept = jax.tree.leaves(jax.eval_shape(lambda *args: jax.vjp(op, *args)[1], x, w))

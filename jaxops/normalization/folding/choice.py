@@ -67,6 +67,9 @@ def _pays(units: tuple[Unit, ...]) -> bool:
     if platform == "gpu":
         # float32 needs a check of its accuracy, and a GPU would stall for the answer.
         return dtype.itemsize == 2 and outputs > first.inputs
+    # With channels last, the two ops are as fast on a CPU, and faster if the check fails.
+    if first.norm.mode.channel_axis != 1:
+        return False
     is_large = rows * outputs * dtype.itemsize >= _CPU_MIN_BYTES
     is_native = platform == "cpu" and dtype.itemsize >= 4
     return is_native and is_large and outputs >= _CPU_MIN_EXPANSION * inputs

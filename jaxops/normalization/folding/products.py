@@ -11,9 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._dtypes import cast, compute_dtype, widen
-from jaxops._sharding import explicit_sharding
+from jaxops._dtypes import cast, compute_dtype
+from jaxops._sharding import explicit_sharding, replicated
+from jaxops._windows.convolving import Convolution
 from jaxops.normalization.clips import Clip
+from jaxops.normalization.folding.unit import OP
 
 _ALIGNMENT = 8  # Tensor cores load this many half-precision channels at a time.
 
@@ -78,6 +80,8 @@ def product(
 
 def wide_product(x: Array, matrix: Array, precision: Any) -> Array:
     """Return `x @ matrix` before it is rounded to x's dtype."""
+    if x.dtype.itemsize >= 4:
+        return _pointwise(x, matrix.shape[1], precision).apply(x, cast(matrix, x.dtype)[None, None])
     return lax.dot_general(
         x,
         cast(matrix, x.dtype),
@@ -90,6 +94,9 @@ def wide_product(x: Array, matrix: Array, precision: Any) -> Array:
 def outer_sum(x: Array, other: Array, channels: int, precision: Any) -> tuple[Array, Array]:
     """Return `x.T @ other` for x's first `channels`, and the sums of `other` for each channel."""
     pixels, dtype = (0, 1, 2), compute_dtype(x.dtype)
+    if x.dtype == dtype:
+        outer = replicated(_pointwise(x, other.shape[-1], precision).filter_gradient(x, other))
+        return outer[0, 0, :channels], other.sum(pixels)
     result = jax.core.ShapedArray((x.shape[-1], other.shape[-1]), dtype)
     outer = lax.dot_general(
         x,
@@ -99,4 +106,9 @@ def outer_sum(x: Array, other: Array, channels: int, precision: Any) -> tuple[Ar
         preferred_element_type=dtype,
         out_sharding=explicit_sharding(result, x, other),
     )
-    return outer[:channels], outer[channels] if len(outer) > channels else widen(other).sum(pixels)
+    return outer[:channels], outer[channels]
+
+
+def _pointwise(x: Array, outputs: int, precision: Any) -> Convolution:
+    """Float32 folds on a CPU, where a convolution's own products are faster than XLA's."""
+    return Convolution.checked(OP, x.shape, (1, 1, x.shape[-1], outputs), 1, 0, 1, 1, -1, precision)
