@@ -18,19 +18,19 @@ STATS = jaxops.RunningStats(np.zeros(5, np.float32), np.ones(5, np.float32))
 @pytest.mark.parametrize(
     ("setting", "axis", "side", "dtypes", "outputs", "folds"),
     [
-        ("xla", 1, 112, ("float32", "float32"), 96, True),
-        ("xla", 3, 112, ("float32", "float32"), 96, False),
-        ("xla", 1, 4, ("float32", "float32"), 96, False),
-        ("xla", 1, 112, ("float32", "float32"), 24, False),
-        ("xla-unfolded", 1, 112, ("float32", "float32"), 96, False),
-        ("xla-folded", 3, 4, ("bfloat16", "float32"), 96, True),
-        ("xla-folded", 3, 4, ("bfloat16", "bfloat16"), 96, False),
+        ("xla", 1, 112, ("float32", "float32"), 128, True),
+        ("xla", 3, 112, ("float32", "float32"), 128, False),
+        ("xla", 1, 4, ("float32", "float32"), 128, False),
+        ("xla", 1, 112, ("float32", "float32"), 48, False),
+        ("xla-unfolded", 1, 112, ("float32", "float32"), 128, False),
+        ("xla-folded", 3, 4, ("bfloat16", "float32"), 128, True),
+        ("xla-folded", 3, 4, ("bfloat16", "bfloat16"), 128, False),
     ],
 )
 def test_where_the_wide_output_is_not_kept(setting, axis, side, dtypes, outputs, folds):
     shapes = {
-        1: [(16, 16, side, side), (outputs, 16, 1, 1)],
-        3: [(16, side, side, 16), (1, 1, 16, outputs)],
+        1: [(16, 32, side, side), (outputs, 32, 1, 1)],
+        3: [(16, side, side, 32), (1, 1, 32, outputs)],
     }
     (x, w), one = map(jax.ShapeDtypeStruct, shapes[axis], dtypes), np.ones(outputs, np.float32)
 

@@ -120,16 +120,22 @@ def _over_devices(estimate: Estimate, share: Array, axis_name: Hashable) -> Esti
 
 
 def _sum_and_extremes(sample: Array) -> tuple[Array, Array, Array]:
-    """One joint reduction is one launch on a GPU."""
-    if any(jax.typeof(sample).sharding.spec):
+    """One joint reduction is one launch on a GPU, but a CPU would not vectorise it."""
+
+    def apart(sample: Array) -> tuple[Array, Array, Array]:
         return sample.sum(0), sample.min(0), sample.max(0)
-    starts = tuple(np.array([0, np.inf, -np.inf], sample.dtype))
-    return lax.reduce(
-        (sample,) * 3,
-        starts,
-        lambda a, b: (a[0] + b[0], lax.min(a[1], b[1]), lax.max(a[2], b[2])),
-        (0,),
-    )
+
+    def jointly(sample: Array) -> tuple[Array, Array, Array]:
+        return lax.reduce(
+            (sample,) * 3,
+            tuple(np.array([0, np.inf, -np.inf], sample.dtype)),
+            lambda a, b: (a[0] + b[0], lax.min(a[1], b[1]), lax.max(a[2], b[2])),
+            (0,),
+        )
+
+    if any(jax.typeof(sample).sharding.spec):
+        return apart(sample)
+    return lax.platform_dependent(sample, cpu=apart, default=jointly)
 
 
 def _sample(x: Array, channel_axis: int) -> Array:

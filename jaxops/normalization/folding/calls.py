@@ -99,7 +99,7 @@ def _one_product(
     scale, bias, eps = jax.tree.map(lambda *a: jnp.stack([cast(v, dtype) for v in a]), *norms)
     fold = Fold(mode, tuple(unit.inputs for unit in units), first.conv.precision)
     y, (*rows, count) = normalize_products(x, w, scale, bias, residual, eps, fold=fold)
-    moments = (Moments(*branch, count) for branch in zip(*rows, strict=True))
+    moments = (Moments._make((*branch, count)) for branch in zip(*rows, strict=True))
     stats = [unit.norm.stats_after(m) for unit, m in zip(units, moments, strict=True)]
     return jax.tree.map(lambda a: jnp.moveaxis(a, -1, axis), y), stats
 
