@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, export, lax
+from jax import Array, export
 from jax.lax import stop_gradient
 
 from custom_kernels.batch_norm import centred, masked, statistics
@@ -102,7 +102,7 @@ def estimate_mean(x: Array, mask: Array | None, channel_axis: int) -> Estimate:
     # A mask might hide the whole of a sample, so it costs a pass over everything.
     if mask is None and (export.is_symbolic_dim(size) or size > _SAMPLE_SIZE):
         sample = widen(_sample(x, channel_axis))
-        total, low, high = _sum_and_extremes(sample)
+        total, low, high = sample.sum(0), sample.min(0), sample.max(0)
         # Without its extremes, a sample that hits a rare spike is as good as any other.
         mean = (total - low - high) / (_SAMPLE_SIZE - 2)
     else:
@@ -117,25 +117,6 @@ def _over_devices(estimate: Estimate, share: Array, axis_name: Hashable) -> Esti
     """`share` is this device's part of all the values."""
     high, minus_low = pooled_max(jnp.stack([estimate.high, -estimate.low]), axis_name)
     return Estimate.clipped(pooled(estimate.mean * share, axis_name), -minus_low, high)
-
-
-def _sum_and_extremes(sample: Array) -> tuple[Array, Array, Array]:
-    """One joint reduction is one launch on a GPU, but a CPU would not vectorise it."""
-
-    def apart(sample: Array) -> tuple[Array, Array, Array]:
-        return sample.sum(0), sample.min(0), sample.max(0)
-
-    def jointly(sample: Array) -> tuple[Array, Array, Array]:
-        return lax.reduce(
-            (sample,) * 3,
-            tuple(np.array([0, np.inf, -np.inf], sample.dtype)),
-            lambda a, b: (a[0] + b[0], lax.min(a[1], b[1]), lax.max(a[2], b[2])),
-            (0,),
-        )
-
-    if any(jax.typeof(sample).sharding.spec):
-        return apart(sample)
-    return lax.platform_dependent(sample, cpu=apart, default=jointly)
 
 
 def _sample(x: Array, channel_axis: int) -> Array:
