@@ -10,7 +10,7 @@ demo: .venv-examples/installed
 	.venv-examples/bin/python examples/train.py $(ARGS)
 
 test: .venv-test/installed
-	.venv-test/bin/python -m pytest -n auto --maxprocesses 4 -m "not slow" $(ARGS)
+	.venv-test/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m "not slow" $(ARGS)
 
 lint: .venv-dev/installed
 	.venv-dev/bin/ruff check .

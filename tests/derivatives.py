@@ -12,8 +12,26 @@ from support import x64
 
 # All ops reach JAX's transformations through one helper, so a few of each kind stand for them.
 ON_THE_OLDEST_JAX = ("fill", "bias_activation", "max_pool:unpadded", "batch_norm:masked")
+# Costly rows whose code another row also runs.
+SLOW = (
+    "avg_pool_backward",
+    "axpby",
+    "batch_norm:evaluation",
+    "batch_norm_backward",
+    "batch_norm_forward",
+    "conv1d",
+    "conv2d_backward_data",
+    "conv2d_backward_filter",
+    "conv_batch_norm:evaluation",
+    "conv_transpose2d",
+    "layer_norm",
+    "max_pool_backward",
+    "relu_max_pool",
+    "relu_max_pool_backward",
+)
+MARKED = {"oldest_jax": ON_THE_OLDEST_JAX, "slow": SLOW}
 ROWS = [
-    pytest.param(name, marks=[pytest.mark.oldest_jax] * (name in ON_THE_OLDEST_JAX))
+    pytest.param(name, marks=[getattr(pytest.mark, m) for m in MARKED if name in MARKED[m]])
     for name in TABLE
 ]
 

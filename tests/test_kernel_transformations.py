@@ -23,8 +23,10 @@ pytestmark = pytest.mark.usefixtures("quick_compiles", "strict_promotion")
 
 
 def rows(names):
+    """A sample runs on every JAX, and the rest only in CI."""
     sample = ("bias_activation", "multiply_scale_factor", "batch_norm")
-    return [pytest.param(name, marks=[pytest.mark.every_jax] * (name in sample)) for name in names]
+    mark = pytest.mark
+    return [pytest.param(n, marks=mark.every_jax if n in sample else mark.slow) for n in names]
 
 
 # One of each kind of sweep, since the interpreter takes a second to compile each kernel.

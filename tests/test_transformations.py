@@ -16,6 +16,7 @@ import pytest
 from derivatives import (
     ON_THE_OLDEST_JAX,
     ROWS,
+    SLOW,
     InFloat64,
     assert_same,
     assert_vmaps_agree,
@@ -48,7 +49,7 @@ def op(request, quick_compiles):
 def test_the_table_has_every_public_op():
     in_table = {name.split(":")[0] for name in TABLE}
     assert in_table == set(jaxops.__all__) - NOT_DIFFERENTIABLE - NOT_OPS
-    assert set(ON_THE_OLDEST_JAX) <= set(TABLE)
+    assert {*ON_THE_OLDEST_JAX, *SLOW} <= set(TABLE)
 
 
 def test_each_element_of_the_gradient_matches_finite_differences(op):
