@@ -74,11 +74,10 @@ class Block:
         self.held_tables = self.load_tables() if plan.holds_tables else {}
 
     def load_tables(self) -> dict[str, Array]:
-        # In units of the alignment, which LLVM loses sight of in a remainder.
-        _, units = _divmod(self.column * (TILE // ALIGNMENT), self.plan.tiling.period // ALIGNMENT)
-        offset = units * ALIGNMENT
+        tiling, ref = self.plan.tiling, self.inputs.tables
+        _, offset = _divmod(self.column * TILE, tiling.period)
         return {
-            name: self.load(self.inputs.tables, i * self.plan.tiling.table_size + offset)
+            name: self.load_at(ref, _aligned(self.start_of(ref) + i * tiling.table_size + offset))
             for i, name in enumerate(self.plan.tables)
         }
 
@@ -175,7 +174,10 @@ class Block:
         return self.example * (ref.shape[0] // self.examples)
 
     def load(self, ref: Ref, offset: Array) -> Array:
-        tile = ref.at[pl.ds(pl.multiple_of(self.start_of(ref) + offset, ALIGNMENT), TILE)]
+        return self.load_at(ref, self.start_of(ref) + offset)
+
+    def load_at(self, ref: Ref, start: Array) -> Array:
+        tile = ref.at[pl.ds(pl.multiple_of(start, ALIGNMENT), TILE)]
         return plgpu.load(tile, layout=self.layout, optimized=False)
 
     def store(self, ref: Ref, offset: Array, values: Array) -> None:
@@ -191,6 +193,11 @@ class Block:
 def _divmod(a: Array, b: int) -> tuple[Array, Array]:
     """Divide a non-negative index, without the sign corrections of `//` and `%`."""
     return lax.div(a, jnp.int32(b)), lax.rem(a, jnp.int32(b))
+
+
+def _aligned(start: Array) -> Array:
+    """Restate an aligned index so that LLVM sees it is, and does not split up the load."""
+    return lax.optimization_barrier(lax.div(start, jnp.int32(ALIGNMENT))) * ALIGNMENT
 
 
 def _at_most(a: Array, limit: int) -> Array:
