@@ -1,5 +1,7 @@
 """Where `conv_batch_norm` folds, and that its options then mean what they do for the two ops."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -64,6 +66,12 @@ def assert_agree(functions, args=(X, W, SCALE)):
         return jax.jit(jax.value_and_grad(loss, (0, 1, 2), has_aux=True))(*args)
 
     assert_close(*map(results, functions), 2e-5)
+
+
+def test_vmap_keeps_the_slow_path_behind_its_condition():
+    mapped = jax.vmap(one_op_and_two(training=True)[0], (0, None, None))
+    compiled = jax.jit(mapped).lower(np.stack([X, X]), W, SCALE).compile()
+    assert re.search(r" conditional\(.*conv_batch_norm\)*/cond\"", compiled.as_text())
 
 
 def test_a_mask():

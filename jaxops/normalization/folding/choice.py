@@ -16,7 +16,6 @@ _MIN_ROWS_PER_INPUT = 8
 # A CPU is short of arithmetic as well as bandwidth, and its caches hold small outputs.
 _CPU_MIN_EXPANSION = 4
 _CPU_MIN_BYTES = 1 << 23
-_CPU_MAX_INPUTS_LAST = 24  # With more channels than this, laid out last, the two ops are as fast.
 
 
 def folds(*units: Unit, residual: Array | None = None) -> bool:
@@ -68,8 +67,8 @@ def _pays(units: tuple[Unit, ...]) -> bool:
     if platform == "gpu":
         # float32 needs a check of its accuracy, and a GPU would stall for the answer.
         return dtype.itemsize == 2 and outputs > first.inputs
-    if first.norm.mode.channel_axis != 1 and inputs > _CPU_MAX_INPUTS_LAST:
-        return False
+    if first.norm.mode.channel_axis != 1:
+        return False  # With the channels last, a CPU runs the two ops as fast.
     is_large = rows * outputs * dtype.itemsize >= _CPU_MIN_BYTES
     is_native = platform == "cpu" and dtype.itemsize >= 4
     return is_native and is_large and outputs >= _CPU_MIN_EXPANSION * inputs

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxops._dtypes import cast, compute_dtype
 from jaxops._sharding import explicit_sharding, replicated
 from jaxops._windows.convolving import Convolution
+from jaxops._windows.products import times
 from jaxops.normalization.clips import Clip
 from jaxops.normalization.folding.unit import OP
 
@@ -81,7 +82,7 @@ def product(
 def wide_product(x: Array, matrix: Array, precision: Any) -> Array:
     """Return `x @ matrix` before it is rounded to x's dtype."""
     if x.dtype.itemsize >= 4:
-        return _pointwise(x, matrix.shape[1], precision).apply(x, cast(matrix, x.dtype)[None, None])
+        return times(x, cast(matrix, x.dtype), precision)
     return lax.dot_general(
         x,
         cast(matrix, x.dtype),
@@ -95,8 +96,10 @@ def outer_sum(x: Array, other: Array, channels: int, precision: Any) -> tuple[Ar
     """Return `x.T @ other` for x's first `channels`, and the sums of `other` for each channel."""
     pixels, dtype = (0, 1, 2), compute_dtype(x.dtype)
     if x.dtype == dtype:
-        outer = replicated(_pointwise(x, other.shape[-1], precision).filter_gradient(x, other))
-        return outer[0, 0, :channels], other.sum(pixels)
+        # Float32 folds on a CPU, where a convolution's own products are faster than XLA's.
+        shape = (1, 1, x.shape[-1], other.shape[-1])
+        pointwise = Convolution.checked(OP, x.shape, shape, 1, 0, 1, 1, -1, precision)
+        return replicated(pointwise.filter_gradient(x, other))[0, 0, :channels], other.sum(pixels)
     result = jax.core.ShapedArray((x.shape[-1], other.shape[-1]), dtype)
     outer = lax.dot_general(
         x,
@@ -107,8 +110,3 @@ def outer_sum(x: Array, other: Array, channels: int, precision: Any) -> tuple[Ar
         out_sharding=explicit_sharding(result, x, other),
     )
     return outer[:channels], outer[channels]
-
-
-def _pointwise(x: Array, outputs: int, precision: Any) -> Convolution:
-    """Float32 folds on a CPU, where a convolution's own products are faster than XLA's."""
-    return Convolution.checked(OP, x.shape, (1, 1, x.shape[-1], outputs), 1, 0, 1, 1, -1, precision)

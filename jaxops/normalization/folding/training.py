@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 from jax.lax import stop_gradient
 from jax.scipy.linalg import block_diag
 
@@ -107,7 +108,7 @@ def _forward(
     if x.dtype == dtype:
         # A filter that cancels what its inputs share loses twice as many digits through `cov`.
         uncancelled = fold.column_sums(w * w * jnp.diagonal(gram)[:, None])
-        cancels = (uncancelled > _MOST_CANCELLATION * (variance + eps)).any()
+        cancels = _for_any_example((uncancelled > _MOST_CANCELLATION * (variance + eps)).any())
         slow = functools.partial(_slow_cov_w_and_variance, deviation, correction, w, fold)
         cov_w, variance = lax.cond(cancels, slow, lambda: (cov_w, variance))
 
@@ -134,6 +135,17 @@ def _forward(
         deviation, widen(shift), correction, w, cov_w, scale, inv_std, excess, cancels, ending
     )
     return (finish(z, mode), moments), kept
+
+
+@custom_vmap
+def _for_any_example(flag: Array) -> Array:
+    """Under vmap, a `cond` on a mapped flag would always run both of its branches."""
+    return flag
+
+
+@_for_any_example.def_vmap
+def _over_the_examples(size: int, mapped: list[bool], flag: Array) -> tuple[Array, bool]:
+    return _for_any_example(flag.any()), False
 
 
 def _shift(x: Array) -> Array:
