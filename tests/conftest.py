@@ -6,13 +6,16 @@ import hypothesis
 import jax
 import pytest
 
+# The workers, which inherit these, keep every core busy, so further threads would only add work.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_traceback_in_locations_limit", 0)  # Lowering is quicker without them.
 
-# Tracing makes millions of short-lived objects, and at the default thresholds a tenth of its time
-# goes to looking for cycles among them.
+# Tracing makes millions of short-lived objects, which the defaults keep searching for cycles.
 gc.set_threshold(100_000, 20, 100)
 
 hypothesis.settings.register_profile(
