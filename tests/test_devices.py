@@ -117,7 +117,7 @@ def test_every_op_under_shard_map(name):
 
 
 @pytest.mark.every_jax
-@pytest.mark.parametrize("name", TABLE)
+@pytest.mark.parametrize("name", ROWS)
 def test_per_example_gradients_under_auto_sharding(name):
     args, is_batch, want = in_parts(name, 8)
     axes = [0 if on else None for on in is_batch]
@@ -133,14 +133,37 @@ def test_per_example_filter_gradients_of_both_orders_under_auto_sharding(groups)
     loss = loss_of(functools.partial(jaxops.conv2d, padding=1, groups=groups))
 
     def gradients(x, w):
-        return [jax.grad(f, 1)(x, w) for f in (loss, loss_of(jax.grad(loss)))]
+        # JAX 0.7 refuses to map the transpose of any convolution under a mesh.
+        losses = [loss, loss_of(jax.grad(loss))][: 1 + (jax.__version_info__ >= (0, 8))]
+        return [jax.grad(f, 1)(x, w) for f in losses]
 
     want = jax.tree.map(lambda *a: np.stack(a), *map(jax.jit(gradients), x, [w] * 8))
     got = sharded_call("auto", jax.vmap(gradients, (0, None)), [x, w], [True, False])
     assert_same(got, want, atol=1e-4)
 
 
-@pytest.mark.oldest_jax
+@pytest.mark.every_jax
+@pytest.mark.parametrize(("mesh_shape", "seen"), [((4, 1), True), ((2, 2), True), ((2, 2), False)])
+@pytest.mark.parametrize(
+    ("w_shape", "mapped"),
+    [((1, 1, 4, 6), True), ((3, 4, 4, 6), True), ((2, 2, 2, 6), True), ((2, 2, 2, 6), False)],
+    ids=["an ensemble of 1 x 1", "of windows as large as the image", "of groups", "groups"],
+)
+def test_convolutions_that_xla_splits_wrongly(mesh_shape, seen, w_shape, mapped):
+    both = value_and_grads(loss_of(functools.partial(jaxops.conv2d, groups=4 // w_shape[2])))
+    both, lead = jax.jit(jax.vmap(both) if mapped else both), (8,) * mapped
+    args = jax.device_get([normal("x", (*lead, 4, 3, 4, 4)), normal("w", (*lead, *w_shape)) / 4])
+    mesh = jax.sharding.Mesh(np.reshape(CPUS, mesh_shape), ("batch", "model"))
+    shardings = [NamedSharding(mesh, spec) for spec in (P("batch"), P("batch") if mapped else P())]
+    got = (
+        both(*jax.device_put(args, shardings))
+        if seen
+        else jax.jit(both, in_shardings=shardings)(*args)
+    )
+    assert_same(jax.device_get(got), jax.device_get(both(*args)), atol=1e-4)
+
+
+@pytest.mark.every_jax
 @pytest.mark.parametrize(("outputs_on", "groups"), [("model", 1), ("model", 2), ("batch", 1)])
 def test_a_filter_may_be_explicitly_sharded(outputs_on, groups):
     args = jax.device_get([normal("x", (2, 4, 4, 2)), normal("w", (3, 3, 2 // groups, 4))])

@@ -11,7 +11,7 @@ from jax import Array, export, lax
 from jaxops import _checks
 from jaxops._dtypes import cast, float_result_type, widen
 from jaxops._sharding import reshard_like
-from jaxops._windows import products
+from jaxops._windows import patches, products
 from jaxops._windows.depthwise import Depthwise
 from jaxops._windows.geometry import Padding, Pair, Windows, image_channel_axis
 from jaxops._windows.native import Native, rearranged
@@ -137,26 +137,33 @@ class Convolution:
     def _by_platform(self, run: Callable[..., Array], *arrays: Array | None) -> Array:
         """Promote the arrays to one float dtype, and call `run` with the platform's best way."""
         present = jax.tree.leaves(arrays)
-        dtype, on_cpu = float_result_type(*present), self._fastest_on_cpu(present)
+        dtype, on_cpu = float_result_type(*present), self._best_on_cpu(present)
         promoted = jax.tree.map(lambda a: cast(a, dtype), arrays)
         options = (self.windows, self.groups, self.precision)
-        if dtype.itemsize >= 4 and on_cpu is Native:
-            return run(Native(*options), *promoted)
+        needs_patches = patches.are_needed(self.windows, self.groups, present, on_cpu=False)
+        default = patches.Patches if needs_patches else Native
+        if dtype.itemsize >= 4 and on_cpu is default:
+            return run(default(*options), *promoted)
         # Accelerators accumulate half precision in float32 by themselves; XLA's CPU code may not.
         return lax.platform_dependent(
             *promoted,
             cpu=lambda *args: cast(run(on_cpu(*options), *jax.tree.map(widen, args)), dtype),
-            default=functools.partial(run, Native(*options)),
+            default=functools.partial(run, default(*options)),
         )
 
-    def _fastest_on_cpu(self, arrays: list[Array]) -> type[Native]:
-        inputs, outputs = (s[self.windows.channel_axis] for s in (self.x_shape, self.y_shape))
-        if any(export.is_symbolic_dim(slide.size) for slide in self.windows.slides):
-            return Native
+    def _best_on_cpu(self, arrays: list[Array]) -> type[Native]:
+        windows, images = self.windows, (self.x_shape, self.y_shape)
+        inputs, outputs = (shape[windows.channel_axis] for shape in images)
+        needs_patches = patches.are_needed(windows, self.groups, arrays, on_cpu=True)
+        general = patches.Patches if needs_patches else Native
+        if any(export.is_symbolic_dim(slide.size) for slide in windows.slides):
+            return general
         # Explicit sharding refuses to slice or merge a sharded axis, unless it is the batch.
-        images = (self.x_shape, self.y_shape)
         if any(any(jax.typeof(a).sharding.spec[int(a.shape in images) :]) for a in arrays):
-            return Native
+            return general
         if self.groups > 1:
-            return Depthwise if self.groups == inputs else Native
-        return products.Products if products.pays(self.windows, inputs, outputs) else Native
+            return Depthwise if self.groups == inputs else general
+        is_sound = windows.is_pointwise or not needs_patches
+        return (
+            products.Products if is_sound and products.pays(windows, inputs, outputs) else general
+        )

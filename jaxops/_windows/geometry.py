@@ -143,6 +143,10 @@ class Windows:
     def is_padded(self) -> bool:
         return any(slide.before or slide.after for slide in self.slides)
 
+    @property
+    def is_pointwise(self) -> bool:
+        return all(slide.window == slide.stride == 1 for slide in self.slides)
+
     def arranged(self, batch: Any, height: Any, width: Any, channel: Any) -> tuple[Any, ...]:
         """Put one value per axis in the order of the images' axes."""
         if self.channel_axis == 3:

@@ -76,9 +76,9 @@ class Products(Native):
 
     def _prefers_patches(self, w: Array) -> bool:
         """A 1 x 1 window copies nothing, and XLA's own code is slow on few pixels."""
-        height, width = slides = self.windows.slides
+        height, width = self.windows.slides
         return (
-            all(slide.window == slide.stride == 1 for slide in slides)
+            self.windows.is_pointwise
             or (height.size < height.reach and width.size < width.reach)
             or 4 * height.size * width.size <= w.shape[2]
         )

@@ -1,0 +1,29 @@
+"""The CPU benchmark compares like with like."""
+
+import jax
+import pytest
+from support import assert_close
+
+import jaxops
+
+pytest.importorskip("flax")
+from benchmarks import cpu, flax_mobilenet, workloads
+
+
+def test_the_flax_mobilenet_has_the_same_parameters_and_statistics():
+    def ours(key):
+        model = jaxops.nn.mobilenet_v2(key)
+        return model, model.init_state()
+
+    def shapes(init):
+        return sorted(a.shape for a in jax.tree.leaves(jax.eval_shape(init, jax.random.key(0))))
+
+    assert shapes(flax_mobilenet.mobilenet_v2()[0]) == shapes(ours)
+
+
+@pytest.mark.slow
+def test_rival_layers_give_the_same_results():
+    shape = (2, 6, 6, 4)
+    for rivals in [*cpu.layer_works(shape).values(), cpu.depthwise_works(shape, 3, 2)]:
+        args = workloads.random_arguments(rivals[0].args)
+        assert_close(*(jax.jit(work.function)(*args) for work in rivals), 1e-4)
