@@ -42,14 +42,14 @@ class Depthwise(Native):
             totals = sum_together(terms, (0, *windows.axes))
             return jnp.stack([totals[name] for name in terms])
 
-        def every_sum(*arrays: Array) -> Array:
+        def every_sum(padded: Array, padded_g: Array) -> Array:
             passes = -(-windows.cells // _SUMS_PER_PASS)
             if passes == 1:
-                return sums(*arrays, taps=range(windows.cells))
+                return sums(padded, padded_g, range(windows.cells))
             # The last pass may repeat some taps, whose sums are dropped.
             shape = (passes, -(-windows.cells // passes))
             taps = np.resize(np.arange(windows.cells, dtype=np.int32), shape)
-            totals = lax.map(functools.partial(sums, *arrays), taps)
+            totals = lax.map(functools.partial(sums, padded, padded_g), taps)
             return lax.collapse(totals, 0, 2)[: windows.cells]
 
         padded = self._padded_input(x, g.shape[windows.channel_axis])
