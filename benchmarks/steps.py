@@ -16,7 +16,7 @@ from benchmarks.flops import flops
 from benchmarks.workloads import Work
 
 # A network, what is run, and the implementations to put beside Flax.
-JOBS = {
+JOBS: dict[str, list[tuple[str, str, tuple[str, ...]]]] = {
     "h100": [
         ("ResNet-50", "training", ("xla", "pallas", "xla-unfolded")),
         ("ResNet-50", "frozen statistics", ("xla",)),

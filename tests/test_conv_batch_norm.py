@@ -1,6 +1,8 @@
 """Where `conv_batch_norm` folds, and that its options then mean what they do for the two ops."""
 
+import functools
 import re
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ import pytest
 from support import KERNELS, assert_close, x64
 
 import jaxops
+from jaxops.normalization.folding import products
 
 RNG = np.random.default_rng(0)
 X, W, SCALE = (np.float32(RNG.normal(size=shape)) for shape in [(4, 3, 3, 2), (1, 1, 2, 5), 5])
@@ -72,6 +75,27 @@ def test_vmap_keeps_the_slow_path_behind_its_condition():
     mapped = jax.vmap(one_op_and_two(training=True)[0], (0, None, None))
     compiled = jax.jit(mapped).lower(np.stack([X, X]), W, SCALE).compile()
     assert re.search(r" conditional\(.*conv_batch_norm\)*/cond\"", compiled.as_text())
+
+
+@pytest.mark.every_jax
+def test_the_products_for_a_gpu_under_vmap_and_second_derivatives(monkeypatch):
+    def results(x, w):
+        one, _ = one_op_and_two(training=True, activation="relu", residual=SCALE.astype(x.dtype))
+        grad = jax.grad(lambda x, w: jnp.sin(one(x, w, SCALE)[0].astype("float32")).sum(), (0, 1))
+        curvature = jax.jvp(functools.partial(grad, x[0]), (w,), (w[..., ::-1],))
+        return curvature, jax.vmap(grad, (0, None))(x, w)
+
+    x = np.stack([X, X[::-1] ** 2]).astype("float16")
+    want = jax.jit(results)(np.float32(x), W)
+    with_gpu_branch = SimpleNamespace(**vars(jax.lax))
+    with_gpu_branch.platform_dependent = lambda *args, cuda, default: cuda(*args)
+    monkeypatch.setattr(products, "lax", with_gpu_branch)
+    jax.clear_caches()
+    lowered = jax.jit(results).lower(x, W)
+    jax.clear_caches()
+    assert "stablehlo.convolution" in lowered.as_text()
+    assert not re.search(r"(feature|batch)_group_count = 2", lowered.as_text())
+    assert_close(lowered.compile()(x, W), want, 2e-2)
 
 
 def test_a_mask():

@@ -5,11 +5,13 @@ other factor's as well, and can add an offset with more digits than half precisi
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from jaxops._dtypes import cast, compute_dtype
 from jaxops._sharding import explicit_sharding, replicated
@@ -18,6 +20,7 @@ from jaxops._windows.products import times
 from jaxops.normalization.clips import Clip
 from jaxops.normalization.folding.unit import OP
 
+Function = Callable[..., Array]
 _ALIGNMENT = 8  # Tensor cores load this many half-precision channels at a time.
 
 
@@ -76,7 +79,25 @@ def product(
     # cuDNN takes in other arrays but has no upper bound, and XLA's own products are the reverse.
     if x.dtype.itemsize >= 4 or (clip and clip.high < math.inf and bias is None and added is None):
         return as_matrices(*operands)
-    return lax.platform_dependent(*operands, cuda=as_convolution, default=as_matrices)
+    on_cuda = _unless_transformed(as_convolution, as_matrices)
+    return lax.platform_dependent(*operands, cuda=on_cuda, default=as_matrices)
+
+
+def _unless_transformed(usual: Function, otherwise: Function) -> Function:
+    """Return `usual`, with `otherwise` standing in under vmap and for its derivative.
+
+    vmap gives a convolution groups, and XLA splits a grouped 1 x 1 wrongly before JAX 0.12.2.
+    """
+    unmapped = custom_vmap(usual)
+
+    @unmapped.def_vmap
+    def mapped(size: int, are_mapped: list[bool | None], *args: Array | None) -> tuple[Array, bool]:
+        axes = [0 if is_mapped else None for is_mapped in are_mapped]
+        return jax.vmap(otherwise, axes, axis_size=size)(*args), True
+
+    function = jax.custom_jvp(lambda *args: unmapped(*args))
+    function.defjvp(lambda args, tangents: (function(*args), jax.jvp(otherwise, args, tangents)[1]))
+    return function
 
 
 def wide_product(x: Array, matrix: Array, precision: Any) -> Array:
