@@ -17,7 +17,7 @@ from support import DATA, normal, python_process, run_python
 import jaxops
 from jaxops import nn
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = [pytest.mark.oldest_jax, pytest.mark.usefixtures("quick_compiles")]
 
 
 @pytest.fixture

@@ -182,7 +182,7 @@ def test_weights_bring_their_own_preprocessing(tmp_path, capsys):
 
 
 def tune(folder, capsys, name, *options):
-    sizes = ["--size", "48", "--epochs", "4", "--batch-size", "16"]
+    sizes = ["--size", "32", "--epochs", "4", "--batch-size", "16"]
     finetune.main(list(map(str, [folder, "--weights", hub_folder(name), *sizes, *options])))
     output = capsys.readouterr().out
     assert "\nimplementation: " in output and float(output.split()[-1]) >= 0.85
@@ -194,7 +194,7 @@ def test_photos_become_a_small_file_that_predicts(folder, capsys, quick_compiles
     options = ["--freeze-stages", 3, "--export", export, "--int8", "--save", saved]
     tune(folder, capsys, "resnet18", *options)
     assert (export / "model.safetensors").stat().st_size < 12e6
-    assert nn.load_pretrained(export)[2].size == (48, 48)
+    assert nn.load_pretrained(export)[2].size == (32, 32)
     assert (folder.parent / "tuned.safetensors.classes.json").read_text() == '["flower", "temple"]'
 
     like = jax.eval_shape(lambda: nn.resnet18(jax.random.key(0), num_classes=2))

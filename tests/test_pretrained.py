@@ -15,6 +15,7 @@ import safetensors.numpy
 from pretrained_support import HUB_NAMES, IMAGES, hub_folder, logits_of, pretrained
 from support import DATA, assert_close, timm_weights
 
+import jaxops
 from jaxops import nn
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -22,6 +23,11 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 def slow_except(quick, names):
     return [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in names]
+
+
+def folding_for(name):
+    """On images this small, a CPU would not choose to fold ResNet-50's norms."""
+    return jaxops.default_implementation("xla-folded" if name == "resnet50" else "xla")
 
 
 @pytest.fixture
@@ -44,7 +50,7 @@ def write_config(folder, **entries):
 def test_logits_are_timms(name):
     hub_folder(name)
     model, state, preprocess = nn.load_pretrained(HUB_NAMES[name])
-    with np.load(DATA / "timm.npz") as timm:
+    with np.load(DATA / "timm.npz") as timm, folding_for(name):
         assert_close(logits_of(model, state), timm[f"{name}/evaluation"], 1e-4)
     assert preprocess == nn.Preprocess(crop_pct=0.95 if "resnet" in name else 0.875)
 
@@ -52,7 +58,8 @@ def test_logits_are_timms(name):
 @pytest.mark.parametrize("name", slow_except(["resnet18"], ["resnet18", "resnet50"]))
 def test_training_logits_and_running_statistics_are_timms(name):
     model, state = nn.load_timm_resnet(timm_weights(name))
-    logits, new = jax.jit(lambda m, s: m(IMAGES, s, training=True))(model, state)
+    with folding_for(name):
+        logits, new = jax.jit(lambda m, s: m(IMAGES, s, training=True))(model, state)
     layers = {
         "bn1": new["stem"],
         "layer2.0.downsample.1": new["stages"][1][0]["shortcut"],
