@@ -189,9 +189,9 @@ def tune(folder, capsys, name, *options):
 
 
 @pytest.mark.slow
-def test_photos_become_a_small_file_that_predicts(folder, capsys, quick_compiles):
+def test_photos_become_a_small_file_that_predicts(folder, capsys):
     export, saved = folder.parent / "export", folder.parent / "tuned.safetensors"
-    options = ["--freeze-stages", 3, "--export", export, "--int8", "--save", saved]
+    options = ["--epochs", 10, "--freeze-stages", 3, "--export", export, "--int8", "--save", saved]
     tune(folder, capsys, "resnet18", *options)
     assert (export / "model.safetensors").stat().st_size < 12e6
     assert nn.load_pretrained(export)[2].size == (32, 32)
@@ -214,7 +214,7 @@ def test_photos_become_a_small_file_that_predicts(folder, capsys, quick_compiles
 
 
 @pytest.mark.slow
-def test_frozen_norms_keep_their_bits_in_bfloat16(folder, capsys, quick_compiles):
+def test_frozen_norms_keep_their_bits_in_bfloat16(folder, capsys):
     options = ["--freeze-norm", "--bfloat16", "--freeze-stages", 5, "--export", folder.parent]
     tune(folder, capsys, "mobilenetv2_100", *options)
     before, stats, _ = pretrained("mobilenetv2_100")

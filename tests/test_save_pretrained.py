@@ -57,21 +57,14 @@ def test_a_frozen_model_comes_back_with_its_size_and_names(small, tmp_path):
     assert nn.load_class_names(tmp_path / "new/pets") is None
 
 
-@pytest.mark.parametrize(
-    ("name", "int8"),
-    [
-        ("resnet18", False),
-        ("resnet18", True),
-        pytest.param("efficientnet_b0", True, marks=pytest.mark.slow),
-    ],
-)
-def test_a_model_for_inference_comes_back_as_it_is_and_reads_as_a_plain_one(name, int8, tmp_path):
-    model, state, preprocess = pretrained(name)
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_model_for_inference_comes_back_as_it_is_and_reads_as_a_plain_one(int8, tmp_path):
+    model, state, preprocess = pretrained("resnet18")
     shipped = nn.for_inference(model, state, int8=int8)
     nn.save_pretrained(tmp_path, *shipped, preprocess)
     chex.assert_trees_all_equal(nn.load_pretrained(tmp_path)[:2], shipped)
     weights = tmp_path / "model.safetensors"
-    assert not int8 or weights.stat().st_size < {"resnet18": 12.5e6, "efficientnet_b0": 8e6}[name]
+    assert not int8 or weights.stat().st_size < 12.5e6
 
     # PyTorch ignores the metadata, and casts each tensor to float32.
     tensors = safetensors.numpy.load_file(weights)
@@ -80,6 +73,17 @@ def test_a_model_for_inference_comes_back_as_it_is_and_reads_as_a_plain_one(name
     assert isinstance(as_timm_reads_it[0].stem.norm, nn.BatchNorm)
     # An int8 head also rounds its input, which timm cannot.
     assert_close(logits_of(*as_timm_reads_it), logits_of(*shipped), 2e-2 if int8 else 1e-5)
+
+
+def test_single_int8_layers_come_back_as_they_are(tmp_path):
+    model, state, preprocess = pretrained("efficientnet_b0")
+    (block,), *stages = model.stages
+    reduce = block.excite.reduce
+    tiny = reduce.replace(weight=jaxops.quantize(1e-8 * reduce.weight, (0, 1, 2)))  # Below float16.
+    block = block.replace(excite=block.excite.replace(reduce=tiny))
+    model = model.replace(stages=((block,), *stages), head=model.head.quantized())
+    nn.save_pretrained(tmp_path, model, state, preprocess)
+    chex.assert_trees_all_equal(nn.load_pretrained(tmp_path)[:2], (model, state))
 
 
 def test_a_model_that_would_load_as_another_is_refused(small, tmp_path):
