@@ -12,7 +12,6 @@ from typing import Any
 import jax
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
-from jax.extend.core.primitives import custom_jvp_call_p
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxops._autodiff.tangents import jvp_of_perturbed
@@ -70,16 +69,20 @@ def _run_rule(*args: Array, pullback: ClosedJaxpr, residuals: int) -> list[Array
 
 
 def _run_transposably(*args: Array, pullback: ClosedJaxpr, residuals: int) -> list[Array]:
-    run = _rule_p.bind if _has_custom_derivative(pullback) else _run_rule
+    run = _rule_p.bind if _defeats_transposing(pullback) else _run_rule
     return run(*args, pullback=pullback, residuals=residuals)
 
 
-def _has_custom_derivative(jaxpr: Any) -> bool:
-    """JAX transposes the body of a custom derivative, which fails for a kernel or a joint sum."""
+def _defeats_transposing(jaxpr: Any) -> bool:
+    """Tell whether JAX might fail to transpose a rule step by step.
+
+    It transposes the body of a custom derivative, which fails for a kernel or a joint sum. And
+    JAX 0.7 takes a residual for a cotangent once both have passed one barrier.
+    """
     return any(
-        equation.primitive is custom_jvp_call_p
+        equation.primitive.name in ("custom_jvp_call", "optimization_barrier")
         or any(
-            _has_custom_derivative(param)
+            _defeats_transposing(param)
             for param in jax.tree.leaves(equation.params)
             if hasattr(param, "eqns")
         )
