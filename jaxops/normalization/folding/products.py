@@ -4,6 +4,7 @@ A half-precision input is given extra channels of ones. Its products then hold i
 other factor's as well, and can add an offset with more digits than half precision has.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -68,11 +69,7 @@ def product(
         return finished(wide_product(x, matrix, precision), *terms)
 
     def as_convolution(x: Array, matrix: Array, *terms: Array | None) -> Array:
-        filter_ = lax.optimization_barrier(matrix.T[:, None, None])
-        layouts = ("NHWC", "OHWI", "NHWC")
-        z = lax.conv_general_dilated(
-            x, filter_, (1, 1), "VALID", dimension_numbers=layouts, precision=precision
-        )
+        z = _convolved(x, lax.optimization_barrier(matrix.T), precision)
         return lax.optimization_barrier(finished(z, *terms))
 
     operands = (x, cast(matrix, x.dtype), bias, added)
@@ -81,6 +78,25 @@ def product(
         return as_matrices(*operands)
     on_cuda = _unless_transformed(as_convolution, as_matrices)
     return lax.platform_dependent(*operands, cuda=on_cuda, default=as_matrices)
+
+
+def small_product(a: Array, b: Array, precision: Any) -> Array:
+    """Return `a @ b`. On a GPU, XLA would compile a kernel for each shape, where cuDNN has one."""
+
+    def as_convolution(a: Array, b: Array) -> Array:
+        return _convolved(b.T[None, None], a, precision)[0, 0].T
+
+    as_matrices = functools.partial(jnp.matmul, precision=precision)
+    on_cuda = _unless_transformed(as_convolution, as_matrices)
+    return lax.platform_dependent(a, b, cuda=on_cuda, default=as_matrices)
+
+
+def _convolved(x: Array, rows: Array, precision: Any) -> Array:
+    """Return `x @ rows.T` for a batch of images."""
+    layouts = ("NHWC", "OHWI", "NHWC")
+    return lax.conv_general_dilated(
+        x, rows[:, None, None], (1, 1), "VALID", dimension_numbers=layouts, precision=precision
+    )
 
 
 def _unless_transformed(usual: Function, otherwise: Function) -> Function:

@@ -31,6 +31,7 @@ from jaxops.normalization.folding.products import (
     outer_sum,
     product,
     rounded,
+    small_product,
     wide_product,
     with_offset,
     with_ones,
@@ -68,7 +69,7 @@ class Fold:
     def block_product(self, square: Array, w: Array) -> Array:
         """Multiply each branch's rows of w by its own block of `square`, never in TF32."""
         return jnp.concatenate(
-            [jnp.matmul(square[b, b], w[b], precision="highest") for b in self.branches]
+            [small_product(square[b, b], w[b], "highest") for b in self.branches]
         )
 
     def column_sums(self, matrix: Array) -> Array:
@@ -222,7 +223,7 @@ def _less_the_variance_term(
 ) -> Array:
     """Return `direct + offset - xc @ (w * slope) @ w.T`."""
     w, weighted, dtype = kept.w, kept.w * fold.spread(-slope), direct.dtype
-    blocks = (jnp.matmul(weighted[b], w[b].T, precision=fold.precision) for b in fold.branches)
+    blocks = (small_product(weighted[b], w[b].T, fold.precision) for b in fold.branches)
     matrix = rounded(block_diag(*blocks), dtype)
     matrix, bias = with_offset(
         deviation, matrix, offset - (kept.correction[:, None] * matrix).sum(0)
