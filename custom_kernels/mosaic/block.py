@@ -107,8 +107,9 @@ class Block:
                 apply = functools.partial(self.apply_formula, tile, bit, operands | flags)
                 # The barrier keeps the branch even where it is always taken. Without one, ptxas
                 # interleaves the rows, each in registers of its own.
-                inside = lax.optimization_barrier(tile) < tiling.tiles
-                carry = lax.cond(inside, apply, lambda *same: same, *carry)
+                tiles_left = tiling.tiles - lax.optimization_barrier(tile)
+                # Not `cond`, since Mosaic starts ptxas for each boolean that it converts.
+                carry = lax.switch(tiles_left, [lambda *same: same, apply], *carry)
             return carry
 
         per_group = tiling.group // per_step

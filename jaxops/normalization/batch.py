@@ -248,4 +248,4 @@ def batch_norm_backward(
     return dx, cast(dscale, dtype).reshape(shape), cast(dbias, dtype).reshape(shape)
 
 
-_jitted_gradients = jax.jit(jax.named_call(gradients, name="batch_norm_backward"), static_argnums=2)
+_jitted_gradients = jax.named_call(jax.jit(gradients, static_argnums=2), name="batch_norm_backward")
