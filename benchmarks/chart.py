@@ -38,15 +38,14 @@ def main() -> None:
 
     headings, *rows = table("passes")
     series = {headings[i]: [row[i] for row in rows] for i in (1, 2, 3)}
-    grouped_bars(left, [row[0] for row in rows], series)
-    left.set_title("Passes over memory, counted for an H100 (fewer is better)", fontsize=11)
+    grouped_bars(right, [row[0] for row in rows], series)
+    right.set_title("Passes over memory, counted for an H100 (fewer is better)", fontsize=11)
 
-    headings, *rows = table("speed-up")
-    rows = [row for row in rows if row[2] != "JAX" or row[0] in ("add", "sigmoid", "tanh")]
-    series = {headings[i]: [row[i] for row in rows] for i in (3, 5)}
-    grouped_bars(right, [f"{row[0]}, over {row[2]}\n{row[1]}" for row in rows], series)
-    right.axvline(1, color="black", linewidth=0.8)
-    right.set_title("Speed-up, timed on a CPU (below 1 is a loss)", fontsize=11)
+    _, *rows = table("network")
+    labels = [f"{row[0]}\n{row[1]}" for row in rows]
+    series = {"GB moved": [row[2].split()[0] for row in rows]}
+    grouped_bars(left, labels, series)
+    left.set_title("Bytes moved, counted for an H100 (fewer is better)", fontsize=11)
     figure.savefig(PAGE.with_suffix(".png"), dpi=90)
 
 
