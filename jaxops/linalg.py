@@ -40,6 +40,10 @@ def matmul(a: ArrayLike, b: ArrayLike, *, precision: lax.PrecisionLike = None) -
     if not is_float(dtype) and max(a.itemsize, b.itemsize) < 4:
         what = f"a of {a.dtype} times b of {b.dtype}"
         dtype = _checks.integer_total("matmul", what, a.shape[-1], (a, b), jnp.int32)
+    elif not is_float(dtype) and dtype.itemsize < 4:
+        # The wider side is weakly typed, as `jnp.full(shape, 2)` is, and promotion would narrow it.
+        dtype = (a if a.itemsize > b.itemsize else b).dtype
+        a, b = a.astype(dtype), b.astype(dtype)
     return _matmul(a, b, dtype=dtype, precision=precision)
 
 

@@ -61,3 +61,8 @@ def test_hybrid_dense_is_exact_at_its_own_limit():
     weights = jaxops.Quantized(np.full((132_104, 1), -128, np.int8), np.float32(1))
     y = jaxops.hybrid_dense(np.full(132_104, -127, np.float32), weights)
     assert y.item() == np.float32(127 * 128 * 132_104)
+
+
+def test_a_weakly_typed_factor_is_not_narrowed():
+    y = jax.jit(lambda a: jaxops.matmul(a, jnp.full(4, 300)))(np.full(4, 100, np.int8))
+    assert y.dtype == jnp.int32 and y.item() == 120_000
