@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -90,13 +90,22 @@ class _Program:
         self.jaxpr, self.fn = jaxpr, fn  # While it is held, no other function can take its id.
         # Each look-up of a method makes a new object.
         identity = (id(fn.__self__), id(fn.__func__)) if inspect.ismethod(fn) else id(fn)
-        self.key = (identity, str(jaxpr), *(v.aval for v in jaxpr.invars))
+        hidden = map(id, _inner_constants(jaxpr))
+        self.key = (identity, str(jaxpr), *(v.aval for v in jaxpr.invars), *hidden)
 
     def __hash__(self) -> int:
         return hash(self.key)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Program) and self.key == other.key
+
+
+def _inner_constants(jaxpr: Any) -> Iterator[Any]:
+    """Yield the arrays that inner jitted functions close over, which a jaxpr's text leaves out."""
+    for param in jax.tree.leaves([equation.params for equation in jaxpr.eqns]):
+        if hasattr(param, "eqns"):
+            yield from getattr(param, "consts", ())
+            yield from _inner_constants(param)
 
 
 @functools.lru_cache(maxsize=64)

@@ -66,6 +66,16 @@ def test_an_eager_reduce_compiles_once_and_sees_what_its_function_closes_over(ca
     assert total_and_compilations() == (900, 1)
 
 
+@pytest.mark.oldest_jax
+def test_reduce_sees_what_an_inner_jitted_function_closes_over():
+    def fn(a, acc):
+        return acc + jax.jit(lambda i: table[i])(a)
+
+    for value in (1, 2):
+        table = jnp.asarray(np.int32([0, value]))
+        assert jaxops.reduce(fn, np.int32([1, 1]), init=0).item() == 2 * value
+
+
 def test_reduce_differentiates_what_its_function_closes_over_and_keeps_no_tracer():
     def total(factor):
         return jaxops.reduce(lambda a, acc: acc * factor + a, np.float32([1, 2, 3]), init=0.0)
