@@ -92,6 +92,25 @@ def test_export_with_a_symbolic_height_and_width():
     assert_close(export.export(both)(jax.ShapeDtypeStruct(shape, x.dtype)).call(x), both(x))
 
 
+@pytest.mark.oldest_jax
+@pytest.mark.parametrize("stride", [1, 2])
+def test_avg_pool_with_same_padding_on_a_symbolic_size(stride):
+    def loss(x):
+        return jnp.sin(jaxops.avg_pool(x, 3, stride=stride, padding="SAME")).sum()
+
+    gradient, x = jax.jit(jax.grad(loss)), normal("x", (1, 9, 8, 2))
+    shape = export.symbolic_shape("1, h, w, 2", constraints=["h >= 8", "w >= 8"])
+    assert_close(export.export(gradient)(jax.ShapeDtypeStruct(shape, x.dtype)).call(x), gradient(x))
+
+
+@pytest.mark.oldest_jax
+def test_conv2d_with_symbolic_channels():
+    c, k = export.symbolic_shape("c, k")
+    x, w = (jax.ShapeDtypeStruct(shape, "float32") for shape in [(1, 8, 8, c), (3, 3, c, k)])
+    gradients = jax.eval_shape(jax.grad(lambda x, w: jaxops.conv2d(x, w).sum(), (0, 1)), x, w)
+    assert [g.shape for g in gradients] == [x.shape, w.shape]
+
+
 def elements_computed(jaxpr):
     """Count the elements that a program's equations produce, or read in the case of windows."""
     total = 0

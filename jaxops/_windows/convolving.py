@@ -163,6 +163,8 @@ class Convolution:
             return general
         if self.groups > 1:
             return Depthwise if self.groups == inputs else general
+        if export.is_symbolic_dim(inputs) or export.is_symbolic_dim(outputs):
+            return general
         is_sound = windows.is_pointwise or not needs_patches
         return (
             products.Products if is_sound and products.pays(windows, inputs, outputs) else general

@@ -57,8 +57,18 @@ class Blocks:
 def spread(g: Array, windows: Windows) -> Array:
     """Give each cell of the image the sum of `g` over the windows that it lies in."""
     for axis, slide in zip(windows.axes, windows.slides, strict=True):
-        g = _spread_along(g, axis, Blocks.of(slide))
+        if is_symbolic_dim(slide.before):  # "SAME" on a symbolic size, so the shifts are unknown.
+            g = _spread_by_sliding(g, axis, slide)
+        else:
+            g = _spread_along(g, axis, Blocks.of(slide))
     return g
+
+
+def _spread_by_sliding(g: Array, axis: int, slide: Slide) -> Array:
+    pads, sizes = [(0, 0, 0)] * g.ndim, [1] * g.ndim
+    pads[axis], sizes[axis] = (*slide.transposed_padding, slide.stride - 1), slide.window
+    padded = lax.pad(g, jnp.zeros((), g.dtype), pads)
+    return lax.reduce_window(padded, 0.0, lax.add, sizes, [1] * g.ndim, "VALID")
 
 
 def _spread_along(g: Array, axis: int, blocks: Blocks) -> Array:
