@@ -13,6 +13,7 @@ Substitutes = Mapping[str, Callable[..., Array]]
 
 _CALLS = frozenset(
     {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
+    | {"gradient_rule"}
 )
 _KEEP_VALUES = frozenset(
     {"broadcast_in_dim", "reshape", "squeeze", "copy", "optimization_barrier", "stop_gradient"}
@@ -90,6 +91,29 @@ class Program:
     def steps(self) -> list[Step]:
         return [node for node in self.nodes if isinstance(node, Step)]
 
+    def is_linear_in(self, variable: Input) -> bool:
+        """Whether each output is `variable` times something that does not depend on it."""
+        multiples: set[int] = set()
+        zeros = {i for i, n in enumerate(self.nodes) if isinstance(n, Constant) and n.value == 0}
+        for position, node in enumerate(self.nodes):
+            if node == variable:
+                multiples.add(position)
+            elif isinstance(node, Step) and not multiples.isdisjoint(node.operands):
+                match node.primitive.name, node.operands:
+                    case "mul", (a, b):
+                        is_linear = not {a, b} <= multiples
+                    case "div", (_, divisor):
+                        is_linear = divisor not in multiples
+                    case ("select_n", (_, *terms)) | ("add" | "add_any" | "sub" | "neg", [*terms]):
+                        is_linear = set(terms) <= multiples | zeros
+                    case name, _:
+                        is_float = jax.dtypes.issubdtype(node.dtype, np.floating)
+                        is_linear = name == "convert_element_type" and is_float
+                if not is_linear:
+                    return False
+                multiples.add(position)
+        return set(self.outputs) <= multiples | zeros
+
     def run(self, inputs: Sequence[Array], substitutes: Substitutes | None = None) -> list[Array]:
         """Apply it to arrays of any one shape. `substitutes` stand in for primitives, by name."""
         values: list[Array] = []
@@ -128,7 +152,8 @@ def _inline(closed: Any, inputs: Sequence[int], nodes: list[Node | str], shape: 
         complaints = [i for i in operands if isinstance(nodes[i], str)]
         fits = all(t.shape == shape or all(n == 1 for n in t.shape) for t in types)
         if name in _CALLS:
-            results = _inline(params.get("call_jaxpr") or params["jaxpr"], operands, nodes, shape)
+            body = params.get("call_jaxpr") or params.get("pullback") or params["jaxpr"]
+            results = _inline(body, operands, nodes, shape)
         elif name in _KEEP_VALUES and fits:
             results = list(operands[: len(types)])
         elif name not in _ELEMENTWISE or not fits:

@@ -11,7 +11,7 @@ from jax import Array, export
 from jax.extend.core import jaxpr_as_fun
 
 from custom_kernels.activation_table import Activation
-from custom_kernels.elementwise import NotElementwiseError, Program
+from custom_kernels.elementwise import Input, NotElementwiseError, Program
 from custom_kernels.formula import widen
 from custom_kernels.mosaic.primitives import missing_primitive
 
@@ -26,6 +26,8 @@ def from_function(function: Callable[[Array], Array], dtypes: tuple[str, ...]) -
     closes over, such as a loop's, may hold another value.
     """
     value = _Traced.of(dict.fromkeys(dtypes, function))
+    if not _has_a_slope(value.jaxprs["float32"]):
+        raise NotElementwiseError("has a custom_vjp rule that is not the gradient times a slope")
     missing = missing_primitive(value.programs[0]) or missing_primitive(value.slope.programs[0])
     return Activation(value, value.slope, obstacle=missing)
 
@@ -60,8 +62,22 @@ def _trace(function: Callable[[Array], Array], dtype: str) -> Any:
             raise NotElementwiseError(f"turns shape {z.shape} into {y.shape}")
         return y.astype(z.dtype)
 
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+    with _without_mesh():
         return jax.make_jaxpr(checked)(jax.ShapeDtypeStruct(_ANY_LENGTH, dtype))
+
+
+def _has_a_slope(closed: Any) -> bool:
+    """A hand-written rule may clip the incoming gradient or test its sign, which no slope does."""
+    if "custom_vjp" not in str(closed):
+        return True
+    like = jax.ShapeDtypeStruct(_ANY_LENGTH, "float32")
+    with _without_mesh():
+        rule = jax.make_jaxpr(lambda z, g: jax.vjp(jaxpr_as_fun(closed), z)[1]([g]))(like, like)
+    return Program.of(rule).is_linear_in(Input(1))
+
+
+def _without_mesh() -> Any:
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 
 def _derivative(closed: Any) -> Callable[[Array], Array]:

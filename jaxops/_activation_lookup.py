@@ -54,12 +54,13 @@ def _row_of_our_own(function: Callable[..., Array]) -> Activation | None:
 
 
 def _row_of_function(op: str, function: Callable[[Array], Array]) -> Activation:
+    """Trace anew on each call, since what `function` closes over may have changed."""
     dtypes = ("float32", "float64") if jax.config.jax_enable_x64 else ("float32",)
     name = getattr(function, "__name__", type(function).__name__)
     try:
         # Ops that the function calls become part of the formula, not kernels of their own.
         with default_implementation("xla"):
-            return (_remembered if _is_hashable(function) else from_function)(function, dtypes)
+            return from_function(function, dtypes)
     except NotElementwiseError as error:
         raise ValueError(
             f"{op}: activation must compute each element from that element and constants alone, "
@@ -70,14 +71,3 @@ def _row_of_function(op: str, function: Callable[[Array], Array]) -> Activation:
             f"{op}: activation must be a differentiable, elementwise JAX function of one array, "
             f"but on an array of any length n, {name} raised {type(error).__name__}: {error}"
         ) from error
-
-
-_remembered = functools.lru_cache(maxsize=256)(from_function)
-
-
-def _is_hashable(function: Any) -> bool:
-    try:
-        hash(function)
-    except TypeError:
-        return False
-    return True

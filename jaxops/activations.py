@@ -177,8 +177,8 @@ def bias_activation(
 
     `activation` is the name of one of the activations, such as "relu" or "gelu", or an elementwise
     function of one array, such as `jax.nn.mish`. Give options with a partial, as in
-    `functools.partial(jaxops.gelu, approximate=False)`. A function is traced once, as under
-    `jax.jit`, and is applied in at least float32. It may close over scalars that are not traced.
+    `functools.partial(jaxops.gelu, approximate=False)`. A function is applied in at least float32.
+    It may close over scalars that are not traced. A `custom_vjp` rule must be linear in `g`.
 
     Gradient: `dx = g * slope(x + bias)`, and `dbias` is `dx` summed over the other axes.
 

@@ -128,16 +128,31 @@ def test_a_function_in_a_hybrid_dense_layer():
     assert_close(got, MISH[1][0](reference.f64(jax.jit(jaxops.hybrid_dense)(X, w))))
 
 
-def test_a_function_is_traced_once_and_equal_ones_share_their_code():
-    calls = []
+@pytest.mark.oldest_jax
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda z, g: jnp.where((z > 0) & (g > 0), g, 0),
+        lambda _, g: jnp.clip(g, -1, 1),
+        lambda z, g: g + 0.1 * z,
+        lambda _, g: g * g,
+        lambda z, _: z,
+    ],
+)
+def test_a_rule_that_is_not_linear_in_the_gradient_is_refused(rule):
+    function = jax.custom_vjp(lambda z: z)
+    function.defvjp(lambda z: (z, z), lambda z, g: (rule(z, g),))
+    with pytest.raises(ValueError, match="custom_vjp rule that is not the gradient times a slope"):
+        jax.eval_shape(fused(function), X)
 
-    def counted(z):
-        calls.append(z)
-        return 2 * z
 
-    for _ in range(3):
-        fused(counted)(X)
-    assert len(calls) == 1
+def test_a_function_sees_what_it_closes_over_and_equal_ones_share_their_code():
+    def scaled(z):
+        return gain * z
+
+    for gain in (2.0, 4.0):
+        np.testing.assert_array_equal(fused(scaled)(X), gain * X)
+    assert lookup("", jax.nn.mish) == lookup("", jax.nn.mish)
     rows = [lookup("", lambda z, a=a: a * z) for a in (2.0, 2.0, 3.0)]
     assert rows[0] == rows[1] != rows[2] and hash(rows[0]) == hash(rows[1])
 
