@@ -86,10 +86,7 @@ def _files_below(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
 
 def _refuse_splits(folder: Path, found: dict[str, list[Path]]) -> None:
     """Splits show by their names, or by having the same subfolders."""
-    inner = {
-        name: {path.parent.name.casefold() for path in paths if path.parent != folder / name}
-        for name, paths in found.items()
-    }
+    inner = {name: _inner_names(folder / name, paths) for name, paths in found.items()}
     named = [name for name in found if SPLIT_WORD.search(name)]
     suspects = [name for name in named if len(inner[name]) > 1 or named == list(found)]
     seen_in: dict[str, list[str]] = {}
@@ -104,6 +101,13 @@ def _refuse_splits(folder: Path, found: dict[str, list[Path]]) -> None:
             f"{folder} holds splits and not classes, it seems: {', '.join(found)}. Pass "
             f"{folder / largest}, or add --top-level-classes if these are the classes"
         )
+
+
+def _inner_names(top: Path, paths: list[Path]) -> set[str]:
+    """Name the folders that hold the photos, and those where the paths to them first part."""
+    folders = {path.parent.relative_to(top).parts for path in paths} - {()}
+    forks = (set(level) for level in zip(*folders, strict=False) if len(set(level)) > 1)
+    return {name.casefold() for name in {parts[-1] for parts in folders} | next(forks, set())}
 
 
 def check_photos(photos: Photos) -> None:
