@@ -95,13 +95,25 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
+def bare_weights(name: str) -> str | None:
+    """Find the file of a model that has no timm config, here or on Hugging Face."""
+    if (path := user_path(name)).exists() or path.suffix == ".safetensors":
+        return name if path.is_file() else None
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return hf_hub_download(name, "model.safetensors")
+    except (OSError, ValueError, errors.EntryNotFoundError):
+        return None
+
+
 def load_weights(args: argparse.Namespace) -> tuple[Any, Any, nn.Preprocess]:
     try:
         model, state, preprocess = nn.load_pretrained(args.weights)
     except FileNotFoundError:
-        if not user_path(args.weights).is_file():
+        if not (file := bare_weights(args.weights)):
             raise
-        (model, state), preprocess = nn.load_timm_resnet(args.weights), nn.Preprocess()
+        (model, state), preprocess = nn.load_timm_resnet(file), nn.Preprocess()
         if not (args.mean and args.std):
             print(f"{args.weights} has no config.json, so --mean and --std default to ImageNet's")
     if isinstance(model.stem.norm, nn.FoldedNorm):

@@ -4,6 +4,7 @@ import json
 import re
 import tracemalloc
 
+import huggingface_hub
 import jax
 import numpy as np
 import pytest
@@ -80,6 +81,7 @@ def test_links_are_followed_or_named(tmp_path, capsys):
         "Train/cat/0.png Train/dog/0.png Test/cat/0.png Test/dog/0.png",
         "apprendre/cat/0.png apprendre/dog/0.png essai/Cat/0.png",
         "a/a/cat/0.png a/a/dog/0.png b/b/cat/0.png b/b/dog/0.png",
+        "fit/cat/jpg/0.png fit/dog/jpg/0.png holdout/cat/jpg/0.png holdout/dog/jpg/0.png",
         "seg_train/cat/0.png seg_train/dog/0.png unlabelled/0.png",
         "TRAINING_SET/0.png val2017/0.png",
     ],
@@ -96,6 +98,7 @@ def test_splits_are_not_taken_for_classes(tmp_path, names):
     [
         "train/0.png truck/0.png",
         "cat/images/0.png dog/images/0.png",
+        "cat/images/manx/0.png cat/images/rex/0.png dog/images/pug/0.png dog/images/pom/0.png",
         "cat/manx/0.png cat/siamese/0.png dog/pug/0.png dog/beagle/0.png",
     ],
 )
@@ -179,6 +182,24 @@ def test_weights_bring_their_own_preprocessing(tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert preprocess_for(weights) == preprocess_for(tmp_path) == own
     assert finetune.Standardize(own).apply(np.uint8([[0, 255, 255]])).tolist() == [[-1, 1, 1]]
+
+
+def test_a_resnet_on_hugging_face_needs_no_config(tmp_path, monkeypatch, capsys):
+    (weights := tmp_path / "model.safetensors").symlink_to(hub_folder("resnet18") / weights.name)
+
+    def download(repo, file, **_):
+        if (repo, file) != ("someone/bare", weights.name):
+            raise huggingface_hub.errors.EntryNotFoundError(file)
+        return str(weights)
+
+    def load(name):
+        return finetune.load_weights(finetune.parse_arguments(["photos", "--weights", name]))
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert load("someone/bare")[0].head.weight.shape == (512, 1000)
+    assert "default to ImageNet's" in capsys.readouterr().out
+    with pytest.raises(FileNotFoundError, match=r"someone/empty has no config\.json"):
+        load("someone/empty")
 
 
 def tune(folder, capsys, name, *options):
