@@ -92,6 +92,10 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         needed = (export / "model.safetensors", export / "config.json", export, *export.parents)
         if args.save.resolve() in needed:
             parser.error(f"--save must be a file that --export does not need, got {args.save}")
+    source = user_path(args.weights).resolve()
+    written = [args.save, args.export, args.export and args.export / "model.safetensors"]
+    if {source, source / "model.safetensors"} & {path.resolve() for path in written if path}:
+        parser.error(f"--save and --export must not replace the weights in {args.weights}")
     return args
 
 
@@ -216,20 +220,26 @@ def main(argv: Sequence[str] | None = None) -> None:
             parts, nn.Sequential([standardize, network]), (None, state), mesh, batch
         )
 
+    def write(learner: Learner) -> tuple[Any, Any]:
+        """Save and export, and return the model and its state as trained and as exported."""
+        trained = nn.unfreeze(learner.model.layers[1], learner.state[1])
+        if args.save:
+            jaxops.save(args.save, trained)
+            Path(f"{args.save}.classes.json").write_text(json.dumps(classes))
+        shipped = nn.for_inference(*trained, int8=True) if args.int8 else trained
+        if args.export:
+            nn.save_pretrained(args.export, *shipped, preprocess, classes)
+        return trained, shipped
+
     with command_line.implementation(args.implementation, step, learner, *first_batch) as step:
         learner = fit(args, learner, step, train, mesh)
         if args.recalibrate and not args.freeze_norm:
+            write(learner)  # So that a failure or an interrupt from here on does not lose the run.
             learner = learner._replace(state=recalibrated(learner, train, batch, mesh))
-        network, state = nn.unfreeze(learner.model.layers[1], learner.state[1])
-        if args.save:
-            jaxops.save(args.save, (network, state))
-            Path(f"{args.save}.classes.json").write_text(json.dumps(classes))
-        if args.export:
-            shipped = nn.for_inference(network, state, int8=True) if args.int8 else (network, state)
-            nn.save_pretrained(args.export, *shipped, preprocess, classes)
-            if args.int8:
-                print(f"accuracy with int8 weights: {score(*shipped):.4f}")
-        print(f"held-out accuracy: {score(network, state):.4f}")
+        trained, shipped = write(learner)
+        if args.int8:
+            print(f"accuracy with int8 weights: {score(*shipped):.4f}")
+        print(f"held-out accuracy: {score(*trained):.4f}")
 
 
 if __name__ == "__main__":

@@ -35,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if model.head is None:
         raise ValueError(f"{args.model} is a backbone without a head, so it has no classes")
     names, status = nn.load_class_names(args.model), 0
+    if names and len(names) != (classes := len(model.head.bias)):
+        raise ValueError(f"{args.model} has {len(names)} class names for {classes} classes")
     # Always the same shape, so that the model is compiled once.
     batch = np.zeros((min(BATCH, len(args.images)), *preprocess.size, 3), np.float32)
     for start in range(0, len(args.images), BATCH):

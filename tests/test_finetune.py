@@ -160,6 +160,7 @@ def test_what_would_fail_later_is_refused_before_the_first_step(folder, monkeypa
     refused("--export .", "has a config.json, but not a saved model")
     refused("--export config.json/out", "cannot be written")
     refused("--int8", "needs --export")
+    refused("--weights mine --export mine", "must not replace the weights")
     refused("--freeze-stages 5", "from 0 to this model's 4")
     refused("--mean 124 116 104", "mean must be")
     for path in (folder / "flower/0.JPG", folder / "temple/1.png"):

@@ -56,8 +56,6 @@ def test_every_way_to_save_a_picture_reads_alike(tmp_path):
         ("clear.png", hidden, b""),
         ("deep.png", GREY * np.uint16(257), b""),
         ("deep.pgm", GREY * np.uint16(257), b""),
-        ("12-bit.png", GREY * np.uint16(16) + 15, b""),
-        ("10-bit.tif", GREY * np.uint16(4), b""),
         ("rotated.png", np.rot90(GREY), exif(6)),
         ("rotated.tif", np.rot90(GREY), exif(6)),
     ]:
@@ -83,6 +81,10 @@ def test_a_jpeg_with_a_mistyped_tag_loads_upright(orientation):
     np.testing.assert_array_equal(nn.read_image(jpeg(turn, text_for_a_number)), want)
 
 
+def test_a_dim_16_bit_image_is_not_brightened():
+    assert np.max(nn.read_image(Image.fromarray(np.full((2, 2), 16000, np.uint16)))) == 62
+
+
 def test_images_that_cannot_be_used_get_the_cause(tmp_path):
     Image.fromarray(np.ones((8, 8), np.float32)).save(tmp_path / "float.tif")
     (tmp_path / "phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
@@ -90,12 +92,14 @@ def test_images_that_cannot_be_used_get_the_cause(tmp_path):
     Image.fromarray(noise).save(tmp_path / "zeroed.png")
     whole = (tmp_path / "zeroed.png").read_bytes()
     (tmp_path / "zeroed.png").write_bytes(whole[: whole.rindex(b"IDAT")] + bytes(100))
+    Image.fromarray(GREY * np.uint16(16) + 15).save(tmp_path / "12-bit.png")
     write_deep_colour_png(tmp_path / "dark.png", noise * np.uint16(16))
     for name, cause in {
         "float.tif": "32-bit",
         "phone.HEIC": "convert HEIC",
         "zeroed.png": "broken PNG",
-        "dark.png": "16-bit colour that fills at most 12 bits",
+        "dark.png": "fill at most 12 bits",
+        "12-bit.png": "fill at most 12 bits",
     }.items():
         with pytest.raises(ValueError, match=f"{name} .*{cause}"):
             nn.read_image(tmp_path / name)

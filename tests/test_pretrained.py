@@ -137,6 +137,11 @@ def test_only_an_architectures_exact_name_counts_against_bare_weights(folder):
     for name in ("resnetaa50.a1h_in1k", "models--timm--resnetaa50.a1h_in1k/snapshots/abc"):
         with pytest.raises(ValueError, match="is a resnetaa50"):
             load_from(name)
+    (named := folder / "resnetaa50_vs_plain/resnetaa50_a1h-4cf422b3.safetensors").symlink_to(
+        folder / "model.safetensors"
+    )
+    with pytest.raises(ValueError, match="is a resnetaa50"):
+        nn.load_timm_resnet(named)
 
 
 def test_weights_that_were_downloaded_alone_have_their_config_fetched(folder, monkeypatch):

@@ -18,7 +18,6 @@ _UPRIGHT = {
     7: "TRANSVERSE",
     8: "ROTATE_90",
 }
-_SENSOR_BITS = (8, 10, 12, 14, 16)
 
 
 def pillow() -> Any:
@@ -32,10 +31,9 @@ def pillow() -> Any:
 def read_image(source: Any, *, at_least: int | None = None) -> Any:
     """Return a path, a Pillow image or an array of pixels as an upright RGB Pillow image.
 
-    The EXIF rotation is applied, and anything transparent gets a white background. 16-bit grey
-    pixels are scaled from the fewest of 8, 10, 12, 14 and 16 bits that hold the brightest one,
-    since cameras and scanners seldom fill all 16. A file that cannot be used raises a `ValueError`
-    that names it.
+    The EXIF rotation is applied, and anything transparent gets a white background. A file that
+    cannot be used raises a `ValueError` that names it. So does a 16-bit image that fills at most 12
+    bits, as those from many cameras and scanners do, since it would be almost black.
 
     Args:
         source: An array is uint8, with shape `(H, W)`, `(H, W, 3)` or `(H, W, 4)`.
@@ -94,14 +92,16 @@ def _as_shown(image: Any, name: Any) -> Any:
     # Pillow opens a 16-bit PGM as 32-bit.
     if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         pixels = np.asarray(image)
-        bits = next(bits for bits in _SENSOR_BITS if int(pixels.max()) < 1 << bits)
-        image = Image.fromarray((pixels >> (bits - 8)).astype(np.uint8))
+        is_dark, image = 0 < pixels.max() < 1 << 12, Image.fromarray((pixels >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):
         raise ValueError(f"{name} has 32-bit pixels, whose range is unknown; save it with 8 or 16")
-    elif stored_as_16_bit and 0 < np.asarray(image.convert("RGB")).max() < 16:
+    else:
+        is_dark = stored_as_16_bit and 0 < np.asarray(image.convert("RGB")).max() < 16
+    # Guessing each image's depth would brighten the dark ones of a set that uses all 16 bits.
+    if is_dark:
         raise ValueError(
-            f"{name} has 16-bit colour that fills at most 12 bits, which Pillow reads as almost "
-            "black; scale it to the full range, or save it with 8 bits"
+            f"{name} has 16-bit pixels that fill at most 12 bits, and would be almost black; scale "
+            "the whole set to the full range, or save it with 8 bits"
         )
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

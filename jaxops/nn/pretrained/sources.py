@@ -40,9 +40,10 @@ def config_of_bare_weights(op: str, source: Source) -> Config:
     if cached and cached["repo"].startswith("timm--") and not path.with_name(CONFIG).exists():
         return {"architecture": cached["repo"].removeprefix("timm--")}
     config = find_config(op, path)
-    for name in (path.name, path.parent.name):
-        if _ANTI_ALIASED.fullmatch(name.partition(".")[0]):
-            return {"architecture": name} | config
+    # A file is named after its own model, whereas a folder's name may be about anything.
+    folder = path.parent.name.partition(".")[0]
+    if found := _ANTI_ALIASED.match(path.name) or _ANTI_ALIASED.fullmatch(folder):
+        return {"architecture": found[0]} | config
     return config
 
 
