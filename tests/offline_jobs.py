@@ -104,9 +104,7 @@ def narrow_launches():
 def costs_over_flax(network, job, *implementations):
     from benchmarks import steps
 
-    # These leave the launches as they are, and only make the code inside them slower.
-    quick = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
-    flax, *ours = (steps.cost("h100", network, job, i, **quick) for i in ("flax", *implementations))
+    flax, *ours = (steps.cost("h100", network, job, i) for i in ("flax", *implementations))
     return [
         {name: value / getattr(flax, name) for name, value in c._asdict().items()} for c in ours
     ]
@@ -115,4 +113,9 @@ def costs_over_flax(network, job, *implementations):
 if __name__ == "__main__":
     job, *arguments = sys.argv[1:]
     offline.devices("h100")
+    # These leave the launches as they are, and only make the code inside them slower.
+    offline.OPTIONS |= {
+        "xla_backend_optimization_level": 0,
+        "xla_gpu_disable_gpuasm_optimizations": True,
+    }
     print(json.dumps(globals()[job](*arguments)))
