@@ -66,7 +66,7 @@ from jaxops.scale_factor import multiply_scale_factor
 from jaxops.tuning.autotune import autotune
 from jaxops.tuning.step import TunedStep
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ActivationLike",

@@ -16,6 +16,7 @@ from jaxops._autodiff.tangents import restrict_to_perturbed
 from jaxops._compat import vary, varying_axes
 from jaxops._dtypes import cast, is_float, widen
 from jaxops._sharding import reshard_like
+from jaxops._sweep.default import is_plain
 
 
 def differentiable(
@@ -87,7 +88,7 @@ def differentiable(
 
         op = jax.custom_vjp(primal)
         op.defvjp(forward_rule, backward_rule)
-        return _with_forward_mode(op, has_aux)(*arrays)
+        return (op if is_plain() else _with_forward_mode(op, has_aux))(*arrays)
 
     run.__name__ = run.__qualname__ = op_name
     jitted = jax.jit(run, static_argnums=0)

@@ -20,6 +20,8 @@ class Default:
     folding: Folding = "where it pays"
     one_device: bool = False
     """The program is known to run on one device, however many the machine has."""
+    plain: bool = False
+    """Ops trace to standard `lax` operations only, which converters know."""
 
 
 _SWEEPS = {
@@ -33,17 +35,21 @@ DEFAULTS = {
     name + suffix: dataclasses.replace(default, folding=folding)
     for name, default in _SWEEPS.items()
     for suffix, folding in _FOLDINGS.items()
-}
+} | {"plain": Default(folding="never", plain=True)}
 
 # Part of jit's cache key, so a change of default traces again.
 current_default = jax.make_user_context(Default())
+
+
+def is_plain() -> bool:
+    return bool(current_default.value.plain)
 
 
 def named_default(op: str, argument: str, name: str) -> Default:
     if not isinstance(name, str) or name not in DEFAULTS:
         raise ValueError(
             f"{op}: {argument} must be one of {', '.join(map(repr, _SWEEPS))}, with or without "
-            f"'-folded' or '-unfolded' at its end, got {name!r}"
+            f"'-folded' or '-unfolded' at its end, or 'plain', got {name!r}"
         )
     return DEFAULTS[name]
 
@@ -59,9 +65,11 @@ def default_implementation(name: str) -> AbstractContextManager[None]:
     | `"pallas"` | a kernel wherever one can run, and XLA elsewhere |
     | `"pallas-large"` | a kernel only where it saves passes over an array of 4 MiB or more |
     | `"interpret"` | as `"pallas"`, under the interpreter, on any machine; for tests |
+    | `"plain"` | standard `lax` operations only, for converters to other formats; no forward mode |
 
-    A name may end in `-folded`, for `conv_batch_norm` to fold wherever it can, or in `-unfolded`,
-    for it never to. An op's own `implementation=` comes first. `autotune` picks a name by timing.
+    The first four may end in `-folded`, for `conv_batch_norm` to fold wherever it can, or in
+    `-unfolded`, for it never to. An op's own `implementation=` comes first. `autotune` picks a name
+    by timing.
 
     >>> with jaxops.default_implementation("pallas"):
     ...     print(jaxops.relu(jnp.array([-1, 2])))  # There is no kernel for integers, so XLA runs.

@@ -7,6 +7,7 @@ import jax
 from jax import Array, export, lax
 
 from jaxops._autodiff.joint_sum import joint_sum
+from jaxops._sweep.default import is_plain
 
 # XLA vectorises across the channels only if it unrolls a run, which it does up to about 8 terms.
 # Longer runs are still better than none, until a running sum would start to lose digits.
@@ -20,7 +21,7 @@ def sum_together(terms: dict[str, Array], axes: tuple[int, ...]) -> dict[str, Ar
     is fast over short runs of an axis, with contiguous lanes behind it.
     """
     run = _run(jax.typeof(next(iter(terms.values()))), axes) if terms else None
-    if run is None:
+    if run is None or is_plain():
         return _plain(axes, terms)
     staged = functools.partial(_in_runs, axes, *run)
     return lax.platform_dependent(terms, cpu=staged, default=functools.partial(_plain, axes))

@@ -9,6 +9,7 @@ from jax import Array, lax
 from custom_kernels.formula import Formula, Gate, Named, Results
 from jaxops._autodiff.cuda_only import require_cuda
 from jaxops._sweep.choice import Choice
+from jaxops._sweep.default import is_plain
 from jaxops._sweep.kernel import kernel_sweep
 from jaxops._sweep.xla import along, xla_sweep
 
@@ -56,7 +57,8 @@ class Sweeper:
         Left alone, it stores float32 values that two sweeps have in common, which are cheaper to
         recompute, and recomputes chains of residual sums, which are cheaper to store.
         """
-        return lax.optimization_barrier(arrays) if self.implementation == "xla" else arrays
+        is_fused = self.implementation == "xla" and not is_plain()
+        return lax.optimization_barrier(arrays) if is_fused else arrays
 
 
 def _present(operands: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import Array, export, lax
+from jax import Array, lax
 
 from jaxops import _checks
 from jaxops._dtypes import cast, float_result_type, widen
 from jaxops._sharding import reshard_like
-from jaxops._windows import patches, products
-from jaxops._windows.depthwise import Depthwise
+from jaxops._sweep.default import is_plain
+from jaxops._windows import patches
+from jaxops._windows.cpu.choice import best_on_cpu
 from jaxops._windows.geometry import Padding, Pair, Windows, image_channel_axis
 from jaxops._windows.native import Native, rearranged
 
@@ -137,11 +138,14 @@ class Convolution:
     def _by_platform(self, run: Callable[..., Array], *arrays: Array | None) -> Array:
         """Promote the arrays to one float dtype, and call `run` with the platform's best way."""
         present = jax.tree.leaves(arrays)
-        dtype, on_cpu = float_result_type(*present), self._best_on_cpu(present)
+        dtype = float_result_type(*present)
         promoted = jax.tree.map(lambda a: cast(a, dtype), arrays)
         options = (self.windows, self.groups, self.precision)
+        if is_plain():
+            return run(Native(*options), *promoted)
         needs_patches = patches.are_needed(self.windows, self.groups, present, on_cpu=False)
         default = patches.Patches if needs_patches else Native
+        on_cpu = best_on_cpu(self, present)
         if dtype.itemsize >= 4 and on_cpu is default:
             return run(default(*options), *promoted)
         # Accelerators accumulate half precision in float32 by themselves; XLA's CPU code may not.
@@ -149,23 +153,4 @@ class Convolution:
             *promoted,
             cpu=lambda *args: cast(run(on_cpu(*options), *jax.tree.map(widen, args)), dtype),
             default=functools.partial(run, default(*options)),
-        )
-
-    def _best_on_cpu(self, arrays: list[Array]) -> type[Native]:
-        windows, images = self.windows, (self.x_shape, self.y_shape)
-        inputs, outputs = (shape[windows.channel_axis] for shape in images)
-        needs_patches = patches.are_needed(windows, self.groups, arrays, on_cpu=True)
-        general = patches.Patches if needs_patches else Native
-        if any(export.is_symbolic_dim(slide.size) for slide in windows.slides):
-            return general
-        # Explicit sharding refuses to slice or merge a sharded axis, unless it is the batch.
-        if any(any(jax.typeof(a).sharding.spec[int(a.shape in images) :]) for a in arrays):
-            return general
-        if self.groups > 1:
-            return Depthwise if self.groups == inputs else general
-        if export.is_symbolic_dim(inputs) or export.is_symbolic_dim(outputs):
-            return general
-        is_sound = windows.is_pointwise or not needs_patches
-        return (
-            products.Products if is_sound and products.pays(windows, inputs, outputs) else general
         )

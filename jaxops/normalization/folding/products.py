@@ -17,7 +17,7 @@ from jax.custom_batching import custom_vmap
 from jaxops._dtypes import cast, compute_dtype
 from jaxops._sharding import explicit_sharding, replicated
 from jaxops._windows.convolving import Convolution
-from jaxops._windows.products import times
+from jaxops._windows.cpu.products import times
 from jaxops.normalization.clips import Clip
 from jaxops.normalization.folding.unit import OP
 
