@@ -48,8 +48,10 @@ ACTIVATIONS: dict[Any, tuple[Function, Function]] = {
         lambda z: special.expit(_gelu_logit(z)),
         lambda z: _logistic_pdf(_gelu_logit(z)) * np.sqrt(8 / np.pi) * (1 + 3 * 0.044715 * z**2),
     ),
+    "gelu_exact": EXACT_GELU,
     "relu6": (lambda z: np.clip(z, 0, 6), lambda z: 1.0 * ((z > 0) & (z < 6))),
     "leaky_relu": leaky_relu(0.01),
+    "hard_sigmoid": (lambda z: np.clip(z + 3, 0, 6) / 6, lambda z: (np.abs(z) < 3) / 6),
     "hard_swish": _weighted_by(lambda z: np.clip(z + 3, 0, 6) / 6, lambda z: (np.abs(z) < 3) / 6),
 }
 """Each activation's value and slope. The functions below take a name, or such a pair."""

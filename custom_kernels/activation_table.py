@@ -125,10 +125,15 @@ ACTIVATIONS = {
     ),
     "silu": Activation(lambda z: _floored(z) * _sigmoid(z), _silu_slope),
     "gelu": gelu(True),
+    "gelu_exact": gelu(False),
     "relu6": Activation(
         lambda z: jnp.where(z <= 0, 0, jnp.where(z >= 6, 6, z)), gate=lambda z: (z > 0) & (z < 6)
     ),
     "leaky_relu": leaky_relu(0.01),
+    "hard_sigmoid": Activation(
+        lambda z: jnp.where(z <= -3, 0, jnp.where(z >= 3, 1, (z + 3) * (1 / 6))),
+        lambda z: jnp.where(jnp.abs(z) < 3, 1 / 6, jnp.where(jnp.abs(z) >= 3, 0, z)),
+    ),
     "hard_swish": Activation(
         lambda z: jnp.where(z <= -3, 0, jnp.where(z >= 3, z, z * (z + 3) * (1 / 6))),
         lambda z: jnp.where(z <= -3, 0, jnp.where(z >= 3, 1, (z + 1.5) * (1 / 3))),

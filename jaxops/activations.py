@@ -104,7 +104,8 @@ def gelu(
     """`x * cdf(x)`, elementwise, for any shape.
 
     `cdf` is `(1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2`, or with `approximate=False`
-    the standard normal distribution function. Both keep their digits in the left tail.
+    the standard normal distribution function. Both keep their digits in the left tail. As
+    activations they are named "gelu" and "gelu_exact"; PyTorch's default is the second.
 
     Gradient: `g * (cdf(x) + x * cdf'(x))`.
 
@@ -152,6 +153,17 @@ def leaky_relu(
     return _parametric_relu(x, slope)
 
 
+def hard_sigmoid(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:
+    """`relu6(x + 3) / 6`, elementwise, for any shape.
+
+    Gradient: `g / 6` where `|x| < 3`, else 0.
+
+    >>> print(jaxops.hard_sigmoid(jnp.array([-4.0, 0.0, 4.0])))
+    [0.  0.5 1. ]
+    """
+    return activate("hard_sigmoid", x, implementation)
+
+
 def hard_swish(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:
     """`x * relu6(x + 3) / 6`, elementwise, for any shape. It is 0 at `-inf`.
 
@@ -177,8 +189,9 @@ def bias_activation(
 
     `activation` is the name of one of the activations, such as "relu" or "gelu", or an elementwise
     function of one array, such as `jax.nn.mish`. Give options with a partial, as in
-    `functools.partial(jaxops.gelu, approximate=False)`. A function is applied in at least float32.
-    It may close over scalars that are not traced. A `custom_vjp` rule must be linear in `g`.
+    `functools.partial(jaxops.leaky_relu, negative_slope=0.2)`. A function is applied in at least
+    float32. It may close over scalars that are not traced. A `custom_vjp` rule must be linear in
+    `g`.
 
     Gradient: `dx = g * slope(x + bias)`, and `dbias` is `dx` summed over the other axes.
 
