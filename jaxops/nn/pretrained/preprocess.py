@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxops.nn.pretrained.images import pillow, read_image
+from jaxops.nn.pretrained.images import pillow, read_shrinking
 
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
 _CROP_MODES = ("center", "squash")
+_MOST_RESIZED_PIXELS = 1 << 24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Preprocess:
 
     Call it on anything that `read_image` takes. The image is resized to cover `size / crop_pct`,
     its centre is cut out, and each channel becomes `(pixel / 255 - mean) / std`. The defaults are
-    the usual ones for ImageNet.
+    the usual ones for ImageNet. Colour profiles are ignored, as timm ignores them.
 
     Args:
         size: `(height, width)`, or one number for both.
@@ -75,10 +76,18 @@ class Preprocess:
 
     def pixels(self, image: Any) -> np.ndarray:
         """The first half: resize and crop, to uint8 of shape `(*size, 3)`."""
-        image = read_image(image)
+        image = read_shrinking(image, int(4 * max(self.size) / self.crop_pct), only_if_huge=True)
         height, width = self._resized(image.height, image.width)
-        image = image.resize((width, height), pillow().Resampling[self.interpolation.upper()])
         top, left = _margin(height, self.size[0]), _margin(width, self.size[1])
+        box = None
+        if height * width > _MOST_RESIZED_PIXELS:
+            # A thin strip would grow to gigabytes, so only the part that is kept is resized.
+            corner = np.maximum([left, top], 0)
+            kept = np.minimum([width, height], self.size[::-1])
+            steps = np.divide(image.size, [width, height])
+            box = (*corner * steps, *np.minimum((corner + kept) * steps, image.size))
+            (width, height), left, top = kept.tolist(), min(left, 0), min(top, 0)
+        image = image.resize((width, height), pillow().Resampling[self.interpolation.upper()], box)
         return np.asarray(image.crop((left, top, left + self.size[1], top + self.size[0])))
 
     def normalize(self, pixels: Any) -> Any:
