@@ -1,5 +1,6 @@
 """Reading and writing safetensors files, with errors that name the file and the cause."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -102,7 +103,7 @@ def write_draft(
 def finish_draft(draft: Path, target: Path) -> None:
     with draft.open("rb+") as file:
         os.fsync(file.fileno())
-    if target.exists():
+    with contextlib.suppress(FileNotFoundError):
         shutil.copymode(target, draft)
 
 

@@ -2,11 +2,15 @@
 
 Both files are written to a hidden folder, and renaming that to `_PENDING` is the one step that
 makes them the model. They are then moved into place. Readers look in `_PENDING` first, so a
-process that is killed at any point leaves the old model or the new one.
+process that is killed at any point leaves the old model or the new one. Those last steps
+hold a lock on the folder, which readers share.
 """
 
+import contextlib
 import json
+import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from jaxops._tensor_files import Tensors, finish_draft, write_draft
@@ -21,6 +25,20 @@ def current(folder: Path, name: str) -> Path:
     return pending if pending.exists() else folder / name
 
 
+@contextlib.contextmanager
+def locked(folder: Path, *, to_write: bool = False) -> Iterator[None]:
+    """Wait for other threads and processes. The system lets go of the lock if one is killed."""
+    with contextlib.ExitStack() as stack:
+        # Windows and some network file systems lock no folders, which must not cost a model.
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, handle)
+            fcntl.flock(handle, fcntl.LOCK_EX if to_write else fcntl.LOCK_SH)
+        yield
+
+
 def check_replaceable(op: str, folder: Path) -> None:
     """Only an earlier model may be overwritten, and not other files that have these names."""
     if folder.exists() and not folder.is_dir():
@@ -30,17 +48,26 @@ def check_replaceable(op: str, folder: Path) -> None:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise type(error)(f"{op}: {folder} cannot be written: {error.strerror}") from None
-    config, weights = current(folder, CONFIG), current(folder, WEIGHTS)
+    if not folder.exists():
+        return
+    with locked(folder):
+        config, weights = current(folder, CONFIG), current(folder, WEIGHTS)
+        taken = [path.name for path in (config, weights) if os.path.lexists(path)]
+        if taken and not _is_saved_model(op, config, weights):
+            raise FileExistsError(
+                f"{op}: {folder} has a {' and a '.join(taken)}, but not a saved model that could "
+                "be replaced; choose another folder"
+            )
+
+
+def _is_saved_model(op: str, config_file: Path, weights: Path) -> bool:
+    if not (config_file.is_file() and weights.is_file()):
+        return False
     try:
-        if config.is_file() and weights.is_file() and is_timms(read_config(op, config)):
-            return
+        config = read_config(op, config_file)
     except ValueError:
-        pass
-    if taken := [path.name for path in (config, weights) if path.exists()]:
-        raise FileExistsError(
-            f"{op}: {folder} has a {' and a '.join(taken)}, but not a saved model that could be "
-            "replaced; choose another folder"
-        )
+        return False
+    return is_timms(config)
 
 
 def write_model(
@@ -49,7 +76,6 @@ def write_model(
     folder = folder.resolve()
     is_new = not folder.exists()
     folder.parent.mkdir(parents=True, exist_ok=True)
-    _move_into_place(folder)
     with tempfile.TemporaryDirectory(
         prefix=".unfinished-model.", dir=folder.parent if is_new else folder
     ) as scratch:
@@ -58,8 +84,23 @@ def write_model(
         write_draft(op, draft / WEIGHTS, folder / WEIGHTS, tensors, metadata)
         (draft / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
         finish_draft(draft / CONFIG, folder / CONFIG)
-        draft.rename(folder if is_new else folder / _PENDING)
-    _move_into_place(folder)
+        if is_new and _became(draft, folder):
+            return
+        with locked(folder, to_write=True):
+            _move_into_place(folder)  # What a killed save left.
+            draft.rename(folder / _PENDING)
+            _move_into_place(folder)
+
+
+def _became(draft: Path, folder: Path) -> bool:
+    """Rename the draft, unless another save has made the folder in the meantime."""
+    try:
+        draft.rename(folder)
+    except OSError:
+        if not folder.is_dir():
+            raise
+        return False
+    return True
 
 
 def _move_into_place(folder: Path) -> None:

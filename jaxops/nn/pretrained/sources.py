@@ -1,12 +1,13 @@
 """Where a model's two files are: in a folder, beside each other, or on Hugging Face."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
 
 from jaxops._tensor_files import local_path
 from jaxops.nn.pretrained.config import Config, read_config
-from jaxops.nn.pretrained.folder import CONFIG, WEIGHTS, current
+from jaxops.nn.pretrained.folder import CONFIG, WEIGHTS, current, locked
 
 Source = str | os.PathLike[str]
 
@@ -14,6 +15,14 @@ _HUB_NAME = re.compile(r"(?:hf[-_]hub:)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<rev
 _HUB_CACHE = re.compile(r".*/models--(?P<repo>[^/]+)/snapshots/(?P<revision>[^/]+)/[^/]+")
 _PICKLE_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt")
 _ANTI_ALIASED = re.compile(r"resnet(aa|blur)\d+d?")
+
+
+def unchanged(op: str, source: Source) -> contextlib.AbstractContextManager[None]:
+    """Hold off saves to the source's folder, so that its config and weights are one model's."""
+    if _hub_name(source):
+        return contextlib.nullcontext()
+    path = local_path(op, source)
+    return locked(path if path.is_dir() else path.parent)
 
 
 def find_config(op: str, source: Source) -> Config:
