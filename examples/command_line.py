@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import io
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -10,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 import jaxops
 from image_data import DataError
@@ -56,9 +59,38 @@ def implementation(name: str | None, step: Any, *args: Any) -> Iterator[Any]:
         yield step
 
 
-def run(main: Callable[[], None]) -> None:
-    """Report bad input in one line, without a traceback."""
+def print_any_name() -> None:
+    """Escape what the terminal cannot show, such as a folder's name that is not UTF-8."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+@contextlib.contextmanager
+def compilation_cache() -> Iterator[None]:
+    """Keep compiled programs beside `autotune`'s choices, unless JAX has been given a folder."""
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = Path(os.environ.get("JAXOPS_CACHE_DIR") or Path(caches, "jaxops")).expanduser()
+    before = {
+        name: jax.config.values[name]
+        for name in ("jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs")
+    }
+    if not before["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        reset_cache()
     try:
-        main()
+        yield
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)
+        reset_cache()
+
+
+def run(main: Callable[[], int | None]) -> None:
+    """Run a script with the compilation cache, and report bad input in one line."""
+    try:
+        with compilation_cache():
+            if status := main():
+                sys.exit(status)
     except (DataError, ValueError, OSError, ImportError, FloatingPointError) as error:
         sys.exit(f"error: {error}")

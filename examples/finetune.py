@@ -193,6 +193,7 @@ def recalibrated(learner: Learner, photos: Photos, batch: int, mesh: jax.shardin
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_arguments(argv)
+    command_line.print_any_name()
     photos, classes = image_folder.find_photos(args.folder, args.top_level_classes)
     train, held_out = image_folder.hold_out(photos, HELD_OUT)
     mesh = make_mesh(jax.local_devices())

@@ -70,9 +70,21 @@ def _visible_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith(HIDDEN_PREFIXES))
 
 
+def _is_hidden_photos(path: Path) -> bool:
+    """Whether this is a hidden image, or a hidden folder with images, such as a class `.NET`."""
+    if not path.name.startswith("."):
+        return False
+    return any(
+        IMAGE_SUFFIX.fullmatch(file.suffix) and not file.name.startswith("._")  # macOS's litter.
+        for file in itertools.chain([path], path.rglob("*"))
+    )
+
+
 def _files_below(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
     """Unlike `rglob`, this follows links, and raises at a folder that cannot be listed."""
     above = (*above, folder.resolve())
+    if hidden := [p.name for p in sorted(folder.iterdir()) if _is_hidden_photos(p)]:
+        print(f"passed over hidden images in {folder}: {', '.join(hidden)}")
     for path in _visible_in(folder):
         if not path.exists():
             raise DataError(f"{path} is a link to {path.readlink()}, which is missing")

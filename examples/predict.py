@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+import command_line
 from jaxops import nn
 
 BATCH = 16
@@ -31,6 +32,7 @@ def probabilities(model: nn.Layer, state: object, images: np.ndarray) -> jax.Arr
 def main(argv: Sequence[str] | None = None) -> int:
     """Return 1 if an image could not be read. The others are still classified."""
     args = parse_arguments(argv)
+    command_line.print_any_name()
     model, state, preprocess = nn.load_pretrained(args.model)
     if model.head is None:
         raise ValueError(f"{args.model} is a backbone without a head, so it has no classes")
@@ -56,7 +58,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except (ValueError, OSError, ImportError) as error:
-        sys.exit(f"error: {error}")
+    command_line.run(main)

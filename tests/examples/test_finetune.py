@@ -1,6 +1,7 @@
 """The examples that fine-tune and predict, on folders as people really keep them."""
 
 import json
+import os
 import re
 import tracemalloc
 
@@ -60,6 +61,27 @@ def test_litter_is_passed_over_and_whatever_else_is_unused_is_named(folder, caps
     assert classes == ["flower", "temple"] and photos.labels.tolist() == [0] * 20 + [1] * 20
     output = capsys.readouterr().out
     assert "not images: .db, .txt" in output and "loose.png" in output and "images: bird" in output
+
+
+def test_hidden_classes_are_reported_and_any_name_is_printed(tmp_path, capsys, monkeypatch):
+    latin = os.fsdecode(b"caf\xe9")
+    make_files(tmp_path, f".NET/old/0.png {latin}/0.png {latin}/1.png java/0.png java/.1.png")
+    monkeypatch.setattr(finetune, "load_weights", lambda _: pytest.fail("far enough"))
+    with pytest.raises(pytest.fail.Exception, match="far enough"):
+        finetune.main([str(tmp_path)])
+    output = capsys.readouterr().out
+    assert re.search(r"hidden images in .*: \.NET\n.*java: \.1\.png\n", output)
+    assert "2 classes: caf\\udce9, java" in output
+
+
+def test_a_script_keeps_its_compiled_programs(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXOPS_CACHE_DIR", str(tmp_path))
+    command_line.run(lambda: int(jax.jit(lambda x: x - 7)(7)))
+    assert len(kept := os.listdir(tmp_path / "compiled")) == 1
+    with pytest.raises(SystemExit, match="1"):
+        command_line.run(lambda: 1)
+    jax.jit(lambda x: x * 7)(7)
+    assert os.listdir(tmp_path / "compiled") == kept
 
 
 def test_links_are_followed_or_named(tmp_path, capsys):
