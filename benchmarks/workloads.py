@@ -10,7 +10,7 @@ import optax
 from jax import Array, ShapeDtypeStruct
 
 import jaxops
-from jaxops.nn import resnet
+from jaxops.nn.models import resnet
 
 Function = Callable[..., Any]
 Shape = tuple[int, ...]

@@ -1,18 +1,32 @@
 """Layers and models as pytrees, and the functions that load, adapt and ship them."""
 
-from jaxops.nn.classifier import Classifier
-from jaxops.nn.conv_norm import ConvNorm
-from jaxops.nn.convolution import Conv1d, Conv2d, ConvOptions, ConvTranspose2d, ConvTransposeOptions
-from jaxops.nn.dense import Dense, DenseOptions
-from jaxops.nn.dropout import Dropout, DropPath
-from jaxops.nn.efficientnet import EfficientNet, efficientnet_b0, mobilenet_v2
-from jaxops.nn.freezing import freeze, unfreeze
-from jaxops.nn.frozen import Frozen, FrozenState
-from jaxops.nn.functions import Activation, Lambda
-from jaxops.nn.inference import for_inference
-from jaxops.nn.layer import AxisName, Layer, Stateless, static
-from jaxops.nn.normalization import BatchNorm, BatchNormOptions, FoldedNorm, GroupNorm, LayerNorm
-from jaxops.nn.overview import summary
+from jaxops.nn.layers.base import AxisName, Layer, Stateless, static
+from jaxops.nn.layers.conv_norm import ConvNorm
+from jaxops.nn.layers.convolution import (
+    Conv1d,
+    Conv2d,
+    ConvOptions,
+    ConvTranspose2d,
+    ConvTransposeOptions,
+)
+from jaxops.nn.layers.dense import Dense, DenseOptions
+from jaxops.nn.layers.dropout import Dropout, DropPath
+from jaxops.nn.layers.frozen import Frozen, FrozenState
+from jaxops.nn.layers.functions import Activation, Lambda
+from jaxops.nn.layers.normalization import (
+    BatchNorm,
+    BatchNormOptions,
+    FoldedNorm,
+    GroupNorm,
+    LayerNorm,
+)
+from jaxops.nn.layers.resampling import AvgPool, Flatten, GlobalAvgPool, MaxPool, Upsample
+from jaxops.nn.layers.residual import InvertedResidual, ResidualBlock
+from jaxops.nn.layers.sequential import Sequential
+from jaxops.nn.layers.squeeze_excite import SqueezeExcite
+from jaxops.nn.models.classifier import Classifier
+from jaxops.nn.models.efficientnet import EfficientNet, efficientnet_b0, mobilenet_v2
+from jaxops.nn.models.resnet import ResNet, resnet18, resnet34, resnet50
 from jaxops.nn.pretrained import (
     Preprocess,
     load_class_names,
@@ -21,12 +35,10 @@ from jaxops.nn.pretrained import (
     read_image,
     save_pretrained,
 )
-from jaxops.nn.recalibration import recalibrate
-from jaxops.nn.resampling import AvgPool, Flatten, GlobalAvgPool, MaxPool, Upsample
-from jaxops.nn.residual import InvertedResidual, ResidualBlock
-from jaxops.nn.resnet import ResNet, resnet18, resnet34, resnet50
-from jaxops.nn.sequential import Sequential
-from jaxops.nn.squeeze_excite import SqueezeExcite
+from jaxops.nn.transforms.freezing import freeze, unfreeze
+from jaxops.nn.transforms.inference import for_inference
+from jaxops.nn.transforms.recalibration import recalibrate
+from jaxops.nn.transforms.summary import summary
 
 __all__ = [
     "Activation",

@@ -10,7 +10,7 @@ from support import assert_close, normal, run_python
 
 import jaxops
 from jaxops import nn
-from jaxops.nn import recalibration
+from jaxops.nn.transforms import recalibration
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxops._sweep.choice import Implementation
-from jaxops.nn.conv_norm import ConvNorm
-from jaxops.nn.convolution import Conv2d
-from jaxops.nn.dense import Dense
-from jaxops.nn.efficientnet import efficientnet_b0, mobilenet_v2
-from jaxops.nn.resnet import resnet18, resnet34, resnet50
+from jaxops.nn.layers.conv_norm import ConvNorm
+from jaxops.nn.layers.convolution import Conv2d
+from jaxops.nn.layers.dense import Dense
+from jaxops.nn.models.efficientnet import efficientnet_b0, mobilenet_v2
+from jaxops.nn.models.resnet import resnet18, resnet34, resnet50
 
 Place = tuple[str, ...]
 """The way to a layer in a model, and to its statistics in the state."""

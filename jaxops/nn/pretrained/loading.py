@@ -8,7 +8,8 @@ import jax
 
 from jaxops._sweep.choice import Implementation
 from jaxops._tensor_files import TensorFile, listed, read_tensors
-from jaxops.nn.classifier import Classifier
+from jaxops.nn.models.classifier import Classifier
+from jaxops.nn.models.resnet import ResNet
 from jaxops.nn.pretrained import config as configs
 from jaxops.nn.pretrained import sources, tensors
 from jaxops.nn.pretrained.architectures import (
@@ -20,7 +21,6 @@ from jaxops.nn.pretrained.architectures import (
     units,
 )
 from jaxops.nn.pretrained.preprocess import Preprocess
-from jaxops.nn.resnet import ResNet
 from jaxops.normalization.running_stats import RunningStats
 
 

@@ -10,19 +10,19 @@ import numpy as np
 
 from jaxops._tensor_files import Tensors, listed, local_path
 from jaxops.int8 import Quantized
-from jaxops.nn import _surgery
-from jaxops.nn.classifier import Classifier
-from jaxops.nn.dense import Dense
-from jaxops.nn.dropout import Dropout
-from jaxops.nn.freezing import thaw_all
-from jaxops.nn.layer import Layer
-from jaxops.nn.normalization import BatchNorm, FoldedNorm
+from jaxops.nn.layers.base import Layer
+from jaxops.nn.layers.dense import Dense
+from jaxops.nn.layers.dropout import Dropout
+from jaxops.nn.layers.normalization import BatchNorm, FoldedNorm
+from jaxops.nn.layers.sequential import Sequential
+from jaxops.nn.models.classifier import Classifier
 from jaxops.nn.pretrained import folder as folders
 from jaxops.nn.pretrained.architectures import ARCHITECTURES, Place, place_of, template, units
 from jaxops.nn.pretrained.config import SUPPORTED, make_config
 from jaxops.nn.pretrained.preprocess import Preprocess
 from jaxops.nn.pretrained.tensors import stored_shapes, write_unit
-from jaxops.nn.sequential import Sequential
+from jaxops.nn.transforms import surgery
+from jaxops.nn.transforms.freezing import thaw_all
 from jaxops.normalization.running_stats import RunningStats
 
 _OP = "save_pretrained"
@@ -63,7 +63,7 @@ def save_pretrained(
     ['cat', 'dog']
     """
     target = local_path(_OP, folder)
-    _surgery.check_model(_OP, model)
+    surgery.check_model(_OP, model)
     if not isinstance(preprocess, Preprocess):
         raise TypeError(
             f"{_OP}: preprocess must be an nn.Preprocess, got {type(preprocess).__name__}"
@@ -139,7 +139,7 @@ def _architecture(model: Any, classes: int) -> str:
 
 def _described(model: Layer) -> dict[str, str]:
     facts = {}
-    for path, layer in _surgery.walk(model, "model"):
+    for path, layer in surgery.walk(model, "model"):
         if type(layer) is FoldedNorm:
             layer = BatchNorm(np.ones(1), np.ones(1), layer.activation)  # type: ignore[arg-type]
         facts[path] = type(layer).__name__

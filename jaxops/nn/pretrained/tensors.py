@@ -17,8 +17,8 @@ import numpy as np
 from jaxops._dtypes import is_float
 from jaxops._tensor_files import TensorFile, Tensors
 from jaxops.int8 import Quantized
-from jaxops.nn.conv_norm import ConvNorm
-from jaxops.nn.normalization import FoldedNorm
+from jaxops.nn.layers.conv_norm import ConvNorm
+from jaxops.nn.layers.normalization import FoldedNorm
 from jaxops.nn.pretrained.architectures import Modules
 from jaxops.normalization.running_stats import RunningStats
 

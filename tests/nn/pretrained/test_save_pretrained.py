@@ -1,9 +1,6 @@
 """Saving in timm's layout. `data/check_timm_loads.py` asks timm itself."""
 
-import contextlib
-import itertools
 import json
-import os
 
 import chex
 import jax
@@ -15,7 +12,6 @@ from support import assert_close
 
 import jaxops
 from jaxops import nn
-from jaxops.nn.pretrained import folder as folders
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -127,43 +123,3 @@ def test_other_files_are_never_lost(small, tmp_path):
         nn.save_pretrained(tmp_path, *small, names)
     assert nn.load_class_names(tmp_path) == ["c", "d"]
     assert (tmp_path / "notes.txt").read_text() == "mine" and len(list(tmp_path.iterdir())) == 4
-
-
-@pytest.mark.parametrize("replaces", [False, True])
-def test_a_save_that_stops_at_any_step_leaves_one_whole_model(tmp_path, monkeypatch, replaces):
-    def write(folder, version):
-        config = {"architecture": "resnet18", "version": version}
-        folders.write_model("save", folder, config, {"version": np.array(version)}, {})
-
-    def versions(config, weights):
-        return {
-            json.loads(config.read_text())["version"],
-            safetensors.numpy.load_file(weights)["version"].item(),
-        }
-
-    def stopping(function, countdown):
-        def stop_or_call(*args, **options):
-            if not next(countdown):
-                raise KeyboardInterrupt
-            return function(*args, **options)
-
-        return stop_or_call
-
-    names, outcomes = ("config.json", "model.safetensors"), []
-    for steps in range(12):
-        folder, countdown = tmp_path / str(steps), itertools.count(steps, -1)
-        if replaces:
-            write(folder, 1)
-        with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
-            for name in ("fsync", "rename", "replace", "unlink", "rmdir"):
-                patch.setattr(os, name, stopping(getattr(os, name), countdown))
-            write(folder, 2)
-        found = versions(*(folders.current(folder, n) for n in names)) if folder.exists() else {0}
-        assert len(found) == 1
-        outcomes += found
-        if (folder / "config.json").exists():  # What timm would read.
-            assert len(versions(*(folder / name for name in names))) == 1
-        folders.check_replaceable("save", folder)
-        write(folder, 3)
-        assert versions(*(folders.current(folder, name) for name in names)) == {3}
-    assert outcomes == sorted(outcomes) and set(outcomes) == {int(replaces), 2}

@@ -13,9 +13,9 @@ from jaxops.activations import bias_activation
 from jaxops.arithmetic import bias_add
 from jaxops.int8 import Quantized, hybrid_dense, quantize
 from jaxops.linalg import matmul
-from jaxops.nn import _layer_checks as check
-from jaxops.nn.functions import activated
-from jaxops.nn.layer import Stateless, static
+from jaxops.nn.layers import checks as check
+from jaxops.nn.layers.base import Stateless, static
+from jaxops.nn.layers.functions import activated
 
 
 class DenseOptions(TypedDict, total=False):

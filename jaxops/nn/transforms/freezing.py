@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxops.nn import _surgery
-from jaxops.nn.frozen import Frozen, frozen, unwrapped
-from jaxops.nn.layer import Layer, is_layer
+from jaxops.nn.layers.base import Layer, is_layer
+from jaxops.nn.layers.frozen import Frozen, frozen, unwrapped
+from jaxops.nn.transforms import surgery
 
 Model = TypeVar("Model", bound=Layer)
 
@@ -27,11 +27,11 @@ def freeze(model: Model, state: Any, where: Callable[[Model], Any]) -> tuple[Mod
     model, pending = _selection("freeze", model, where)
 
     def change(layer: Layer, state: Any) -> tuple[Layer, Any]:
-        inside = [node for _, node in _surgery.walk(layer) if node in pending]
+        inside = [node for _, node in surgery.walk(layer) if node in pending]
         if not inside:
             return layer, state
         if layer not in pending and not isinstance(layer, Frozen):
-            return _surgery.map_children("freeze", layer, state, change)
+            return surgery.map_children("freeze", layer, state, change)
         for node in inside:
             del pending[node]
         return frozen(*thaw_all("freeze", layer, state))
@@ -60,14 +60,14 @@ def unfreeze(
     def change(layer: Layer, state: Any) -> tuple[Layer, Any]:
         if layer in chosen or unwrapped(layer) in chosen:
             return thaw_all("unfreeze", layer, state)
-        inside = [node for _, node in _surgery.walk(layer) if node in chosen]
+        inside = [node for _, node in surgery.walk(layer) if node in chosen]
         if inside and isinstance(layer, Frozen):
             raise ValueError(
                 f"unfreeze: where must return whole frozen layers, got {chosen[inside[0]]}, which "
                 f"is part of a frozen {type(layer.layer).__name__}; unfreeze that, and freeze the "
                 "rest of it again"
             )
-        return _surgery.map_children("unfreeze", layer, state, change) if inside else (layer, state)
+        return surgery.map_children("unfreeze", layer, state, change) if inside else (layer, state)
 
     result: Any = change(model, state)
     return result
@@ -76,21 +76,21 @@ def unfreeze(
 def thaw_all(op: str, layer: Layer, state: Any) -> tuple[Layer, Any]:
     if isinstance(layer, Frozen):
         return layer.thawed(state)
-    if not any(isinstance(node, Frozen) for _, node in _surgery.walk(layer)):
+    if not any(isinstance(node, Frozen) for _, node in surgery.walk(layer)):
         return layer, state
-    return _surgery.map_children(op, layer, state, lambda *pair: thaw_all(op, *pair))
+    return surgery.map_children(op, layer, state, lambda *pair: thaw_all(op, *pair))
 
 
 def _selection(op: str, model: Model, where: Any) -> tuple[Model, dict[Layer, str]]:
     """Return a copy of the model, and the layers chosen in it with their paths."""
-    _surgery.check_model(op, model)
+    surgery.check_model(op, model)
     if not callable(where) or is_layer(where):
         raise TypeError(
             f"{op}: where must be a function such as lambda m: [m.stem], got {type(where).__name__}"
         )
     # In the copy, a layer that stood at two places is two objects.
     model = jax.tree.map(lambda leaf: leaf, model)
-    paths = {layer: path for path, layer in _surgery.walk(model)}
+    paths = {layer: path for path, layer in surgery.walk(model)}
     chosen = jax.tree.leaves(where(model), is_leaf=is_layer)
     for node in chosen:
         if not is_layer(node) or node not in paths:

@@ -7,10 +7,10 @@ import jax
 
 from jaxops import _checks
 from jaxops.int8 import Quantized
-from jaxops.nn import _surgery
-from jaxops.nn._calls import Call, logged_calls
-from jaxops.nn.frozen import Frozen, is_absent, unwrapped
-from jaxops.nn.layer import Layer
+from jaxops.nn.layers.base import Layer
+from jaxops.nn.layers.calls import Call, logged_calls
+from jaxops.nn.layers.frozen import Frozen, is_absent, unwrapped
+from jaxops.nn.transforms import surgery
 
 
 def summary(model: Layer, x: Any, *, depth: int | None = None) -> str:
@@ -28,7 +28,7 @@ def summary(model: Layer, x: Any, *, depth: int | None = None) -> str:
       layers[1]  Dense       (5, 2)           26
     26 parameters, of which 26 are trainable
     """
-    _surgery.check_model("summary", model)
+    surgery.check_model("summary", model)
     deepest = math.inf if depth is None else _checks.integer("summary", "depth", depth, 0)
     rows = [("layer", "type", "output", "parameters")]
 

@@ -8,10 +8,10 @@ from jax import Array
 
 from jaxops import _checks
 from jaxops._activation_lookup import ActivationLike
-from jaxops.nn import _layer_checks as check
-from jaxops.nn.convolution import Conv2d
-from jaxops.nn.functions import activated
-from jaxops.nn.layer import Stateless, static
+from jaxops.nn.layers import checks as check
+from jaxops.nn.layers.base import Stateless, static
+from jaxops.nn.layers.convolution import Conv2d
+from jaxops.nn.layers.functions import activated
 
 
 class SqueezeExcite(Stateless):

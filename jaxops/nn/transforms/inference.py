@@ -11,17 +11,17 @@ from jax import Array
 from jaxops import _checks
 from jaxops._dtypes import widen
 from jaxops.int8 import Quantized
-from jaxops.nn import _surgery
-from jaxops.nn._rounding import in_int8, in_int8_after
-from jaxops.nn.conv_norm import ConvNorm
-from jaxops.nn.convolution import Conv1d, Conv2d, ConvTranspose2d
-from jaxops.nn.dense import Dense
-from jaxops.nn.freezing import thaw_all
-from jaxops.nn.layer import Layer
-from jaxops.nn.normalization import BatchNorm, FoldedNorm
-from jaxops.nn.residual import InvertedResidual, ResidualBlock
-from jaxops.nn.sequential import Sequential
-from jaxops.nn.squeeze_excite import SqueezeExcite
+from jaxops.nn.layers.base import Layer
+from jaxops.nn.layers.conv_norm import ConvNorm
+from jaxops.nn.layers.convolution import Conv1d, Conv2d, ConvTranspose2d
+from jaxops.nn.layers.dense import Dense
+from jaxops.nn.layers.normalization import BatchNorm, FoldedNorm
+from jaxops.nn.layers.residual import InvertedResidual, ResidualBlock
+from jaxops.nn.layers.sequential import Sequential
+from jaxops.nn.layers.squeeze_excite import SqueezeExcite
+from jaxops.nn.transforms import surgery
+from jaxops.nn.transforms.freezing import thaw_all
+from jaxops.nn.transforms.int8 import in_int8, in_int8_after
 from jaxops.normalization.running_stats import checked_stats
 
 Model = TypeVar("Model", bound=Layer)
@@ -45,7 +45,7 @@ def for_inference(model: Model, state: Any, int8: bool = False) -> tuple[Model, 
     >>> print(*jaxops.nn.for_inference(layer, layer.init_state()))
     ConvNorm(conv=Conv2d(weight=f32[1,1,3,8], bias=f32[8]), norm=FoldedNorm(activation='relu')) None
     """
-    _surgery.check_model(_OP, model)
+    surgery.check_model(_OP, model)
     int8 = _checks.flag(_OP, "int8", int8)
     folded, state = _fold_all(*thaw_all(_OP, model, state), int8)
     result: Any = jax.tree.map(_in_int8, folded, is_leaf=_is_linear) if int8 else folded
@@ -64,7 +64,7 @@ def _in_int8(layer: Any) -> Any:
 
 def _fold_all(original: Layer, old_state: Any, int8: bool) -> tuple[Layer, Any]:
     change = functools.partial(_fold_all, int8=int8)
-    layer, state = _surgery.map_children(_OP, original, old_state, change)
+    layer, state = surgery.map_children(_OP, original, old_state, change)
     if int8 and type(layer) is InvertedResidual:
         return _with_int8_projection(layer, original, old_state), state
     if type(layer) is ConvNorm and _can_fold(layer.conv, layer.norm):

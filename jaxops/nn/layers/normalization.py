@@ -9,10 +9,10 @@ from jaxops import _checks
 from jaxops._activation_lookup import ActivationLike
 from jaxops._dtypes import cast, widen
 from jaxops._sweep.choice import Implementation
-from jaxops.nn import _layer_checks as check
-from jaxops.nn._tally import Tally
-from jaxops.nn.functions import activated
-from jaxops.nn.layer import AxisName, Layer, Stateless, static
+from jaxops.nn.layers import checks as check
+from jaxops.nn.layers.base import AxisName, Layer, Stateless, static
+from jaxops.nn.layers.functions import activated
+from jaxops.nn.layers.tally import Tally
 from jaxops.normalization.batch import batch_norm
 from jaxops.normalization.per_example import group_norm, layer_norm
 from jaxops.normalization.running_stats import RunningStats

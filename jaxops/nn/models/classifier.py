@@ -9,12 +9,12 @@ from jax import Array
 
 from jaxops import _checks
 from jaxops._sweep.choice import Implementation
-from jaxops.nn import _layer_checks as check
-from jaxops.nn._calls import tracked
-from jaxops.nn.dense import Dense
-from jaxops.nn.layer import AxisName, Layer
-from jaxops.nn.resampling import GlobalAvgPool
-from jaxops.nn.residual import can_fork
+from jaxops.nn.layers import checks as check
+from jaxops.nn.layers.base import AxisName, Layer
+from jaxops.nn.layers.calls import tracked
+from jaxops.nn.layers.dense import Dense
+from jaxops.nn.layers.resampling import GlobalAvgPool
+from jaxops.nn.layers.residual import can_fork
 
 State = dict[str, Any]
 

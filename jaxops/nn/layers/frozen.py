@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, export, lax
 
-from jaxops.nn import _pytree
-from jaxops.nn._calls import tracked
-from jaxops.nn.layer import AxisName, Layer, static
+from jaxops.nn.layers import pytree
+from jaxops.nn.layers.base import AxisName, Layer, static
+from jaxops.nn.layers.calls import tracked
 
 
-@_pytree.register
+@pytree.register
 @dataclasses.dataclass(frozen=True)
 class Absent:
     """Marks the place of a frozen parameter. It is a pytree without leaves."""

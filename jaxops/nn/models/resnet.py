@@ -7,13 +7,13 @@ import jax
 from jax import Array
 
 from jaxops._sweep.choice import Implementation
-from jaxops.nn.classifier import Classifier, State, dense_head
-from jaxops.nn.conv_norm import ConvNorm, parts_of, unit_of, with_stats
-from jaxops.nn.convolution import Conv2d
-from jaxops.nn.layer import Layer
-from jaxops.nn.normalization import BatchNorm
-from jaxops.nn.resampling import GlobalAvgPool, MaxPool
-from jaxops.nn.residual import ResidualBlock
+from jaxops.nn.layers.base import Layer
+from jaxops.nn.layers.conv_norm import ConvNorm, parts_of, unit_of, with_stats
+from jaxops.nn.layers.convolution import Conv2d
+from jaxops.nn.layers.normalization import BatchNorm
+from jaxops.nn.layers.resampling import GlobalAvgPool, MaxPool
+from jaxops.nn.layers.residual import ResidualBlock
+from jaxops.nn.models.classifier import Classifier, State, dense_head
 from jaxops.normalization.folding.calls import max_pooled
 
 _POOL = MaxPool(3, stride=2, padding=1)

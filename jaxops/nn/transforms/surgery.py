@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from jaxops.nn.layer import Layer, is_layer
+from jaxops.nn.layers.base import Layer, is_layer
 
 Change = Callable[[Layer, Any], tuple[Layer, Any]]
 

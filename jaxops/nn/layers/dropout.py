@@ -9,9 +9,9 @@ from jax import Array, lax
 from jaxops import _checks
 from jaxops._compat import varying_axes
 from jaxops._dtypes import cast, widen
-from jaxops.nn import _layer_checks as check
-from jaxops.nn._calls import own_key
-from jaxops.nn.layer import AxisName, Layer, static
+from jaxops.nn.layers import checks as check
+from jaxops.nn.layers.base import AxisName, Layer, static
+from jaxops.nn.layers.calls import own_key
 
 
 class Dropout(Layer):

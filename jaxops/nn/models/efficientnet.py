@@ -7,16 +7,16 @@ import jax
 from jax import Array
 
 from jaxops._sweep.choice import Implementation
-from jaxops.nn import _layer_checks as check
-from jaxops.nn.classifier import Classifier, State, dense_head
-from jaxops.nn.conv_norm import ConvNorm
-from jaxops.nn.convolution import Conv2d
-from jaxops.nn.dropout import Dropout
-from jaxops.nn.layer import Layer, static
-from jaxops.nn.normalization import BatchNorm
-from jaxops.nn.resampling import GlobalAvgPool
-from jaxops.nn.residual import InvertedResidual
-from jaxops.nn.squeeze_excite import SqueezeExcite
+from jaxops.nn.layers import checks as check
+from jaxops.nn.layers.base import Layer, static
+from jaxops.nn.layers.conv_norm import ConvNorm
+from jaxops.nn.layers.convolution import Conv2d
+from jaxops.nn.layers.dropout import Dropout
+from jaxops.nn.layers.normalization import BatchNorm
+from jaxops.nn.layers.resampling import GlobalAvgPool
+from jaxops.nn.layers.residual import InvertedResidual
+from jaxops.nn.layers.squeeze_excite import SqueezeExcite
+from jaxops.nn.models.classifier import Classifier, State, dense_head
 
 _STEM_WIDTH, _NECK_WIDTH = 32, 1280
 

@@ -15,10 +15,10 @@ from jax import Array, lax
 
 from jaxops._dtypes import widen
 from jaxops.int8 import Quantized, dequantize, quantize
-from jaxops.nn.convolution import Conv1d, Conv2d, ConvTranspose2d
-from jaxops.nn.dense import Dense
-from jaxops.nn.functions import activated
-from jaxops.nn.normalization import BatchNorm
+from jaxops.nn.layers.convolution import Conv1d, Conv2d, ConvTranspose2d
+from jaxops.nn.layers.dense import Dense
+from jaxops.nn.layers.functions import activated
+from jaxops.nn.layers.normalization import BatchNorm
 from jaxops.normalization.running_stats import RunningStats
 
 # The window's axes and the input channels' axis, from the end since a scan stacks weights in front.

@@ -14,8 +14,8 @@ from jaxops._windows.convolving import Convolution
 from jaxops._windows.geometry import Padding, Pair
 from jaxops.convolution import conv1d, conv2d, conv_transpose2d
 from jaxops.int8 import Quantized
-from jaxops.nn import _layer_checks as check
-from jaxops.nn.layer import Stateless, static
+from jaxops.nn.layers import checks as check
+from jaxops.nn.layers.base import Stateless, static
 
 
 class ConvOptions(TypedDict, total=False):

@@ -10,8 +10,8 @@ import jax
 import wadler_lindig
 from jax import Array
 
-from jaxops.nn import _pytree
-from jaxops.nn._calls import tracked
+from jaxops.nn.layers import pytree
+from jaxops.nn.layers.calls import tracked
 
 AxisName: TypeAlias = Hashable | None
 """The name of a `vmap` or `shard_map` axis that the batch is split over, or a tuple of names."""
@@ -63,7 +63,7 @@ class Layer(abc.ABC):
 
     def __init_subclass__(cls) -> None:
         # Compared by identity, so that a layer is hashable, as jax.jit(layer) needs.
-        _pytree.register(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
+        pytree.register(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
         if not hasattr(call := cls.__call__, "_is_tracked"):
             if cls.init_state is Layer.init_state:
                 call = _keeping_empty_state(call)

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxops.nn import _layer_checks as check
-from jaxops.nn.layer import AxisName, Layer
+from jaxops.nn.layers import checks as check
+from jaxops.nn.layers.base import AxisName, Layer
 
 
 class Sequential(Layer):

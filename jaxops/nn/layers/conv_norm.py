@@ -7,13 +7,13 @@ from jax import Array
 
 from jaxops import _checks
 from jaxops.int8 import Quantized
-from jaxops.nn import _layer_checks as check
-from jaxops.nn._calls import is_logging, tracked
-from jaxops.nn._tally import Tally
-from jaxops.nn.convolution import Conv2d
-from jaxops.nn.frozen import Frozen, unwrapped
-from jaxops.nn.layer import AxisName, Layer, Stateless
-from jaxops.nn.normalization import BatchNorm
+from jaxops.nn.layers import checks as check
+from jaxops.nn.layers.base import AxisName, Layer, Stateless
+from jaxops.nn.layers.calls import is_logging, tracked
+from jaxops.nn.layers.convolution import Conv2d
+from jaxops.nn.layers.frozen import Frozen, unwrapped
+from jaxops.nn.layers.normalization import BatchNorm
+from jaxops.nn.layers.tally import Tally
 from jaxops.normalization.convolved import conv_batch_norm
 from jaxops.normalization.folding.unit import Unit
 

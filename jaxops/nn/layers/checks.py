@@ -14,7 +14,7 @@ from jaxops._activation_lookup import lookup
 from jaxops._sweep.choice import check_name
 from jaxops._windows.geometry import Windows
 from jaxops.int8 import Quantized, dequantize
-from jaxops.nn.layer import Layer
+from jaxops.nn.layers.base import Layer
 
 
 def name(layer: Layer) -> str:

@@ -98,7 +98,9 @@ def tracked(method: Method) -> Method:
             log.append(call)
         token = _current.set(call)
         try:
-            result = method(self, *args, **keywords)
+            step = call.step.removeprefix(".")
+            with jax.named_scope(step) if step else contextlib.nullcontext():
+                result = method(self, *args, **keywords)
         except Exception as error:
             _name_the_layer(error, call)
             raise

@@ -10,8 +10,8 @@ from jax import Array, lax
 from jaxops import _checks
 from jaxops._dtypes import cast, widen
 from jaxops._windows.geometry import Padding, Pair
-from jaxops.nn import _layer_checks as check
-from jaxops.nn.layer import Stateless, static
+from jaxops.nn.layers import checks as check
+from jaxops.nn.layers.base import Stateless, static
 from jaxops.pooling import avg_pool, max_pool
 
 

@@ -7,8 +7,8 @@ from jax import Array
 from jaxops._activation_lookup import ActivationLike, lookup
 from jaxops._sweep.choice import Implementation
 from jaxops.activations import activate
-from jaxops.nn import _layer_checks as check
-from jaxops.nn.layer import Stateless, static
+from jaxops.nn.layers import checks as check
+from jaxops.nn.layers.base import Stateless, static
 
 
 def activated(

@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.nn import _surgery
-from jaxops.nn._tally import Spread, Tally
-from jaxops.nn.efficientnet import EfficientNet
-from jaxops.nn.frozen import FrozenState
-from jaxops.nn.layer import Layer
-from jaxops.nn.resnet import ResNet
-from jaxops.nn.sequential import Sequential
+from jaxops.nn.layers.base import Layer
+from jaxops.nn.layers.frozen import FrozenState
+from jaxops.nn.layers.sequential import Sequential
+from jaxops.nn.layers.tally import Spread, Tally
+from jaxops.nn.models.efficientnet import EfficientNet
+from jaxops.nn.models.resnet import ResNet
+from jaxops.nn.transforms import surgery
 from jaxops.normalization.running_stats import RunningStats
 
 _KEPT_BYTES = 1 << 30
@@ -49,7 +49,7 @@ def recalibrate(model: Layer, state: Any, batches: Iterable[Any]) -> Any:
     >>> print(stats.mean, stats.var)
     [1.] [3.]
     """
-    _surgery.check_model("recalibrate", model)
+    surgery.check_model("recalibrate", model)
     inputs = _Inputs(batches)
     slotted = jax.tree.map_with_path(
         lambda path, node: (

@@ -10,14 +10,14 @@ import jax
 from jax import Array
 
 from jaxops._activation_lookup import ActivationLike
-from jaxops.nn import _layer_checks as check
-from jaxops.nn._calls import logged_calls
-from jaxops.nn.conv_norm import ConvNorm, parts_of, unit_of, with_stats
-from jaxops.nn.dropout import DropPath
-from jaxops.nn.frozen import unwrapped
-from jaxops.nn.functions import activated
-from jaxops.nn.layer import AxisName, Layer, static
-from jaxops.nn.normalization import BatchNorm, plus_residual
+from jaxops.nn.layers import checks as check
+from jaxops.nn.layers.base import AxisName, Layer, static
+from jaxops.nn.layers.calls import logged_calls
+from jaxops.nn.layers.conv_norm import ConvNorm, parts_of, unit_of, with_stats
+from jaxops.nn.layers.dropout import DropPath
+from jaxops.nn.layers.frozen import unwrapped
+from jaxops.nn.layers.functions import activated
+from jaxops.nn.layers.normalization import BatchNorm, plus_residual
 from jaxops.normalization.folding.calls import with_shortcut
 
 

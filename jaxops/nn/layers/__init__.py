@@ -1,0 +1,1 @@
+"""The base of all layers, and one file for each family of them."""
