@@ -4,6 +4,7 @@ from jaxops import nn
 from jaxops._activation_lookup import ActivationLike
 from jaxops._autodiff.rule import differentiable
 from jaxops._sweep.default import Implementation, default_implementation
+from jaxops._windows.borders import PaddingMode
 from jaxops._windows.geometry import Padding, Pair
 from jaxops.activations import (
     abs,
@@ -39,7 +40,10 @@ from jaxops.convolution import (
     conv2d,
     conv2d_backward_data,
     conv2d_backward_filter,
+    conv3d,
+    conv_transpose1d,
     conv_transpose2d,
+    conv_transpose3d,
 )
 from jaxops.creation import fill, rand
 from jaxops.functional import no_grad, reduce, transform
@@ -63,6 +67,7 @@ from jaxops.pooling import (
     relu_max_pool_backward,
 )
 from jaxops.reductions import Axis, equals, max, min, sum
+from jaxops.resampling import ResizeMethod, adaptive_avg_pool, resize
 from jaxops.scale_factor import multiply_scale_factor
 from jaxops.tuning.autotune import autotune
 from jaxops.tuning.step import TunedStep
@@ -76,11 +81,14 @@ __all__ = [
     "Implementation",
     "LeftOut",
     "Padding",
+    "PaddingMode",
     "Pair",
     "Quantized",
+    "ResizeMethod",
     "RunningStats",
     "TunedStep",
     "abs",
+    "adaptive_avg_pool",
     "add",
     "autotune",
     "avg_pool",
@@ -97,8 +105,11 @@ __all__ = [
     "conv2d",
     "conv2d_backward_data",
     "conv2d_backward_filter",
+    "conv3d",
     "conv_batch_norm",
+    "conv_transpose1d",
     "conv_transpose2d",
+    "conv_transpose3d",
     "default_implementation",
     "dequantize",
     "differentiable",
@@ -132,6 +143,7 @@ __all__ = [
     "relu_backward",
     "relu_max_pool",
     "relu_max_pool_backward",
+    "resize",
     "save",
     "scalar_mul",
     "sigmoid",

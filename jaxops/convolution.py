@@ -1,4 +1,4 @@
-"""Convolution in one and two dimensions, its transpose, and its two backward passes."""
+"""Convolution along one, two or three axes, its transpose, and its two backward passes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxops import _checks
 from jaxops._autodiff.rule import differentiable
 from jaxops._dtypes import widen
+from jaxops._windows.borders import PaddingMode, padded
 from jaxops._windows.convolving import Convolution
 from jaxops._windows.geometry import Padding, Pair
 
@@ -22,29 +23,30 @@ def conv2d(
     *,
     stride: Pair = 1,
     padding: Padding = 0,
+    padding_mode: PaddingMode = "zeros",
     dilation: Pair = 1,
     groups: int = 1,
     channel_axis: int = -1,
     precision: lax.PrecisionLike = None,
 ) -> Array:
-    """Zero-padded cross-correlation: `y[..., k] = sum(window of x * w[..., k]) + bias[k]`.
+    """Cross-correlation: `y[..., k] = sum(window of x * w[..., k]) + bias[k]`.
 
     With `channel_axis=-1`, `x` is `(N, H, W, C)`, `w` is `(R, S, C / groups, K)` and the result
     `(N, P, Q, K)`. With `channel_axis=1` they are `(N, C, H, W)`, `(K, C / groups, R, S)` and
     `(N, K, P, Q)`. `bias` is `(K,)`. `stride` and `dilation` are an int or `(h, w)`; `padding` is
     that too, or `((top, bottom), (left, right))`, "SAME" or "VALID".
 
-    Gradient: `conv2d_backward_data`, `conv2d_backward_filter`, and `g` summed for the bias.
+    `padding_mode` fills the padding as in PyTorch. Two pixels in front of `a b c d` are `0 0` with
+    "zeros", `c b` with "reflect", `a a` with "replicate", and `c d` with "circular".
+
+    Gradient: `conv2d_backward_data`, `conv2d_backward_filter`, and `g` summed for the bias. The
+    padding's gradient goes to the pixels that it repeats.
 
     >>> print(jaxops.conv2d(jnp.ones((1, 2, 3, 1)), jnp.ones((2, 2, 1, 1)), jnp.ones(1)).ravel())
     [5. 5.]
     """
-    op = "conv2d"
-    x, w = _checks.array(op, "x", x), _checks.array(op, "w", w)
-    conv = Convolution.checked(
-        op, x.shape, w.shape, stride, padding, dilation, groups, channel_axis, precision
-    )
-    return convolve(x, w, _checked_bias(op, bias, conv.y_shape, channel_axis), conv=conv)
+    options = (stride, padding, dilation, groups, channel_axis, precision)
+    return _convolved(2, x, w, bias, padding_mode, options)
 
 
 def conv1d(
@@ -54,6 +56,7 @@ def conv1d(
     *,
     stride: Pair = 1,
     padding: Padding = 0,
+    padding_mode: PaddingMode = "zeros",
     dilation: Pair = 1,
     groups: int = 1,
     channel_axis: int = -1,
@@ -72,14 +75,36 @@ def conv1d(
     >>> print(jaxops.conv1d(x, jnp.ones((2, 1, 1)), padding="CAUSAL").ravel())
     [1. 3. 6.]
     """
-    op = "conv1d"
-    x, w = _checks.array(op, "x", x), _checks.array(op, "w", w)
     options = (stride, padding, dilation, groups, channel_axis, precision)
-    conv = Convolution.checked(op, x.shape, w.shape, *options, rank=3)
-    row = conv.windows.axes[0]
-    bias = _checked_bias(op, bias, conv.y_shape[:row] + conv.y_shape[row + 1 :], channel_axis)
-    x, w = jnp.expand_dims(x, row), jnp.expand_dims(w, conv.layouts[1].index("H"))
-    return _conv1d(x, w, bias, conv=conv).squeeze(row)
+    return _convolved(1, x, w, bias, padding_mode, options)
+
+
+def conv3d(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    stride: Pair = 1,
+    padding: Padding = 0,
+    padding_mode: PaddingMode = "zeros",
+    dilation: Pair = 1,
+    groups: int = 1,
+    channel_axis: int = -1,
+    precision: lax.PrecisionLike = None,
+) -> Array:
+    """`conv2d` along three axes: `y[..., k] = sum(window of x * w[..., k]) + bias[k]`.
+
+    With `channel_axis=-1`, `x` is `(N, D, H, W, C)` and `w` is `(T, R, S, C / groups, K)`. With
+    `channel_axis=1` they are `(N, C, D, H, W)` and `(K, C / groups, T, R, S)`. Where `conv2d` takes
+    a pair, this takes a triple.
+
+    Gradient: as `conv2d`'s.
+
+    >>> print(jaxops.conv3d(jnp.ones((1, 2, 2, 3, 1)), jnp.ones((2, 2, 2, 1, 1))).ravel())
+    [8. 8.]
+    """
+    options = (stride, padding, dilation, groups, channel_axis, precision)
+    return _convolved(3, x, w, bias, padding_mode, options)
 
 
 def conv_transpose2d(
@@ -113,11 +138,66 @@ def conv_transpose2d(
     >>> print(jaxops.conv_transpose2d(x, w, stride=(1, 2)).ravel())
     [ 1.  2. 13. 20. 30.]
     """
-    op = "conv_transpose2d"
-    x, w = _checks.array(op, "x", x), _checks.array(op, "w", w)
     options = (stride, padding, output_padding, dilation, groups, channel_axis, precision)
-    conv = Convolution.checked_transposed(op, x.shape, w.shape, *options)
-    return _transposed(w, x, _checked_bias(op, bias, conv.x_shape, channel_axis), conv=conv)
+    return _convolved_transposed(2, x, w, bias, options)
+
+
+def conv_transpose1d(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    stride: Pair = 1,
+    padding: Padding = 0,
+    output_padding: Pair = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+    channel_axis: int = -1,
+    precision: lax.PrecisionLike = None,
+) -> Array:
+    """`conv_transpose2d` along one axis: the transpose of `conv1d`, plus a bias.
+
+    With `channel_axis=-1`, `x` is `(N, W, C)` and `w` is `(S, K / groups, C)`. With
+    `channel_axis=1` they are `(N, C, W)` and `(C, K / groups, S)`. `padding` is an int,
+    `(before, after)`, "SAME" or "VALID".
+
+    Gradient: as `conv_transpose2d`'s.
+
+    >>> x, w = jnp.array([1.0, 10.0]).reshape(1, 2, 1), jnp.array([1.0, 2.0, 3.0]).reshape(3, 1, 1)
+    >>> print(jaxops.conv_transpose1d(x, w, stride=2).ravel())
+    [ 1.  2. 13. 20. 30.]
+    """
+    options = (stride, padding, output_padding, dilation, groups, channel_axis, precision)
+    return _convolved_transposed(1, x, w, bias, options)
+
+
+def conv_transpose3d(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    stride: Pair = 1,
+    padding: Padding = 0,
+    output_padding: Pair = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+    channel_axis: int = -1,
+    precision: lax.PrecisionLike = None,
+) -> Array:
+    """`conv_transpose2d` along three axes: the transpose of `conv3d`, plus a bias.
+
+    With `channel_axis=-1`, `x` is `(N, D, H, W, C)` and `w` is `(T, R, S, K / groups, C)`. With
+    `channel_axis=1` they are `(N, C, D, H, W)` and `(C, K / groups, T, R, S)`. Where
+    `conv_transpose2d` takes a pair, this takes a triple.
+
+    Gradient: as `conv_transpose2d`'s.
+
+    >>> x, w = jnp.ones((1, 2, 3, 4, 8)), jnp.ones((2, 2, 2, 5, 8))
+    >>> print(jaxops.conv_transpose3d(x, w, stride=2).shape)
+    (1, 4, 6, 8, 5)
+    """
+    options = (stride, padding, output_padding, dilation, groups, channel_axis, precision)
+    return _convolved_transposed(3, x, w, bias, options)
 
 
 def conv2d_backward_data(
@@ -182,13 +262,43 @@ def conv2d_backward_filter(
     return _backward_filter(x, g, conv=conv)
 
 
+def _convolved(
+    axes: int,
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None,
+    mode: PaddingMode,
+    options: tuple[Pair, Padding, Pair, int, int, Any],
+) -> Array:
+    op = f"conv{axes}d"
+    x, w = _checks.array(op, "x", x), _checks.array(op, "w", w)
+    conv = Convolution.checked(op, x.shape, w.shape, *options, rank=axes + 2)
+    bias = _checked_bias(op, bias, conv.y_shape, conv.windows.channel_axis)
+    x, conv = padded(op, x, conv, mode)
+    return _CONVOLUTIONS[axes](x, w, bias, conv=conv)
+
+
+def _convolved_transposed(
+    axes: int,
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None,
+    options: tuple[Pair, Padding, Pair, Pair, int, int, Any],
+) -> Array:
+    op = f"conv_transpose{axes}d"
+    x, w = _checks.array(op, "x", x), _checks.array(op, "w", w)
+    conv = Convolution.checked_transposed(op, x.shape, w.shape, *options, rank=axes + 2)
+    bias = _checked_bias(op, bias, conv.x_shape, conv.windows.channel_axis)
+    return _TRANSPOSES[axes](w, x, bias, conv=conv)
+
+
 def _checked_bias(
     op: str, bias: ArrayLike | None, shape: tuple[int, ...], channel_axis: int
 ) -> Array | None:
     if bias is None:
         return None
     result = jax.ShapeDtypeStruct(shape, jnp.float32)
-    return _checks.per_channel(op, "bias", bias, result, channel_axis % len(shape))
+    return _checks.per_channel(op, "bias", bias, result, channel_axis)
 
 
 def _value(x: Array, w: Array, bias: Array | None, *, conv: Convolution) -> Array:
@@ -223,9 +333,12 @@ def _filter_gradient_backward(saved: Any, h: Array, *, conv: Convolution) -> tup
     return conv.data_gradient(h, g, like=x), conv.apply(x, h)
 
 
-convolve = differentiable(_value, _gradients, name="conv2d")
-_conv1d = differentiable(_value, _gradients, name="conv1d")
-_transposed = differentiable(_data_gradient, _data_gradient_backward, name="conv_transpose2d")
+_CONVOLUTIONS = {n: differentiable(_value, _gradients, name=f"conv{n}d") for n in (1, 2, 3)}
+_TRANSPOSES = {
+    n: differentiable(_data_gradient, _data_gradient_backward, name=f"conv_transpose{n}d")
+    for n in (1, 2, 3)
+}
+convolve = _CONVOLUTIONS[2]
 _backward_data = differentiable(
     _data_gradient, _data_gradient_backward, name="conv2d_backward_data"
 )

@@ -4,17 +4,16 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops import _checks
 from jaxops._autodiff.rule import differentiable
-from jaxops._dtypes import cast, float_result_type, widen
+from jaxops._dtypes import cast, float_result_type
+from jaxops._sweep.default import is_plain
+from jaxops._windows.averages import averages, shares
 from jaxops._windows.geometry import Padding, Pair, Windows, image_channel_axis
-from jaxops._windows.maxima import maxima, route
-from jaxops._windows.shifts import spread
+from jaxops._windows.maxima import maxima, plain_maxima, route
 
 
 def max_pool(
@@ -34,6 +33,9 @@ def max_pool(
     `ceil_mode`, as in PyTorch, a last window may hang over the edge if it starts before the image
     ends.
 
+    Sequences `(N, W, C)` and volumes `(N, D, H, W, C)` work too, with an option for each of their
+    spatial axes. A sequence's `padding` is that of `conv1d`.
+
     Gradient: `max_pool_backward`.
 
     >>> x = jnp.array([1.0, 3.0, 2.0]).reshape(1, 1, 3, 1)
@@ -41,7 +43,7 @@ def max_pool(
     [3. 3.]
     """
     x, windows = _checked("max_pool", x, window, stride, padding, ceil_mode, channel_axis)
-    return _max_pool(x, windows=windows, relu=False)[0]
+    return _maxima(x, windows=windows, relu=False)
 
 
 def relu_max_pool(
@@ -62,7 +64,7 @@ def relu_max_pool(
     [0. 2.]
     """
     x, windows = _checked("relu_max_pool", x, window, stride, padding, ceil_mode, channel_axis)
-    return _relu_max_pool(x, windows=windows, relu=True)[0]
+    return _maxima(x, windows=windows, relu=True)
 
 
 def avg_pool(
@@ -177,7 +179,7 @@ def _checked(
     x = _checks.array(op, "x", x)
     if x.dtype == bool:
         raise TypeError(f"{op}: x must hold numbers, got bool")
-    axis = image_channel_axis(op, "x", x.shape, channel_axis)
+    axis = image_channel_axis(op, "x", x.shape, channel_axis, rank=None)
     stride = window if stride is None else stride
     ceil_mode = _checks.flag(op, "ceil_mode", ceil_mode)
     return x, Windows.checked(op, x.shape, axis, window, stride, padding, ceil_mode=ceil_mode)
@@ -187,6 +189,12 @@ def _checked_gradient(op: str, x: Array, g: ArrayLike, windows: Windows) -> Arra
     g = _checks.array(op, "g", g)
     _checks.has_shape(op, "g", g, windows.output_shape(x.shape[0], x.shape[windows.channel_axis]))
     return cast(g, float_result_type(x, g))
+
+
+def _maxima(x: Array, *, windows: Windows, relu: bool) -> Array:
+    if is_plain():
+        return (_plain_relu_max_pool if relu else _plain_max_pool)(x, windows=windows, relu=relu)
+    return _pooled(x, windows, relu)[0]
 
 
 def _pooled(x: Array, windows: Windows, relu: bool) -> tuple[Array, Array]:
@@ -208,37 +216,22 @@ def _find_and_route(x: Array, g: Array, windows: Windows, relu: bool) -> Array:
     return _max_backward(_pooled(x, windows, relu)[1], g, windows=windows)[0]
 
 
+def _plain_forward(x: Array, **options: Any) -> tuple[Array, Array]:
+    return _maxima(x, **options), maxima(lax.stop_gradient(x), **options)[1]
+
+
 _max_pool, _relu_max_pool = (
     differentiable(maxima, _max_backward, forward=_max_forward, has_aux=True, name=name)
     for name in ("max_pool", "relu_max_pool")
 )
-
-
-def _per_cell(totals: Array, windows: Windows) -> Array:
-    """Divide by each window's area."""
-    if not any(slide.overhang for slide in windows.slides):
-        return totals / windows.cells
-    rows, columns = ([s.window] * (s.steps - 1) + [s.window - s.overhang] for s in windows.slides)
-    return totals / np.outer(rows, columns).astype(totals.dtype).reshape(windows.output_shape(1, 1))
-
-
-def _average(x: Array, *, windows: Windows) -> Array:
-    (height, width), wide = windows.slides, widen(x)
-    none, (rows, columns) = (0, 0, 0), ((s.before, s.after, 0) for s in windows.slides)
-    padded = lax.pad(wide, jnp.zeros((), wide.dtype), windows.arranged(none, rows, columns, none))
-    sizes = windows.arranged(1, height.window, width.window, 1)
-    strides = windows.arranged(1, height.stride, width.stride, 1)
-    totals = lax.reduce_window(padded, 0.0, lax.add, sizes, strides, "VALID")
-    return cast(_per_cell(totals, windows), x.dtype)
-
-
-def _spread(g: Array, *, windows: Windows) -> Array:
-    return cast(spread(_per_cell(widen(g), windows), windows), g.dtype)
-
-
+# These give no positions, which a converter would find as dead code.
+_plain_max_pool, _plain_relu_max_pool = (
+    differentiable(plain_maxima, _max_backward, forward=_plain_forward, name=name)
+    for name in ("max_pool", "relu_max_pool")
+)
 _avg_pool = differentiable(
-    _average, lambda _, g, windows: (_spread(g, windows=windows),), name="avg_pool"
+    averages, lambda _, g, windows: (shares(g, windows=windows),), name="avg_pool"
 )
 _avg_pool_backward = differentiable(
-    _spread, lambda _, h, windows: (_average(h, windows=windows),), name="avg_pool_backward"
+    shares, lambda _, h, windows: (averages(h, windows=windows),), name="avg_pool_backward"
 )

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops import _checks
@@ -14,8 +15,8 @@ from jaxops._sharding import reshard_like
 from jaxops._sweep.default import is_plain
 from jaxops._windows import patches
 from jaxops._windows.cpu.choice import best_on_cpu
-from jaxops._windows.geometry import Padding, Pair, Windows, image_channel_axis
-from jaxops._windows.native import Native, rearranged
+from jaxops._windows.geometry import Padding, Pair, Slide, Windows, image_channel_axis, layouts
+from jaxops._windows.native import Native, Plain, rearranged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,22 +43,20 @@ class Convolution:
         names: tuple[str, str] = ("x", "w"),
         rank: int = 4,
     ) -> "Convolution":
-        """At rank 3 the shapes are of sequences, and the result is for images of one row."""
         axis = image_channel_axis(op, names[0], x_shape, channel_axis, rank)
         _checks.has_rank(op, names[1], w_shape, rank)
         groups = _checks.integer(op, "groups", groups, 1)
-        layout, spatial = "OIHW" if axis == 1 else "HWIO", "HW"[4 - rank :]
-        given = layout.replace("HW", spatial)
-        size = {"H": 1} | dict(zip(given, w_shape, strict=True))
+        given = layouts(rank, axis)[1]
+        size = dict(zip(given, w_shape, strict=True))
         if size["I"] * groups != x_shape[axis] or size["O"] % groups or 0 in w_shape:
             raise ValueError(
                 f"{op}: {names[1]} must be a non-empty {given} filter for the {x_shape[axis]} "
                 f"channels of an input of shape {x_shape}, with I = channels / groups and O a "
                 f"multiple of groups={groups}, got shape {w_shape}"
             )
-        window = [size[name] for name in spatial]
+        window = [size[name] for name in given if name not in "IO"]
         windows = Windows.checked(op, x_shape, axis, window, stride, padding, dilation)
-        return cls._of(windows, x_shape[0], tuple(size[n] for n in layout), groups, precision)
+        return cls._of(windows, x_shape[0], w_shape, groups, precision)
 
     @classmethod
     def checked_transposed(
@@ -72,19 +71,22 @@ class Convolution:
         groups: int,
         channel_axis: int,
         precision: Any,
+        rank: int = 4,
     ) -> "Convolution":
         """Return the convolution whose output has `y_shape`, which the op calls x."""
-        axis = image_channel_axis(op, "x", y_shape, channel_axis)
-        _checks.has_rank(op, "w", w_shape, 4)
+        axis = image_channel_axis(op, "x", y_shape, channel_axis, rank)
+        _checks.has_rank(op, "w", w_shape, rank)
         groups = _checks.integer(op, "groups", groups, 1)
-        size = dict(zip("OIHW" if axis == 1 else "HWIO", w_shape, strict=True))
+        given = layouts(rank, axis)[1]
+        size = dict(zip(given, w_shape, strict=True))
         if size["O"] != y_shape[axis] or size["O"] % groups or 0 in w_shape:
-            wanted = "(C, K / groups, R, S)" if axis == 1 else "(R, S, K / groups, C)"
+            taps = ", ".join("TRS"[2 - rank :])
+            wanted = f"(C, K / groups, {taps})" if axis == 1 else f"({taps}, K / groups, C)"
             raise ValueError(
                 f"{op}: w must be a non-empty {wanted} filter, where C is the {y_shape[axis]} "
                 f"channels of x and a multiple of groups={groups}, got shape {w_shape}"
             )
-        window = (size["H"], size["W"])
+        window = tuple(size[name] for name in given if name not in "IO")
         windows = Windows.leading_to(
             op, y_shape, axis, window, stride, padding, dilation, output_padding
         )
@@ -94,21 +96,28 @@ class Convolution:
     def _of(
         cls, windows: Windows, batch: int, w_shape: tuple[int, ...], groups: int, precision: Any
     ) -> "Convolution":
-        outputs, inputs = w_shape[:2] if windows.channel_axis == 1 else w_shape[:1:-1]
-        x_shape = windows.arranged(batch, windows.height.size, windows.width.size, inputs * groups)
+        outputs, inputs = w_shape[:2] if windows.channel_axis == 1 else w_shape[::-1][:2]
+        x_shape = windows.input_shape(batch, inputs * groups)
         y_shape = windows.output_shape(batch, outputs)
         return cls(windows, x_shape, w_shape, y_shape, groups, precision)
+
+    def after_padding(self) -> "Convolution":
+        """Return the same convolution, for an x that already has its padding."""
+        windows = self.windows.after_padding()
+        return self._of(windows, self.x_shape[0], self.w_shape, self.groups, self.precision)
 
     @property
     def layouts(self) -> tuple[str, str]:
         """The names of the image's axes and of the filter's."""
-        return ("NHWC", "HWIO") if self.windows.channel_axis == 3 else ("NCHW", "OIHW")
+        return layouts(self.windows.rank, self.windows.channel_axis)
 
     def apply(self, x: Array, w: Array, bias: Array | None = None) -> Array:
         """Convolve, and add a `(K,)` bias."""
+        if row := _OneRow.of(self):
+            return row.conv.apply(row.image(x), row.filter(w), bias).squeeze(row.image_axis)
 
         def run(way: Native, x: Array, w: Array, bias: Array | None) -> Array:
-            return self._biased(way.convolve(x, rearranged(w, self.layouts[1], "HWIO")), bias)
+            return self._biased(way.convolve(x, self._filter_for(way, w)), bias)
 
         return self._by_platform(run, x, w, bias)
 
@@ -118,22 +127,33 @@ class Convolution:
         """Return x's gradient, sharded as `like`. A transposed convolution adds a `(C,)` bias."""
 
         def run(way: Native, w: Array, g: Array, bias: Array | None) -> Array:
-            return self._biased(way.data_gradient(rearranged(w, self.layouts[1], "HWIO"), g), bias)
+            return self._biased(way.data_gradient(self._filter_for(way, w), g), bias)
 
-        dx = self._by_platform(run, w, g, bias)
+        if row := _OneRow.of(self):
+            dx = row.conv.data_gradient(row.filter(w), row.image(g), bias=bias)
+            dx = dx.squeeze(row.image_axis)
+        else:
+            dx = self._by_platform(run, w, g, bias)
         return dx if like is None else reshard_like(dx, jax.typeof(like))
 
     def filter_gradient(self, x: Array, g: Array, like: Array | None = None) -> Array:
         """Return w's gradient, sharded as `like`."""
 
         def run(way: Native, x: Array, g: Array) -> Array:
-            return rearranged(way.filter_gradient(x, g), "HWIO", self.layouts[1])
+            return rearranged(way.filter_gradient(x, g), way.filter_layout, self.layouts[1])
 
-        dw = self._by_platform(run, x, g)
+        if row := _OneRow.of(self):
+            dw = row.conv.filter_gradient(row.image(x), row.image(g)).squeeze(row.filter_axis)
+        else:
+            dw = self._by_platform(run, x, g)
         return dw if like is None else reshard_like(dw, jax.typeof(like))
 
+    def _filter_for(self, way: Native, w: Array) -> Array:
+        return rearranged(w, self.layouts[1], way.filter_layout)
+
     def _biased(self, y: Array, bias: Array | None) -> Array:
-        return y if bias is None else y + bias.reshape(self.windows.arranged(1, 1, 1, -1))
+        shape = self.windows.arranged(*[1] * (y.ndim - 1), -1)
+        return y if bias is None else y + bias.reshape(shape)
 
     def _by_platform(self, run: Callable[..., Array], *arrays: Array | None) -> Array:
         """Promote the arrays to one float dtype, and call `run` with the platform's best way."""
@@ -142,7 +162,7 @@ class Convolution:
         promoted = jax.tree.map(lambda a: cast(a, dtype), arrays)
         options = (self.windows, self.groups, self.precision)
         if is_plain():
-            return run(Native(*options), *promoted)
+            return run(Plain(*options), *promoted)
         needs_patches = patches.are_needed(self.windows, self.groups, present, on_cpu=False)
         default = patches.Patches if needs_patches else Native
         on_cpu = best_on_cpu(self, present)
@@ -154,3 +174,29 @@ class Convolution:
             cpu=lambda *args: cast(run(on_cpu(*options), *jax.tree.map(widen, args)), dtype),
             default=functools.partial(run, default(*options)),
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class _OneRow:
+    """A 1-D convolution as one over images of one row, which the CPU's fast paths know."""
+
+    conv: Convolution
+    image_axis: int
+    filter_axis: int
+
+    @classmethod
+    def of(cls, conv: Convolution) -> "_OneRow | None":
+        if len(conv.windows.slides) > 1 or is_plain():
+            return None
+        axis = 1 if conv.windows.channel_axis == 1 else 3
+        windows = Windows((Slide(1, 1, 1, 1, 0, 0), *conv.windows.slides), axis)
+        in_image, in_filter = (layout.index("H") for layout in layouts(4, axis))
+        w_shape = (*conv.w_shape[:in_filter], 1, *conv.w_shape[in_filter:])
+        lifted = Convolution._of(windows, conv.x_shape[0], w_shape, conv.groups, conv.precision)
+        return cls(lifted, in_image, in_filter)
+
+    def image(self, x: Array) -> Array:
+        return jnp.expand_dims(x, self.image_axis)
+
+    def filter(self, w: Array) -> Array:
+        return jnp.expand_dims(w, self.filter_axis)

@@ -1,18 +1,28 @@
-"""The geometry of a window sliding over an image, shared by convolution and pooling."""
+"""The geometry of a window sliding along one, two or three axes, for convolution and pooling."""
 
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from jax import lax
+import numpy as np
+from jax import Array, lax
 
 from jaxops import _checks
 
 Pair = int | Sequence[int]
-"""One int for both axes of an image, or `(height, width)`."""
+"""One int for all spatial axes, or one for each, such as `(height, width)`."""
 
 Padding = int | Sequence[int | Sequence[int]] | Literal["SAME", "VALID", "CAUSAL"]
 """One int for all sides, an int or `(before, after)` for each axis, or the name of a rule."""
+
+# By the number of spatial axes.
+_NOUNS = {1: "sequence", 2: "image", 3: "volume"}
+_PER_AXIS = {
+    1: "an int",
+    2: "an int or a (height, width) pair",
+    3: "an int or a (depth, height, width) triple",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,10 +66,9 @@ class Slide:
 
 @dataclasses.dataclass(frozen=True)
 class Windows:
-    """A window's walk over a batch of images."""
+    """A window's walk over a batch of sequences, images or volumes, all called images here."""
 
-    height: Slide
-    width: Slide
+    slides: tuple[Slide, ...]
     channel_axis: int
 
     @classmethod
@@ -74,8 +83,7 @@ class Windows:
         dilation: Pair = 1,
         ceil_mode: bool = False,
     ) -> "Windows":
-        """`shape` may be that of a batch of sequences, which become images of one row."""
-        sizes = _spatial_sizes(op, shape, channel_axis)
+        sizes = spatial_sizes(op, shape, channel_axis)
         slides = _slides(op, sizes, window, stride, padding, dilation)
         if ceil_mode:
             slides = [slide.rounded_up() for slide in slides]
@@ -85,8 +93,7 @@ class Windows:
                 f"{op}: the window must fit in the padded {_noun(shape)} of size {padded}, "
                 f"got {tuple(s.reach for s in slides)}"
             )
-        height, width = [Slide(1, 1, 1, 1, 0, 0), *slides][-2:]
-        return cls(height, width, 1 if channel_axis == 1 else 3)
+        return cls(tuple(slides), 1 if channel_axis == 1 else len(shape) - 1)
 
     @classmethod
     def leading_to(
@@ -101,9 +108,14 @@ class Windows:
         output_padding: Pair,
     ) -> "Windows":
         """Return the walk whose output has `shape`, as a transposed convolution needs."""
-        steps = _spatial_sizes(op, shape, channel_axis)
-        strides = _per_axis(op, "stride", stride, 1, 2)
-        extras = _per_axis(op, "output_padding", output_padding, 0, 2)
+        steps = spatial_sizes(op, shape, channel_axis)
+        if len(steps) == 1 and isinstance(padding, str) and padding not in ("SAME", "VALID"):
+            raise ValueError(
+                f'{op}: padding must be an int, (before, after), "SAME" or "VALID", got '
+                f"{padding!r}; for a causal result, cut from its end only, with padding=(0, n)"
+            )
+        strides = per_axis(op, "stride", stride, 1, len(steps))
+        extras = per_axis(op, "output_padding", output_padding, 0, len(steps))
         same_sizes = [n * s for n, s in zip(steps, strides, strict=True)]
         slides = []
         for n, extra, slide in zip(
@@ -124,20 +136,28 @@ class Windows:
                     f"got {padding} for x of shape {shape} and a window of {window}"
                 )
             slides.append(dataclasses.replace(slide, size=size + extra, after=after))
-        return cls(slides[0], slides[1], channel_axis)
+        return cls(tuple(slides), channel_axis)
 
     @property
-    def slides(self) -> tuple[Slide, Slide]:
-        return self.height, self.width
+    def height(self) -> Slide:
+        return self.slides[-2]
 
     @property
-    def axes(self) -> tuple[int, int]:
-        """The images' height and width axes."""
-        return (1, 2) if self.channel_axis == 3 else (2, 3)
+    def width(self) -> Slide:
+        return self.slides[-1]
+
+    @property
+    def rank(self) -> int:
+        return len(self.slides) + 2
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The images' spatial axes."""
+        return spatial_axes(self.rank, self.channel_axis)
 
     @property
     def cells(self) -> int:
-        return self.height.window * self.width.window
+        return math.prod(slide.window for slide in self.slides)
 
     @property
     def is_padded(self) -> bool:
@@ -147,38 +167,78 @@ class Windows:
     def is_pointwise(self) -> bool:
         return all(slide.window == slide.stride == 1 for slide in self.slides)
 
-    def arranged(self, batch: Any, height: Any, width: Any, channel: Any) -> tuple[Any, ...]:
-        """Put one value per axis in the order of the images' axes."""
-        if self.channel_axis == 3:
-            return batch, height, width, channel
-        return batch, channel, height, width
+    def arranged(self, batch: Any, *spatial_and_channel: Any) -> tuple[Any, ...]:
+        """Put one value per axis, given with the channel's last, in the order of the images'."""
+        *spatial, channel = spatial_and_channel
+        return (batch, channel, *spatial) if self.channel_axis == 1 else (batch, *spatial, channel)
+
+    def input_shape(self, batch: int, channels: int) -> tuple[int, ...]:
+        return self.arranged(batch, *(slide.size for slide in self.slides), channels)
 
     def output_shape(self, batch: int, channels: int) -> tuple[int, ...]:
-        return self.arranged(batch, self.height.steps, self.width.steps, channels)
+        return self.arranged(batch, *(slide.steps for slide in self.slides), channels)
+
+    def reduce(self, x: Array, start: Any, combine: Callable[[Array, Array], Array]) -> Array:
+        """Combine the cells of each window in one `reduce_window`. The padding holds `start`."""
+        return lax.reduce_window(
+            x,
+            np.array(start, x.dtype),
+            combine,
+            self.arranged(1, *(slide.window for slide in self.slides), 1),
+            self.arranged(1, *(slide.stride for slide in self.slides), 1),
+            self.arranged((0, 0), *((slide.before, slide.after) for slide in self.slides), (0, 0)),
+        )
+
+    def after_padding(self) -> "Windows":
+        """Return the same walk over images that already have their padding."""
+        slides = (
+            Slide(s.before + s.size + s.after, s.window, s.stride, s.dilation, 0, 0)
+            for s in self.slides
+        )
+        return Windows(tuple(slides), self.channel_axis)
+
+
+def layouts(rank: int, channel_axis: int) -> tuple[str, str]:
+    """Return the names of an image's axes and of its filter's, such as "NHWC" and "HWIO"."""
+    spatial = "DHW"[2 - rank :]
+    return (
+        (f"NC{spatial}", f"OI{spatial}") if channel_axis == 1 else (f"N{spatial}C", f"{spatial}IO")
+    )
+
+
+def spatial_axes(rank: int, channel_axis: int) -> tuple[int, ...]:
+    return tuple(axis for axis in range(1, rank) if axis != channel_axis)
 
 
 def image_channel_axis(
-    op: str, name: str, shape: tuple[int, ...], channel_axis: int, rank: int = 4
+    op: str, name: str, shape: tuple[int, ...], channel_axis: int, rank: int | None = 4
 ) -> int:
-    """Return the channel axis of a batch of images, or at rank 3 of sequences."""
-    _checks.has_rank(op, name, shape, rank)
-    if _checks.integer(op, "channel_axis", channel_axis) not in (-1, rank - 1, 1, 1 - rank):
-        spatial = "HW" if rank == 4 else "W"
+    """Return the channel axis of a batch of images of this `rank`. `None` allows 3, 4 and 5."""
+    if rank is not None:
+        _checks.has_rank(op, name, shape, rank)
+    rank = len(shape)
+    if rank - 2 not in _NOUNS:
         raise ValueError(
-            f"{op}: channel_axis must be -1 (N{spatial}C) or 1 (NC{spatial}), got {channel_axis}"
+            f"{op}: {name} must have rank 3, 4 or 5, for a batch, channels and one to three "
+            f"spatial axes, got shape {shape}"
+        )
+    if _checks.integer(op, "channel_axis", channel_axis) not in (-1, rank - 1, 1, 1 - rank):
+        raise ValueError(
+            f"{op}: channel_axis must be -1 ({layouts(rank, -1)[0]}) or 1 "
+            f"({layouts(rank, 1)[0]}), got {channel_axis}"
         )
     return channel_axis % rank
 
 
-def _noun(shape: tuple[int, ...]) -> str:
-    return "image" if len(shape) == 4 else "sequence"
-
-
-def _spatial_sizes(op: str, shape: tuple[int, ...], channel_axis: int) -> tuple[int, ...]:
+def spatial_sizes(op: str, shape: tuple[int, ...], channel_axis: int) -> tuple[int, ...]:
     sizes = shape[2:] if channel_axis == 1 else shape[1:-1]
     if 0 in sizes:
         raise ValueError(f"{op}: the {_noun(shape)} must not be empty, got shape {shape}")
     return sizes
+
+
+def _noun(shape: tuple[int, ...]) -> str:
+    return _NOUNS[len(shape) - 2]
 
 
 def _slides(
@@ -186,7 +246,7 @@ def _slides(
 ) -> list[Slide]:
     options = {"window": window, "stride": stride, "dilation": dilation}
     windows, strides, dilations = (
-        _per_axis(op, name, value, 1, len(sizes)) for name, value in options.items()
+        per_axis(op, name, value, 1, len(sizes)) for name, value in options.items()
     )
     reaches = [(w - 1) * d + 1 for w, d in zip(windows, dilations, strict=True)]
     pads = _pads(op, padding, sizes, reaches, strides)
@@ -214,6 +274,11 @@ def _pads(
             f'{op}: padding must be an int, (before, after), "SAME", "VALID" or "CAUSAL", '
             f"got {padding!r}"
         )
+    if len(sizes) == 3:
+        raise ValueError(
+            f'{op}: padding must be an int, a triple, "SAME" or "VALID", got {padding!r}; '
+            "a triple has an int or (before, after) for each of the depth, height and width"
+        )
     raise ValueError(
         f'{op}: padding must be an int, a pair, "SAME" or "VALID", got {padding!r}; '
         "a pair has an int or (before, after) for the height, and the same for the width"
@@ -225,9 +290,8 @@ def _listed(value: Any, count: int) -> list[Any]:
     return list(value) if getattr(value, "ndim", isinstance(value, Sequence)) else [value] * count
 
 
-def _per_axis(op: str, name: str, value: Any, minimum: int, axes: int) -> list[int]:
+def per_axis(op: str, name: str, value: Any, minimum: int, axes: int) -> list[int]:
     values = _listed(value, axes)
     if len(values) != axes:
-        wanted = "an int or a (height, width) pair" if axes == 2 else "an int"
-        raise ValueError(f"{op}: {name} must be {wanted}, got {value!r}")
+        raise ValueError(f"{op}: {name} must be {_PER_AXIS[axes]}, got {value!r}")
     return [_checks.integer(op, name, v, minimum) for v in values]

@@ -5,13 +5,16 @@ maximum instead turns the backward pass into comparisons, and lets the input be 
 """
 
 import functools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._dtypes import is_float, widen
+from jaxops._dtypes import cast, is_float, widen
+from jaxops._sweep.default import is_plain
 from jaxops._windows.geometry import Windows
 from jaxops._windows.shifts import Blocks, add_up, fold, take
 
@@ -24,22 +27,39 @@ def maxima(x: Array, *, windows: Windows, relu: bool) -> tuple[Array, Array]:
     NaN beats every finite number.
     Where no cell wins, because of `relu` or padding, the position is one past the last cell.
     """
-    if is_float(x.dtype) and x.dtype.itemsize < 2:
-        # Most of these types have no infinity, which the search starts from.
-        y, position = maxima(widen(x), windows=windows, relu=relu)
-        floor = jnp.where(y == jnp.finfo(y.dtype).min, float(jnp.finfo(x.dtype).min), y)
-        return floor.astype(x.dtype), position
+    wide = _with_infinity(x)
     joint = not windows.is_padded and windows.cells <= _MAX_JOINT
-    y, position = lax.platform_dependent(
-        x,
-        cpu=functools.partial(_in_one_pass if joint else _in_two_separate_passes, windows=windows),
-        default=functools.partial(_in_two_passes, windows=windows),
-    )
+    on_cpu = _in_one_pass if joint else _in_two_separate_passes
+    if is_plain():
+        y, position = _in_two_passes(wide, windows)
+    else:
+        y, position = lax.platform_dependent(
+            wide,
+            cpu=functools.partial(on_cpu, windows=windows),
+            default=functools.partial(_in_two_passes, windows=windows),
+        )
     if relu:
-        return jnp.where(y <= 0, 0, y), jnp.where(y <= 0, windows.cells, position)
-    if is_float(x.dtype) and any(max(s.before, s.after) >= s.window for s in windows.slides):
-        y = jnp.where(_first_in_image(windows) < windows.cells, y, jnp.finfo(x.dtype).min)
-    return y, position
+        return cast(jnp.where(y <= 0, 0, y), x.dtype), jnp.where(y <= 0, windows.cells, position)
+    return _finished(y, x.dtype, windows), position
+
+
+def plain_maxima(x: Array, *, windows: Windows, relu: bool) -> Array:
+    """Return the maxima alone, from one `reduce_window`."""
+    wide = _with_infinity(x)
+    y = windows.reduce(wide, _lowest(wide), lax.max)
+    return cast(jnp.maximum(y, 0), x.dtype) if relu else _finished(y, x.dtype, windows)
+
+
+def _with_infinity(x: Array) -> Array:
+    """Most 8-bit floats have no infinity, which the search starts from."""
+    return widen(x) if is_float(x.dtype) and x.dtype.itemsize < 2 else x
+
+
+def _finished(y: Array, dtype: Any, windows: Windows) -> Array:
+    """Return `y` in `dtype`, with its lowest finite number for the windows that are all padding."""
+    if is_float(dtype) and any(max(s.before, s.after) >= s.window for s in windows.slides):
+        y = jnp.where(_first_in_image(windows) < windows.cells, y, float(jnp.finfo(dtype).min))
+    return cast(y, dtype)
 
 
 def _largest(x: Array, windows: Windows) -> Array:
@@ -87,7 +107,7 @@ def _in_one_pass(x: Array, windows: Windows) -> tuple[Array, Array]:
     """A joint reduction is the one way to get two results from one loop on the CPU."""
     cells = [lax.broadcast(_cell(x, windows, i), (windows.cells,)) for i in range(windows.cells)]
     index = jnp.zeros_like(cells[0], jnp.uint8) + np.arange(windows.cells, dtype=np.uint8).reshape(
-        -1, 1, 1, 1, 1
+        -1, *[1] * x.ndim
     )
     values = cells[0]
     for i in range(1, windows.cells):
@@ -108,26 +128,35 @@ def route(position: Array, g: Array, windows: Windows) -> Array:
 
     Each cell gathers from the windows that it lies in, so nothing is scattered.
     """
-    rows, columns = map(Blocks.of, windows.slides)
-    row_axis, column_axis = (2, 4) if windows.channel_axis == 3 else (3, 5)
+    blocks = [Blocks.of(slide) for slide in windows.slides]
+    # Each spatial axis becomes two: its blocks, and then a block's cells.
+    cell_axes = [axis + i + 1 for i, axis in enumerate(windows.axes)]
+    counts, choices = [b.count for b in blocks], [len(b.shifts) for b in blocks]
 
     def share(index: Any) -> Array:
-        up, left = divmod(index, len(columns.shifts))
-        shifts = (rows.shifts[0] + up, columns.shifts[0] + left)
+        shifts = [b.shifts[0] + i for b, i in zip(blocks, _unravel(index, choices), strict=True)]
         chosen, shifted = (
-            lax.expand_dims(
-                take(a, windows.axes, shifts, (rows.count, columns.count)), (row_axis, column_axis)
-            )
-            for a in (position, g)
+            lax.expand_dims(take(a, windows.axes, shifts, counts), cell_axes) for a in (position, g)
         )
-        row, has_row = rows.offsets(shifts[0], row_axis, 6)
-        column, has_column = columns.offsets(shifts[1], column_axis, 6)
-        nowhere = jnp.iinfo(position.dtype).max
-        cell = jnp.where(has_row & has_column, row * windows.width.window + column, nowhere)
+        cell, inside = blocks[0].offsets(shifts[0], cell_axes[0], chosen.ndim)
+        for block, shift, axis in zip(blocks[1:], shifts[1:], cell_axes[1:], strict=True):
+            offset, has_offset = block.offsets(shift, axis, chosen.ndim)
+            inside, cell = inside & has_offset, cell * block.slide.window + offset
+        cell = jnp.where(inside, cell, jnp.iinfo(position.dtype).max)
         return jnp.where(chosen == cell.astype(position.dtype), widen(shifted), 0)
 
-    total = add_up(share, len(rows.shifts) * len(columns.shifts))
-    return rows.joined(columns.joined(total, column_axis), row_axis)
+    total = add_up(share, math.prod(choices))
+    for block, axis in zip(blocks[::-1], cell_axes[::-1], strict=True):
+        total = block.joined(total, axis)
+    return total
+
+
+def _unravel(index: Any, sizes: Sequence[int]) -> list[Any]:
+    """Return the coordinates of a row-major `index`, which may be traced."""
+    coordinates = [index]
+    for size in sizes[:0:-1]:
+        coordinates[:1] = divmod(coordinates[0], size)
+    return coordinates
 
 
 def _lowest(x: Array) -> float:
@@ -136,10 +165,10 @@ def _lowest(x: Array) -> float:
 
 def _cell(x: Array, windows: Windows, index: Any) -> Array:
     """Return the cell at one row-major position of every window."""
-    height, width = windows.slides
-    row, column = divmod(index, width.window)
-    starts = (row - height.before, column - width.before)
-    counts, strides = (height.steps, width.steps), (height.stride, width.stride)
+    slides = windows.slides
+    offsets = _unravel(index, [slide.window for slide in slides])
+    starts = [offset - slide.before for offset, slide in zip(offsets, slides, strict=True)]
+    counts, strides = [slide.steps for slide in slides], [slide.stride for slide in slides]
     return take(x, windows.axes, starts, counts, strides, _lowest(x))
 
 
@@ -148,7 +177,7 @@ def _first_in_image(windows: Windows) -> Array:
     position, touches = jnp.int32(0), jnp.bool_(True)
     for axis, slide in zip(windows.axes, windows.slides, strict=True):
         start = jnp.arange(slide.steps, dtype=jnp.int32) * slide.stride - slide.before
-        start = lax.expand_dims(start, [i for i in range(4) if i != axis])
+        start = lax.expand_dims(start, [i for i in range(windows.rank) if i != axis])
         position = position * slide.window + jnp.maximum(-start, 0)
         touches &= (start > -slide.window) & (start < slide.size)
     return jnp.where(touches, position, windows.cells)

@@ -14,22 +14,26 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._sharding import explicit_sharding, replicated
-from jaxops._windows.geometry import Windows
+from jaxops._windows.geometry import Windows, layouts
 
 
 @dataclasses.dataclass(frozen=True)
 class Native:
-    """The three passes, on arrays of one dtype. Filters come and go as HWIO."""
+    """The three passes, on arrays of one dtype. Filters come and go as HWIO, or WIO or DHWIO."""
 
     windows: Windows
     groups: int
     precision: Any
 
+    @property
+    def filter_layout(self) -> str:
+        return layouts(self.windows.rank, -1)[1]
+
     def convolve(self, x: Array, w: Array) -> Array:
         slides, (image, filter_) = self.windows.slides, self._layouts
         return lax.conv_general_dilated(
             x,
-            rearranged(w, "HWIO", filter_),
+            rearranged(w, self.filter_layout, filter_),
             window_strides=[s.stride for s in slides],
             padding=[(s.before, s.after) for s in slides],
             rhs_dilation=[s.dilation for s in slides],
@@ -44,13 +48,15 @@ class Native:
         slides, (image, filter_) = self.windows.slides, self._layouts
         w = replicated(w)
         if self.groups > 1:
-            height, width, inputs, outputs = w.shape
-            split = w.reshape(height, width, inputs, self.groups, outputs // self.groups)
-            w = split.swapaxes(2, 3).reshape(height, width, inputs * self.groups, -1)
+            inputs, outputs = map(self.filter_layout.index, "IO")
+            groups = (self.groups, w.shape[outputs] // self.groups)
+            split = w.reshape(*w.shape[:outputs], *groups, *w.shape[outputs + 1 :])
+            w = lax.collapse(jnp.moveaxis(split, outputs, inputs), inputs, inputs + 2)
+        spatial = [axis for axis, name in enumerate(filter_) if name not in "IO"]
         return lax.conv_general_dilated(
             g,
-            lax.rev(rearranged(w, "HWIO", filter_), self.windows.axes),
-            window_strides=(1, 1),
+            lax.rev(rearranged(w, self.filter_layout, filter_), spatial),
+            window_strides=[1] * len(slides),
             padding=[s.transposed_padding for s in slides],
             lhs_dilation=[s.stride for s in slides],
             rhs_dilation=[s.dilation for s in slides],
@@ -63,7 +69,7 @@ class Native:
     def filter_gradient(self, x: Array, g: Array) -> Array:
         """Slide g over x as a filter, so that the batch is the axis that gets summed."""
         slides, (image, filter_) = self.windows.slides, self._layouts
-        unsharded = jax.core.ShapedArray((1, 1, 1, 1), x.dtype)
+        unsharded = jax.core.ShapedArray((1,) * x.ndim, x.dtype)
         dw = lax.conv_general_dilated(
             x,
             g,
@@ -79,7 +85,7 @@ class Native:
             precision=self.precision,
             out_sharding=explicit_sharding(unsharded, x, g),
         )
-        return rearranged(dw, filter_, "HWIO")
+        return rearranged(dw, filter_, self.filter_layout)
 
     def _sharding_of_result(self, image: Array, w: Array) -> jax.NamedSharding | None:
         """Shard the pixels as the image's, and the channels as w's outputs, if JAX cannot tell."""
@@ -88,14 +94,29 @@ class Native:
         if spec[axis] is None and not any(of_w.spec):
             return None
         spec[axis] = None
-        if not set(jax.tree.leaves(spec)) & set(jax.tree.leaves(of_w.spec[3])):
-            spec[axis] = of_w.spec[3]
+        of_outputs = of_w.spec[self.filter_layout.index("O")]
+        if not set(jax.tree.leaves(spec)) & set(jax.tree.leaves(of_outputs)):
+            spec[axis] = of_outputs
         mesh = of_w.mesh if any(of_w.spec) else jax.typeof(image).sharding.mesh
         return jax.NamedSharding(mesh, jax.P(*spec))
 
     @property
     def _layouts(self) -> tuple[str, str]:
-        return ("NHWC", "OHWI") if self.windows.channel_axis == 3 else ("NCHW", "OIHW")
+        """The layouts in which XLA gets the images and the filter."""
+        image = layouts(self.windows.rank, self.windows.channel_axis)[0]
+        return image, _renamed(image, "NC", "OI")
+
+
+class Plain(Native):
+    """The same passes on the filter as the user laid it out, which is what converters expect."""
+
+    @property
+    def filter_layout(self) -> str:
+        return self._layouts[1]
+
+    @property
+    def _layouts(self) -> tuple[str, str]:
+        return layouts(self.windows.rank, self.windows.channel_axis)
 
 
 def rearranged(w: Array, layout: str, wanted: str) -> Array:

@@ -36,38 +36,52 @@ def are_needed(windows: Windows, groups: int, arrays: list[Array], *, on_cpu: bo
 
 class Patches(Native):
     def convolve(self, x: Array, w: Array) -> Array:
-        w = _sharded_only_on(w, ())
-        filters = w.reshape(*w.shape[:3], self.groups, w.shape[3] // self.groups)
-        y = jnp.einsum("nprqsgi,rsigo->npqgo", self._patches(x), filters, precision=self.precision)
-        return jnp.moveaxis(lax.collapse(y, 3, 5), 3, self.windows.channel_axis)
+        (patches, filters, result), w = self._subscripts, _sharded_only_on(w, ())
+        y = jnp.einsum(
+            f"{patches},{filters}->{result}",
+            self._patches(x),
+            self._split(w),
+            precision=self.precision,
+        )
+        return jnp.moveaxis(lax.collapse(y, x.ndim - 1), -1, self.windows.channel_axis)
 
     def data_gradient(self, w: Array, g: Array) -> Array:
-        height, width = self.windows.slides
-        shape = self.windows.arranged(g.shape[0], height.size, width.size, self.groups * w.shape[2])
+        shape = self.windows.input_shape(g.shape[0], self.groups * w.shape[-2])
         g = _sharded_only_on(g, (0,))
         x = jnp.zeros(shape, g.dtype, out_sharding=explicit_sharding(jax.typeof(g)))
         return jax.vjp(lambda x: self.convolve(x, w), vary(x, varying_axes(g)))[1](g)[0]
 
     def filter_gradient(self, x: Array, g: Array) -> Array:
-        patches, unsharded = self._patches(x), jax.core.ShapedArray((1,) * 5, x.dtype)
+        patches, filters, result = self._subscripts
+        of_x, unsharded = self._patches(x), jax.core.ShapedArray((1,) * len(filters), x.dtype)
         dw = jnp.einsum(
-            "nprqsgi,npqgo->rsigo",
-            patches,
+            f"{patches},{result}->{filters}",
+            of_x,
             self._in_groups(g),
             precision=self.precision,
-            out_sharding=explicit_sharding(unsharded, patches, g),
+            out_sharding=explicit_sharding(unsharded, of_x, g),
         )
-        return lax.collapse(dw, 3, 5)
+        return lax.collapse(dw, x.ndim - 1)
+
+    @property
+    def _subscripts(self) -> tuple[str, str, str]:
+        """Einsum's names for the axes of the patches, the filter and the result, all in groups."""
+        steps = "pqr"[: len(self.windows.slides)]
+        both = "".join(step + step.upper() for step in steps)
+        return f"n{both}gi", f"{steps.upper()}igo", f"n{steps}go"
+
+    def _split(self, a: Array) -> Array:
+        return a.reshape(*a.shape[:-1], self.groups, a.shape[-1] // self.groups)
 
     def _in_groups(self, images: Array) -> Array:
-        last = jnp.moveaxis(_sharded_only_on(images, (0,)), self.windows.channel_axis, 3)
-        return last.reshape(*last.shape[:3], self.groups, last.shape[3] // self.groups)
+        images = _sharded_only_on(images, (0,))
+        return self._split(jnp.moveaxis(images, self.windows.channel_axis, -1))
 
     def _patches(self, x: Array) -> Array:
-        """Return `(N, P, R, Q, S, groups, C / groups)`."""
-        none, (rows, columns) = (0, 0, 0), ((s.before, s.after, 0) for s in self.windows.slides)
-        x = lax.pad(self._in_groups(x), jnp.zeros((), x.dtype), [none, rows, columns, none, none])
-        for axis, slide in zip((1, 3), self.windows.slides, strict=True):
+        """Return `(N, P, R, Q, S, groups, C / groups)`, with steps and taps for each axis."""
+        none, pads = (0, 0, 0), ((s.before, s.after, 0) for s in self.windows.slides)
+        x = lax.pad(self._in_groups(x), jnp.zeros((), x.dtype), [none, *pads, none, none])
+        for axis, slide in zip((1, 3, 5), self.windows.slides, strict=False):
             starts = range(0, slide.reach, slide.dilation)
             taps = [lax.slice_in_dim(x, at, at + slide.span, slide.stride, axis) for at in starts]
             x = jnp.stack(taps, axis + 1)

@@ -50,6 +50,16 @@ ROWS = {
         with_options("conv_transpose2d", stride=2, padding=(1, (0, 1)), output_padding=(1, 0)),
         (("b", 2, 2, 2), (2, 2, 3, 2), (3,)),
     ),
+    "conv3d": Row(
+        with_options("conv3d", padding=(1, 0, 0), padding_mode="reflect"),
+        (("b", 2, 1, 2, 1), (2, 1, 2, 1, 2)),
+    ),
+    "conv_transpose1d": Row(with_options("conv_transpose1d", stride=2), (("b", 2, 2), (3, 1, 2))),
+    "conv_transpose3d": Row(
+        with_options("conv_transpose3d", stride=(2, 1, 1)), (("b", 2, 1, 2, 1), (2, 1, 2, 2, 1))
+    ),
+    "resize": Row(with_options("resize", size=(3, 2)), (("b", 2, 3, 1),)),
+    "adaptive_avg_pool": Row(with_options("adaptive_avg_pool", size=2), (("b", 3, 2),)),
     "layer_norm": Row(jaxops.layer_norm, (MATRIX, VECTOR, VECTOR)),
     "group_norm": Row(
         with_options("group_norm", groups=2, activation="tanh"), (("b", 3, 4), (4,), (4,))

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import jax
 import jax.extend
@@ -17,14 +18,18 @@ from benchmarks.reference import f64
 TORCH = dict(np.load(DATA / "torch_ops.npz"))
 CALLS = json.loads(TORCH["calls"].item())
 
+OUR_WORDS = {"kernel_size": "window", "output_size": "size", "mode": "method"}
+
 
 @pytest.mark.oldest_jax
 @pytest.mark.parametrize("channel_axis", [1, -1])
 @pytest.mark.parametrize("index", range(len(CALLS)), ids=[name for name, _ in CALLS])
 def test_ops_match_pytorch(index, channel_axis):
     name, options = CALLS[index]
-    options = {{"kernel_size": "window"}.get(key, key): value for key, value in options.items()}
-    op = getattr(jaxops, name.replace("pool2d", "pool"))
+    options = {OUR_WORDS.get(key, key): value for key, value in options.items()}
+    if options.get("method") == "trilinear":
+        options["method"] = "bilinear"
+    op = getattr(jaxops, re.sub(r"pool\dd", "pool", name).replace("interpolate", "resize"))
 
     def as_in_pytorch(x, *rest):
         if rest and channel_axis == -1:
@@ -35,8 +40,13 @@ def test_ops_match_pytorch(index, channel_axis):
     def recorded(prefix):
         return [a for key, a in TORCH.items() if key.startswith(f"{index}/{prefix}")]
 
-    got = value_and_pullback(as_in_pytorch, TORCH[f"{index}/g"], *recorded("arg"))
-    assert_close(got, (TORCH[f"{index}/y"], recorded("grad")))
+    def both_ways(*args):
+        with jaxops.default_implementation("plain"):
+            plain = as_in_pytorch(*args[: len(args) // 2])
+        return plain, as_in_pytorch(*args[len(args) // 2 :])
+
+    got = value_and_pullback(both_ways, (TORCH[f"{index}/g"],) * 2, *recorded("arg") * 2)
+    assert_close(got, ([TORCH[f"{index}/y"]] * 2, recorded("grad") * 2))
 
 
 @pytest.mark.parametrize("padding", ["CAUSAL", (4, 0), [(4, 0)]])

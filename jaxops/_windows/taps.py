@@ -1,0 +1,94 @@
+"""Resampling one axis: each output is a weighted sum of a few inputs, known while tracing.
+
+The transpose is such a sum too, so neither pass scatters. Only the inputs that count are read. A
+product with the whole matrix would carry one NaN along its row.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._sharding import explicit_sharding
+from jaxops._windows.shifts import add_up
+
+_CUBIC = -0.75  # PyTorch's constant in Keys's kernel.
+
+
+class Taps(NamedTuple):
+    """Two tables with a row for each output. A weight of 0 marks a place that is not in use."""
+
+    sources: np.ndarray
+    weights: np.ndarray
+    inputs: int
+
+    @classmethod
+    def nearest(cls, inputs: int, outputs: int) -> "Taps":
+        # PyTorch's float32 rounding decides which pixel an output on a boundary takes.
+        at = np.arange(outputs, dtype=np.float32) * (np.float32(inputs) / np.float32(outputs))
+        sources = np.minimum(at.astype(np.int64), inputs - 1)
+        return cls(sources[:, None], np.ones((outputs, 1)), inputs)
+
+    @classmethod
+    def interpolating(cls, inputs: int, outputs: int, cubic: bool, align_corners: bool) -> "Taps":
+        """Blend two neighbours, or four if `cubic`. Past an end, the end's pixel stands in."""
+        # In integers, so that an output that falls on a pixel gives the others no weight at all.
+        i, unit = np.arange(outputs)[:, None], max(outputs - 1, 1) if align_corners else 2 * outputs
+        at = i * (inputs - 1) if align_corners else (2 * i + 1) * inputs - outputs
+        sources = at // unit + (np.arange(-1, 3) if cubic else np.arange(2))
+        d = np.abs(at - sources * unit) / unit
+        near, far = ((_CUBIC + 2) * d * d - d - 1) * (d - 1), _CUBIC * (d - 1) * (d - 2) ** 2
+        weights = np.where(d <= 1, near, far) if cubic else 1 - d
+        return cls._summed(i, sources.clip(0, inputs - 1), weights, outputs, inputs)
+
+    @classmethod
+    def averaging(cls, inputs: int, outputs: int) -> "Taps":
+        i = np.arange(outputs)[:, None]
+        starts, stops = i * inputs // outputs, -(-(i + 1) * inputs // outputs)
+        sources = starts + np.arange((stops - starts).max())
+        return cls._summed(i, sources, (sources < stops) / (stops - starts), outputs, inputs)
+
+    def transposed(self) -> "Taps":
+        outputs = len(self.sources)
+        rows = np.arange(outputs)[:, None]
+        return self._summed(self.sources, rows, self.weights, self.inputs, outputs)
+
+    @classmethod
+    def _summed(
+        cls, rows: np.ndarray, columns: np.ndarray, weights: np.ndarray, outputs: int, inputs: int
+    ) -> "Taps":
+        """Tabulate the entries of a sparse matrix, adding those that are in one place."""
+        used = weights != 0
+        places, place_of = np.unique((rows * inputs + columns)[used], return_inverse=True)
+        rows, columns = np.divmod(places, inputs)
+        slots = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        shape = (outputs, slots.max() + 1)
+        table = cls(np.zeros(shape, np.int64), np.zeros(shape), inputs)
+        table.sources[rows, slots] = columns
+        table.weights[rows, slots] = np.bincount(place_of, weights[used])
+        return table
+
+    def apply(self, x: Array, axis: int) -> Array:
+        """Resample `axis` of x, which holds floats unless the taps only copy."""
+        others = [i for i in range(x.ndim) if i != axis]
+        sources, weights = self.sources.T.astype(np.int32), self.weights.T
+
+        def term(slot: int | Array) -> Array:
+            # A long sum runs as a loop, whose index is traced.
+            at, weight = (
+                a[slot] if isinstance(slot, int) else jnp.asarray(a)[slot]
+                for a in (sources, weights)
+            )
+            picked = x.at[(slice(None),) * axis + (at,)].get(
+                mode="promise_in_bounds",
+                wrap_negative_indices=False,
+                out_sharding=explicit_sharding(jax.typeof(x)),
+            )
+            if (weights == 1).all():
+                return picked
+            weight = lax.expand_dims(weight.astype(x.dtype), others)
+            return picked * weight if weights.all() else jnp.where(weight != 0, picked * weight, 0)
+
+        return add_up(term, len(sources))
