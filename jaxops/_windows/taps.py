@@ -4,6 +4,7 @@ The transpose is such a sum too, so neither pass scatters. Only the inputs that 
 product with the whole matrix would carry one NaN along its row.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -12,9 +13,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._sharding import explicit_sharding
-from jaxops._windows.shifts import add_up
 
 _CUBIC = -0.75  # PyTorch's constant in Keys's kernel.
+_MAX_UNROLLED = 32  # XLA fuses separate terms into one loop, but stores those of one long sum.
 
 
 class Taps(NamedTuple):
@@ -72,23 +73,26 @@ class Taps(NamedTuple):
 
     def apply(self, x: Array, axis: int) -> Array:
         """Resample `axis` of x, which holds floats unless the taps only copy."""
-        others = [i for i in range(x.ndim) if i != axis]
-        sources, weights = self.sources.T.astype(np.int32), self.weights.T
-
-        def term(slot: int | Array) -> Array:
-            # A long sum runs as a loop, whose index is traced.
-            at, weight = (
-                a[slot] if isinstance(slot, int) else jnp.asarray(a)[slot]
-                for a in (sources, weights)
+        slots = self.sources.shape[1]
+        if slots <= _MAX_UNROLLED:
+            terms = (
+                _weighted(x, axis, *slot)
+                for slot in zip(self.sources.T, self.weights.T, strict=True)
             )
-            picked = x.at[(slice(None),) * axis + (at,)].get(
-                mode="promise_in_bounds",
-                wrap_negative_indices=False,
-                out_sharding=explicit_sharding(jax.typeof(x)),
-            )
-            if (weights == 1).all():
-                return picked
-            weight = lax.expand_dims(weight.astype(x.dtype), others)
-            return picked * weight if weights.all() else jnp.where(weight != 0, picked * weight, 0)
+            return functools.reduce(lax.add, terms)
+        every = _weighted(x, axis, self.sources.ravel(), self.weights.ravel())
+        return every.reshape(*x.shape[:axis], *self.sources.shape, *x.shape[axis + 1 :]).sum(
+            axis + 1
+        )
 
-        return add_up(term, len(sources))
+
+def _weighted(x: Array, axis: int, sources: np.ndarray, weights: np.ndarray) -> Array:
+    picked = x.at[(slice(None),) * axis + (sources.astype(np.int32),)].get(
+        mode="promise_in_bounds",
+        wrap_negative_indices=False,
+        out_sharding=explicit_sharding(jax.typeof(x)),
+    )
+    if (weights == 1).all():
+        return picked
+    weights = np.expand_dims(weights.astype(x.dtype), [i for i in range(x.ndim) if i != axis])
+    return picked * weights if weights.all() else jnp.where(weights != 0, picked * weights, 0)

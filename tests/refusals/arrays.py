@@ -1,5 +1,6 @@
 import jax.numpy as jnp
 import numpy as np
+from jax import export
 
 import jaxops as j
 from refusals.inputs import ACC, IMAGE, INT8, KEY, M, V, W
@@ -84,6 +85,54 @@ REFUSALS = {
     "conv_transpose2d: padding is cut from the result and must leave some of it": lambda: (
         j.conv_transpose2d(IMAGE, W[..., :3], padding=4)
     ),
+    'conv2d: padding_mode must be "zeros", "reflect", "replicate" or "circular", got \'edge\'': lambda: (
+        j.conv2d(IMAGE, W, padding_mode="edge")
+    ),
+    "conv2d: padding must be at most 4 with padding_mode='reflect' on an axis of size 5, got (5, 5)": lambda: (
+        j.conv2d(IMAGE, W, padding=5, padding_mode="reflect")
+    ),
+    "conv1d: padding must be at most 5 with padding_mode='circular' on an axis of size 5, got (0, 6)": lambda: (
+        j.conv1d(IMAGE[0], W[0], padding=(0, 6), padding_mode="circular")
+    ),
+    "conv3d: x must have rank 5, got shape (2, 5, 5, 3)": lambda: j.conv3d(IMAGE, W),
+    "conv3d: w must be a non-empty OIDHW filter for the 2 channels": lambda: j.conv3d(
+        IMAGE[None], W[None], channel_axis=1
+    ),
+    "conv3d: stride must be an int or a (depth, height, width) triple, got (1, 2)": lambda: (
+        j.conv3d(IMAGE[None], W[None], stride=(1, 2))
+    ),
+    'conv3d: padding must be an int, a triple, "SAME" or "VALID", got (1, 1)': lambda: j.conv3d(
+        IMAGE[None], W[None], padding=(1, 1)
+    ),
+    'conv_transpose1d: padding must be an int, (before, after), "SAME" or "VALID", got \'CAUSAL\'': lambda: (
+        j.conv_transpose1d(IMAGE[0], W[0, ..., :3], padding="CAUSAL")
+    ),
+    "conv_transpose3d: w must be a non-empty (T, R, S, K / groups, C) filter": lambda: (
+        j.conv_transpose3d(IMAGE[None], W[None])
+    ),
+    "max_pool: x must have rank 3, 4 or 5, for a batch, channels and one to three spatial axes, got shape (4, 3)": lambda: (
+        j.max_pool(M, 2)
+    ),
+    "max_pool: window must be an int, got (2, 2)": lambda: j.max_pool(IMAGE[0], (2, 2)),
+    "avg_pool: channel_axis must be -1 (NDHWC) or 1 (NCDHW), got 3": lambda: j.avg_pool(
+        IMAGE[None], 1, channel_axis=3
+    ),
+    'resize: method must be "nearest", "bilinear" or "bicubic", got \'area\'': lambda: j.resize(
+        IMAGE, 2, method="area"
+    ),
+    'resize: align_corners must be False with method="nearest"': lambda: j.resize(
+        IMAGE, 2, method="nearest", align_corners=True
+    ),
+    "resize: align_corners must be a Python bool": lambda: j.resize(IMAGE, 2, align_corners=1),
+    "resize: size must be an int or a (height, width) pair, got (2, 5, 5, 3)": lambda: j.resize(
+        IMAGE, IMAGE.shape
+    ),
+    "resize: size must be a Python int, got 0.5": lambda: j.resize(IMAGE, 0.5),
+    "resize: x must have fixed spatial sizes, got shape (1, w, 3)": lambda: j.resize(
+        jnp.ones(export.symbolic_shape("1, w, 3")), 2
+    ),
+    "adaptive_avg_pool: size must be at least 1, got 0": lambda: j.adaptive_avg_pool(IMAGE, (1, 0)),
+    "adaptive_avg_pool: the image must not be empty": lambda: j.adaptive_avg_pool(IMAGE[:, :0], 1),
     "layer_norm: x must have rank 1 or more": lambda: j.layer_norm(1.0, None, None),
     "layer_norm: scale must have shape (4,)": lambda: j.layer_norm(M.T, V, V),
     "group_norm: groups must divide the 3 channels on axis 1 of shape (4, 3), got 2": lambda: (
