@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxops._tensor_files import Tensors, finish_draft, write_draft
+from jaxops._tensor_files import Tensors, finish_draft, read_tensors, write_draft
 from jaxops.nn.pretrained.config import Config, is_timms, read_config
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -61,13 +61,17 @@ def check_replaceable(op: str, folder: Path) -> None:
 
 
 def _is_saved_model(op: str, config_file: Path, weights: Path) -> bool:
+    """Whether the config describes a model as timm does, and the weights have its first layer."""
     if not (config_file.is_file() and weights.is_file()):
         return False
     try:
-        config = read_config(op, config_file)
+        config, names = read_config(op, config_file), read_tensors(op, weights, only=()).unread
     except ValueError:
         return False
-    return is_timms(config)
+    match config:
+        case {"pretrained_cfg": {"first_conv": str(first)}}:
+            return is_timms(config) and f"{first}.weight" in names
+    return False
 
 
 def write_model(

@@ -71,3 +71,22 @@ def test_saves_and_loads_side_by_side_each_see_one_model(tmp_path):
             assert not any(pool.map(save_and_load, [folder] * 20, range(20)))
             assert sorted(os.listdir(folder)) == ["config.json", "model.safetensors"]
     assert len(os.listdir(tmp_path)) == 6
+
+
+@pytest.mark.parametrize(
+    ("config", "tensor"),
+    [
+        ({"architecture": "my-unet"}, "conv1.weight"),
+        ({"architecture": "resnet18", "learning_rate": 0.1}, "conv1.weight"),
+        (CONFIG, "encoder.weight"),
+        (CONFIG, None),
+    ],
+)
+def test_a_users_own_config_and_weights_are_not_replaced(tmp_path, config, tensor):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    weights = safetensors.numpy.save({tensor: np.ones(1)}) if tensor else b"mine"
+    (tmp_path / "model.safetensors").write_bytes(weights)
+    with pytest.raises(FileExistsError, match="but not a saved model"):
+        write(tmp_path, 1)
+    assert json.loads((tmp_path / "config.json").read_text()) == config
+    assert (tmp_path / "model.safetensors").read_bytes() == weights
