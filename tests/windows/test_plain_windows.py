@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.extend.core import jaxprs_in_params
 from support import normal, value_and_pullback
 
 import jaxops
@@ -22,12 +21,13 @@ def traced(op, *shapes, dtype="float32", **options):
         read = {id(v) for eqn in jaxpr.eqns for v in eqn.invars} | set(map(id, jaxpr.outvars))
         for eqn in jaxpr.eqns:
             assert set(map(id, eqn.outvars)) <= read, f"dead code: {eqn}"
-            if eqn.primitive.name not in ("jit", "custom_vjp_call"):
+            if eqn.primitive.name == "jit":
+                calls.append(eqn.params["name"])
+                walk(eqn.params["jaxpr"].jaxpr)
+            elif eqn.primitive.name == "custom_vjp_call":
+                walk(eqn.params["call_jaxpr"].jaxpr)
+            else:
                 primitives.append(eqn.primitive.name)
-                continue
-            calls.extend([eqn.params["name"]] if eqn.primitive.name == "jit" else [])
-            for inner in jaxprs_in_params(eqn.params):
-                walk(inner)
 
     with jaxops.default_implementation("plain"):
         function = functools.partial(getattr(jaxops, op), **options)

@@ -31,6 +31,7 @@ def marked(size):
     return np.where(np.eye(size, dtype=bool)[..., None], [1, np.nan, np.inf], 0)
 
 
+@pytest.mark.every_jax  # The inputs are constants, which an older XLA folds wrongly in some forms.
 @pytest.mark.parametrize("kind", TORCH)
 def test_both_passes_have_pytorchs_weights_in_float64_and_spread_nan_no_further(kind):
     def passes(n, m):
