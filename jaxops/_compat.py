@@ -16,6 +16,11 @@ def has_kernels() -> bool:
     return jax.__version_info__ >= OLDEST_WITH_KERNELS
 
 
+def barriers_stop_cpu_fusion() -> bool:
+    """Older versions drop `optimization_barrier` before they fuse for a CPU."""
+    return jax.__version_info__ >= (0, 11, 2)
+
+
 def varying_axes(tree: Any) -> frozenset[Hashable]:
     """Return the `shard_map` axes over which any array in `tree` varies."""
     types = map(jax.typeof, jax.tree.leaves(tree))

@@ -1,4 +1,4 @@
-"""The forms that convolution takes on a CPU: shifted slices if depthwise, or matrix products."""
+"""The forms that convolution takes on a CPU: shifted slices, matrix products and Winograd's."""
 
 import functools
 
@@ -32,10 +32,10 @@ def truth(g, x, w, stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1), gro
     return y, (dx[:, top : top + x.shape[1], left : left + x.shape[2]], dw)
 
 
-def case(x_shape, w_shape, dtype="float32", **options):
+def case(x_shape, w_shape, dtype="float32", precision=None, **options):
     x, w = normal("x", x_shape, dtype), normal("w", w_shape, dtype)
     options["groups"] = x_shape[3] // w_shape[2]
-    op = functools.partial(jaxops.conv2d, **options)
+    op = functools.partial(jaxops.conv2d, precision=precision, **options)
     g = normal("g", jax.eval_shape(op, x, w).shape, dtype)
     return op, (g, x, w), truth(g, x, w, **options)
 
@@ -72,8 +72,15 @@ def test_depthwise(name):
 
 
 @pytest.mark.oldest_jax
-def test_depthwise_with_channels_first():
-    op, args, want = case((2, 7, 9, 2), (3, 2, 1, 6), stride=(2, 1), dilation=(1, 2))
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "options"),
+    [
+        ((2, 7, 9, 2), (3, 2, 1, 6), {"stride": (2, 1), "dilation": (1, 2)}),
+        ((2, 19, 22, 16), (3, 3, 16, 17), {"precision": "default"}),
+    ],
+)
+def test_channels_first(x_shape, w_shape, options):
+    op, args, want = case(x_shape, w_shape, **options)
 
     def first(x, w):
         y = op(x.transpose(0, 3, 1, 2), w.transpose(3, 2, 0, 1), channel_axis=1)
@@ -113,10 +120,51 @@ def test_products(name):
     x_shape, w_shape, options = PRODUCTS[name]
     op, args, want = case(x_shape, w_shape, **options)
     assert_close(value_and_pullback(op, *args), want)
-    assert convolutions_for("cpu", op, *args) == (
-        2 if name in ("patches", "rows and columns") else 0
-    )
+    assert convolutions_for("cpu", op, *args) == {"patches": 1, "rows and columns": 2}.get(name, 0)
     assert convolutions_for("cuda", op, *args) == 3
+
+
+def test_many_strided_filters_for_each_channel_do_not_copy_the_input_for_each():
+    op = functools.partial(jaxops.conv1d, stride=256, groups=2)
+    x, w = (jax.ShapeDtypeStruct(s, jnp.float32) for s in [(8, 160_000, 2), (1024, 1, 512)])
+    both = jax.jit(functools.partial(value_and_pullback, op))
+    compiled = both.lower(jax.eval_shape(op, x, w), x, w).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 200e6
+
+
+SAME = {"padding": ((1, 1), (1, 1)), "precision": "default"}
+WINOGRAD = {
+    "whole tiles": ((4, 16, 12, 16), (3, 3, 16, 24), SAME),
+    "ragged tiles": ((4, 9, 15, 20), (3, 3, 20, 16), SAME | {"padding": ((0, 4), (3, 0))}),
+    "many channels": ((10, 7, 7, 512), (3, 3, 512, 64), SAME),
+    "bfloat16": ((4, 16, 12, 16), (3, 3, 16, 24), SAME | {"dtype": "bfloat16"}),
+}
+
+
+@pytest.mark.parametrize("name", WINOGRAD)
+def test_winograd(name):
+    x_shape, w_shape, options = WINOGRAD[name]
+    op, args, want = case(x_shape, w_shape, **options)
+    assert_close(value_and_pullback(op, *args), want)
+    assert [convolutions_for(platform, op, *args) for platform in ("cpu", "cuda")] == [0, 3]
+
+
+def test_winograd_keeps_its_digits_over_many_positive_pixels():
+    x, w = np.abs(normal("x", (16, 56, 56, 16))) + 1, normal("w", (3, 3, 16, 16))
+    g = normal("g", x.shape)
+    got = value_and_pullback(functools.partial(jaxops.conv2d, **SAME), g, x, w)
+    assert_close(got, truth(g, x, w, padding=SAME["padding"]))
+
+
+@pytest.mark.parametrize(("precision", "reached"), [("default", 16), ("highest", 9), (None, 9)])
+def test_a_nan_stays_in_its_tile_or_with_the_highest_precision_in_its_windows(precision, reached):
+    x, w = np.array(normal("x", (4, 16, 12, 16))), normal("w", (3, 3, 16, 24))
+    with jax.default_matmul_precision("highest"):
+        clean = jaxops.conv2d(x, w, padding=1, precision=precision)
+        x[1, 5, 5, 0] = np.nan
+        y = np.asarray(jaxops.conv2d(x, w, padding=1, precision=precision))
+    assert np.isnan(y[1, 4:8, 4:8, 0]).sum() == reached == np.isnan(y[..., 0]).sum()
+    np.testing.assert_array_equal(y[~np.isnan(y)], np.asarray(clean)[~np.isnan(y)])
 
 
 def test_only_the_cpu_goes_without_a_depthwise_convolution():
@@ -128,10 +176,15 @@ def test_only_the_cpu_goes_without_a_depthwise_convolution():
 @pytest.mark.usefixtures("quick_compiles")
 @pytest.mark.oldest_jax
 @pytest.mark.parametrize(
-    "name", ["1 x 1, in pieces", "a small image", "rows and columns", "depthwise"]
+    "name",
+    ["1 x 1, in pieces", "a small image", "patches", "rows and columns", "depthwise", "winograd"],
 )
 def test_transformations_at_sizes_that_the_op_table_does_not_reach(name):
-    x_shape, w_shape, options = PRODUCTS.get(name, ((4, 16, 1, 2), (9, 1, 1, 4), {}))
+    x_shape, w_shape, options = {
+        "depthwise": ((4, 16, 1, 2), (9, 1, 1, 4), {}),
+        "winograd": ((4, 26, 24, 16), (3, 3, 16, 16), SAME),
+        **PRODUCTS,
+    }[name]
     op, (g, x, w), (y, (dx, dw)) = case(x_shape, w_shape, **options)
     both = functools.partial(value_and_pullback, op)
 

@@ -1,32 +1,67 @@
 """Which form of a convolution a CPU runs."""
 
-from typing import TYPE_CHECKING
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import jax
-from jax import Array, export
+import jax.numpy as jnp
+from jax import Array, export, lax
 
 from jaxops._windows import patches
-from jaxops._windows.cpu import products
-from jaxops._windows.cpu.depthwise import Depthwise
+from jaxops._windows.cpu import depthwise, products, winograd
+from jaxops._windows.geometry import Windows
 from jaxops._windows.native import Native
 
 if TYPE_CHECKING:
     from jaxops._windows.convolving import Convolution
 
+Form = Callable[[Windows, int, Any], Native]
 
-def best_on_cpu(conv: "Convolution", arrays: list[Array]) -> type[Native]:
+_FASTEST_PRECISIONS = (None, "default", lax.Precision.DEFAULT)
+
+
+def best_on_cpu(conv: "Convolution", arrays: list[Array]) -> Form:
     windows, images = conv.windows, (conv.x_shape, conv.y_shape)
     inputs, outputs = (shape[windows.channel_axis] for shape in images)
     needs_patches = patches.are_needed(windows, conv.groups, arrays, on_cpu=True)
     general = patches.Patches if needs_patches else Native
-    if len(windows.slides) != 2 or any(export.is_symbolic_dim(s.size) for s in windows.slides):
+    if len(windows.slides) != 2 or any(map(export.is_symbolic_dim, (*conv.x_shape[1:], outputs))):
         return general
     # Explicit sharding refuses to slice or merge a sharded axis, unless it is the batch.
     if any(any(jax.typeof(a).sharding.spec[int(a.shape in images) :]) for a in arrays):
         return general
     if conv.groups > 1:
-        return Depthwise if conv.groups == inputs else general
-    if export.is_symbolic_dim(inputs) or export.is_symbolic_dim(outputs):
+        is_depthwise = conv.groups == inputs and depthwise.pays(windows, outputs // inputs)
+        return depthwise.Depthwise if is_depthwise else general
+    batch = 1 if export.is_symbolic_dim(conv.x_shape[0]) else conv.x_shape[0]
+    form: type[Native]
+    if conv.precision in _FASTEST_PRECISIONS and winograd.pays(windows, batch, inputs, outputs):
+        form = winograd.Winograd
+    elif (windows.is_pointwise or not needs_patches) and products.pays(windows, inputs, outputs):
+        form = products.Products
+    else:
         return general
-    is_sound = windows.is_pointwise or not needs_patches
-    return products.Products if is_sound and products.pays(windows, inputs, outputs) else general
+    return form if windows.channel_axis == 3 else functools.partial(_ChannelsFirst, form=form)
+
+
+@dataclasses.dataclass(frozen=True)
+class _ChannelsFirst(Native):
+    """A channels-last form between transposes, which XLA would put around its own code too."""
+
+    form: type[Native]
+
+    def convolve(self, x: Array, w: Array) -> Array:
+        return jnp.moveaxis(self._last.convolve(jnp.moveaxis(x, 1, 3), w), 3, 1)
+
+    def data_gradient(self, w: Array, g: Array) -> Array:
+        return jnp.moveaxis(self._last.data_gradient(w, jnp.moveaxis(g, 1, 3)), 3, 1)
+
+    def filter_gradient(self, x: Array, g: Array) -> Array:
+        return self._last.filter_gradient(jnp.moveaxis(x, 1, 3), jnp.moveaxis(g, 1, 3))
+
+    @property
+    def _last(self) -> Native:
+        windows = dataclasses.replace(self.windows, channel_axis=3)
+        return self.form(windows, self.groups, self.precision)

@@ -15,11 +15,21 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._sweep.sums import sum_together
+from jaxops._windows.cpu.storing import unfused
+from jaxops._windows.geometry import Windows
 from jaxops._windows.native import Native
-from jaxops._windows.shifts import Blocks, add_up, unfused
+from jaxops._windows.shifts import Blocks, add_up
 
 _TERMS_PER_PASS = 16  # For windows too large to unroll.
 _SUMS_PER_PASS = 13  # With many more, XLA no longer vectorises the loop.
+_MAX_COPIES = 4  # How much larger than x and y the copies of x may be.
+
+
+def pays(windows: Windows, filters_per_channel: int) -> bool:
+    """Each channel is copied for each of its filters, which a large stride makes wasteful."""
+    height, width = windows.slides
+    given, results = height.size * width.size, height.steps * width.steps
+    return given * filters_per_channel <= _MAX_COPIES * (given + results * filters_per_channel)
 
 
 class Depthwise(Native):

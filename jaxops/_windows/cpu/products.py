@@ -11,12 +11,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array, export, lax
 
 from jaxops._sharding import explicit_sharding
+from jaxops._windows.cpu.storing import unfused, when_ready
 from jaxops._windows.geometry import Windows
 from jaxops._windows.native import Native
-from jaxops._windows.shifts import MAX_UNROLLED, take, unfused
+from jaxops._windows.shifts import MAX_UNROLLED, take
 
 _MIN_PRODUCTS_PER_IMAGE = 1 << 17  # Below this, compiling more code costs more than it saves.
 _MAX_COPIES = 4  # How much larger than x and g their shifted copies may be.
@@ -29,8 +31,7 @@ def pays(windows: Windows, inputs: int, outputs: int) -> bool:
     pixels = height.steps * width.steps
     given = height.size * width.size * inputs + pixels * outputs
     return (
-        windows.channel_axis == 3
-        and windows.cells <= MAX_UNROLLED
+        windows.cells <= MAX_UNROLLED
         and pixels * windows.cells * inputs * outputs >= _MIN_PRODUCTS_PER_IMAGE
         and pixels * _copied_channels(windows, inputs, outputs) <= _MAX_COPIES * given
     )
@@ -43,12 +44,13 @@ class Products(Native):
         return times(self._patches(x), lax.collapse(w, 0, 3), self.precision)
 
     def data_gradient(self, w: Array, g: Array) -> Array:
-        if not self._prefers_patches(w):
-            return super().data_gradient(w, g)
         (height, width), (rows, columns) = self.windows.slides, self._offsets
-        patches = times(g, lax.collapse(w, 0, 3).T, self.precision)
+        # With a stride, XLA would multiply the zeros that it spreads into g.
+        is_sparse = height.stride * width.stride >= max(2, self.windows.cells / _MAX_COPIES)
+        if not is_sparse and not self._prefers_patches(w):
+            return super().data_gradient(w, g)
 
-        def share(tap: int, start: tuple[int, int]) -> Array:
+        def share(patches: Array, tap: int, start: tuple[int, int]) -> Array:
             pads = [
                 (at, slide.size - at - slide.span, slide.stride - 1)
                 for at, slide in zip(start, (height, width), strict=True)
@@ -56,13 +58,19 @@ class Products(Native):
             cells = lax.slice_in_dim(patches, tap * w.shape[2], (tap + 1) * w.shape[2], axis=3)
             return lax.pad(cells, jnp.zeros((), g.dtype), [(0, 0, 0), *pads, (0, 0, 0)])
 
-        shares = itertools.starmap(share, enumerate(itertools.product(rows, columns)))
-        return functools.reduce(lax.add, shares)
+        def total(patches: Array) -> Array:
+            starts = enumerate(itertools.product(rows, columns))
+            return functools.reduce(lax.add, (share(patches, *start) for start in starts))
+
+        patches = times(g, lax.collapse(w, 0, 3), self.precision, transposed=True)
+        return unfused(total, patches) if self.windows.cells > 1 else total(patches)
 
     def filter_gradient(self, x: Array, g: Array) -> Array:
         """Lay shifted copies side by side, so that one product gives every tap's gradient."""
         (height, width), (rows, columns) = self.windows.slides, self._offsets
         inputs, outputs = x.shape[3], g.shape[3]
+        if self.windows.cells > 1:
+            x, g = when_ready(x, g)
         patch_channels = self.windows.cells * inputs + outputs
         if _copied_channels(self.windows, inputs, outputs) == patch_channels:
             dw = outer_sum(self._patches(x), g, self.precision)
@@ -78,9 +86,9 @@ class Products(Native):
         """A 1 x 1 window copies nothing, and XLA's own code is slow on few pixels."""
         height, width = self.windows.slides
         return (
-            self.windows.is_pointwise
+            self.windows.cells == 1
             or (height.size < height.reach and width.size < width.reach)
-            or 4 * height.size * width.size <= w.shape[2]
+            or height.steps * width.steps <= w.shape[2] // 4
         )
 
     @property
@@ -90,8 +98,28 @@ class Products(Native):
 
     def _patches(self, x: Array) -> Array:
         height, width = self.windows.slides
+        if self.windows.cells > 1 and height.dilation == width.dilation == 1:
+            return lax.collapse(unfused(self._gathered, x), 3, 5)
         starts = itertools.product(*self._offsets)
         return _side_by_side(x, starts, (height.steps, width.steps), (height.stride, width.stride))
+
+    def _gathered(self, x: Array) -> Array:
+        """Copy each row of a window as one run, which is long even with few channels."""
+        (height, width), channels = self.windows.slides, x.shape[3]
+        across = (width.before * channels, width.after * channels, 0)
+        pads = [(0, 0, 0), (height.before, height.after, 0), across]
+        padded = lax.pad(lax.collapse(x, 2, 4), jnp.zeros((), x.dtype), pads)
+        steps = np.indices((1, height.steps, width.steps), np.int32)[1:].transpose(1, 2, 3, 0)
+        corners = steps * np.int32([height.stride, width.stride * channels])
+        # With corners for each image, or XLA would gather with the batch inside and transpose.
+        patches = lax.gather(
+            lax.optimization_barrier(padded),
+            jnp.zeros_like(x[:, :1, :1, :1], jnp.int32) + corners,
+            lax.GatherDimensionNumbers((3, 4), (), (1, 2), (0,), (0,)),
+            (1, height.window, width.window * channels),
+            mode="promise_in_bounds",
+        )
+        return patches
 
 
 def _side_by_side(x: Array, starts: Iterable[Any], counts: Any, strides: Any) -> Array:
@@ -99,12 +127,14 @@ def _side_by_side(x: Array, starts: Iterable[Any], counts: Any, strides: Any) ->
     return copies[0] if len(copies) == 1 else lax.collapse(jnp.stack(copies, 3), 3, 5)
 
 
-def times(x: Array, matrix: Array, precision: Any) -> Array:
-    """Return `x @ matrix` for a batch of images."""
+def times(x: Array, matrix: Array, precision: Any, transposed: bool = False) -> Array:
+    """Return `x @ matrix`, or `x @ matrix.T`, for a batch of images or for stacks of both."""
+    stack = tuple(range(x.ndim - 4))
+    axes = (((len(stack) + 1,), (len(stack) + transposed,)), (stack, stack))
 
     def product(x: Array, matrix: Array) -> Array:
-        flat = jnp.matmul(lax.collapse(x, 0, 3), matrix, precision=precision)
-        return flat.reshape(*x.shape[:3], matrix.shape[1])
+        flat = lax.dot_general(lax.collapse(x, -4, -1), matrix, axes, precision)
+        return flat.reshape(*x.shape[:-1], flat.shape[-1])
 
     # Reshaped in the open, x would be computed once for each shape in which it is used.
     return unfused(product, x, matrix)
@@ -119,24 +149,30 @@ def _copied_channels(windows: Windows, inputs: int, outputs: int) -> int:
 
 
 def outer_sum(a: Array, b: Array, precision: Any) -> Array:
-    """Return `a.T @ b` over all the pixels of two batches of images."""
-    if a.shape[3] > b.shape[3]:
-        return outer_sum(b, a, precision).T
-    batch, height, width, channels = a.shape
-    rows = max(n for n in range(1, max(_PIXELS_PER_PRODUCT // width, 1) + 1) if height % n == 0)
+    """Return `a.T @ b` over all the pixels of two batches of images, or of two stacks of them.
 
-    def whole(*factors: Array) -> Array:
-        result = jax.core.ShapedArray((channels, b.shape[3]), a.dtype)
-        sharding = explicit_sharding(result, *factors)
-        flat = (lax.collapse(factor, 0, 3) for factor in factors)
-        return jnp.einsum("pa,pb->ab", *flat, precision=precision, out_sharding=sharding)
+    It is a sum of products over pieces, which the cores can share and whose factors fit the cache.
+    """
+    narrow, wide = a.shape[-1], b.shape[-1]
+    if narrow > wide:
+        return outer_sum(b, a, precision).mT
+    *stack, batch, height, width = a.shape[:-1]
+    is_fixed = not export.is_symbolic_dim(batch) and not any(jax.typeof(a).sharding.spec)
+    rows = height * batch if is_fixed else height
+    most = max(_PIXELS_PER_PRODUCT // width, 1)
+    rows = max(n for n in range(1, most + 1) if rows % n == 0)
+    # The pieces' results should be smaller than the images.
+    is_cut = rows * width * (narrow + wide) >= 1.5 * narrow * wide
+    shape = (*stack, batch * height // rows, rows * width)
 
-    def in_pieces(*factors: Array) -> Array:
-        shape = (batch * (height // rows), rows * width)
-        pieces = (lax.collapse(f, 0, 3).reshape(*shape, f.shape[3]) for f in factors)
-        return jnp.einsum("npa,npb->nab", *pieces, precision=precision)
+    def product(a: Array, b: Array) -> Array:
+        a, b = (lax.collapse(factor, -4, -1) for factor in (a, b))
+        sharding = explicit_sharding(jax.core.ShapedArray((1,) * a.ndim, a.dtype), a, b)
+        if is_cut:
+            a, b, sharding = a.reshape(*shape, narrow), b.reshape(*shape, wide), None
+        pixels, others = (a.ndim - 2,), tuple(range(a.ndim - 2))
+        axes = ((pixels, pixels), (others, others))
+        return lax.dot_general(a, b, axes, precision, out_sharding=sharding)
 
-    # The pieces' results should be at most a third the size of the images.
-    if rows * width * (channels + b.shape[3]) < 3 * channels * b.shape[3]:
-        return unfused(whole, a, b)
-    return unfused(in_pieces, a, b).sum(0)
+    products = unfused(product, a, b)
+    return products.sum(-3) if is_cut else products
