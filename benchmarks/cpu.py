@@ -1,13 +1,11 @@
-"""Time jaxops on the CPU beside Flax, jax.numpy and PyTorch: forward and backward, NHWC float32.
+"""Time single ops on the CPU beside their peers: forward and backward, NHWC float32.
 
 python -m benchmarks.cpu [SECTION ...]
 """
 
 import argparse
 import functools
-import importlib
-import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import flax.linen
@@ -16,16 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
-from benchmarks import flax_mobilenet, flax_peer, timing, workloads
+from benchmarks import flax_peer, timing, workloads
 from benchmarks.workloads import Function, Shape, Work
-
-# The examples are scripts, which know this module by its bare name.
-network = importlib.import_module("examples.network")
 
 REPEATS, STEP_REPEATS = 41, 7
 SHAPES = [(128, 28, 28, 32), (32, 14, 14, 256), (32, 56, 56, 64)]
-DIGITS, PHOTOS = (128, 28, 28, 1), (16, 128, 128, 3)
-HAS_TORCH = importlib.util.find_spec("torch") is not None
 
 Rows = Iterator[list[Any]]
 
@@ -101,18 +94,6 @@ def step_work(init: Function, apply: Function, shape: Shape) -> tuple[Work, Any]
     return Work(workloads.training_step(apply), args), args
 
 
-def our_step(build: Function, shape: Shape) -> tuple[Work, Any]:
-    def init(key: Any) -> Any:
-        model = build(key)
-        return model, model.init_state()
-
-    return step_work(init, workloads.apply_model, shape)
-
-
-def small_network(key: Any) -> Any:
-    return network.build(key, DIGITS[1:], 10)
-
-
 def row(name: str, shape: Shape, peer: str, ours: float, theirs: float) -> list[Any]:
     return [name, shape, peer, f"{1e3 * theirs:.1f}", f"{1e3 * ours:.1f}", f"{theirs / ours:.2f}"]
 
@@ -142,49 +123,6 @@ def elementwise() -> Rows:
         yield row(name, SHAPES[0], "JAX", **duel(ours, theirs))
 
 
-def race_steps(
-    name: str, build: Function, shape: Shape, peers: dict[str, Callable[[], Any]], repeats: int
-) -> Rows:
-    seconds = timing.race({"jaxops": timing.runner(*our_step(build, shape))} | peers, repeats)
-    for peer in peers:
-        yield row(name, shape, peer, seconds["jaxops"], seconds[peer])
-
-
-def unfolded(build: Function, shape: Shape) -> dict[str, Callable[[], Any]]:
-    with jaxops.default_implementation("xla-unfolded"):
-        return {"jaxops, unfolded": timing.runner(*our_step(build, shape))}
-
-
-def digits() -> Rows:
-    module = flax_peer.SmallNetwork(network.STAGES, network.HIDDEN)
-    peers = {
-        "Flax": timing.runner(*step_work(*flax_peer.init_and_apply(module, DIGITS[1:]), DIGITS))
-    }
-    if HAS_TORCH:
-        from benchmarks import torch_peer
-
-        peers["PyTorch"] = torch_peer.small_network_step(network.STAGES, network.HIDDEN, DIGITS)
-    yield from race_steps("small network's step", small_network, DIGITS, peers, REPEATS)
-
-
-def mobilenet() -> Rows:
-    build = jaxops.nn.mobilenet_v2
-    peers = {"Flax": timing.runner(*step_work(*flax_mobilenet.mobilenet_v2(), PHOTOS))}
-    if HAS_TORCH:
-        from benchmarks import torch_peer
-
-        peers["PyTorch"] = torch_peer.mobilenet_v2_step(flax_mobilenet.STAGES, PHOTOS)
-    peers |= unfolded(build, PHOTOS)
-    yield from race_steps("MobileNetV2 step", build, PHOTOS, peers, STEP_REPEATS)
-
-
-def resnet() -> Rows:
-    build = jaxops.nn.resnet50
-    peers = {"Flax": timing.runner(*step_work(*flax_peer.resnet50(), PHOTOS))}
-    peers |= unfolded(build, PHOTOS)
-    yield from race_steps("ResNet-50 step", build, PHOTOS, peers, STEP_REPEATS)
-
-
 def growth() -> Rows:
     def grown(shape: Shape) -> list[Shape]:
         return [shape, (10 * shape[0], *shape[1:])]
@@ -194,7 +132,6 @@ def growth() -> Rows:
         name: [(layer_works(s)[name][0], None) for s in grown((64, 56, 56, 64))]
         for name in layer_works(SHAPES[0])
     }
-    cases["small network's step"] = [our_step(small_network, s) for s in grown((512, *DIGITS[1:]))]
     for name, pair in cases.items():
         small, large = timing.race(
             {str(i): timing.runner(*p) for i, p in enumerate(pair)}, 7
@@ -208,9 +145,7 @@ def growth() -> Rows:
         yield [name, f"{large / small:.1f}", f"{more / less:.1f}"]
 
 
-SECTIONS = {
-    f.__name__: f for f in (mobilenet, resnet, digits, layers, depthwise, elementwise, growth)
-}
+SECTIONS = {f.__name__: f for f in (layers, depthwise, elementwise, growth)}
 
 
 def main() -> None:
@@ -221,8 +156,6 @@ def main() -> None:
         parser.error(f"sections must be among {', '.join(SECTIONS)}, got {', '.join(unknown)}")
     jax.config.update("jax_platforms", "cpu")
     print(f"JAX {jax.__version__}, Flax {flax.__version__}; medians of interleaved runs")
-    if not HAS_TORCH:
-        print("PyTorch is not installed, so it is left out.")
     for name in sections:
         header = ["work", "shape", "peer", "peer ms", "jaxops ms", "speed-up"]
         if name == "growth":

@@ -1,8 +1,10 @@
 """The same work in PyTorch, with channels-last tensors."""
 
+import io
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -60,27 +62,24 @@ def small_network_step(
     return _training_step(nn.Sequential(*layers, *head), shape)
 
 
-class _Residual(nn.Sequential):
-    def forward(self, x: Any) -> Any:
-        return x + super().forward(x)
+def timm_step(name: str, shape: Shape) -> Callable[[], Any]:
+    import timm
+
+    return _training_step(timm.create_model(name), shape)
 
 
-def mobilenet_v2_step(stages: Sequence[Sequence[int]], shape: Shape) -> Callable[[], Any]:
-    def unit(inputs: int, outputs: int, window: int, stride: int = 1, groups: int = 1) -> Any:
-        conv = nn.Conv2d(inputs, outputs, window, stride, window // 2, groups=groups, bias=False)
-        return [conv, nn.BatchNorm2d(outputs), nn.ReLU6(inplace=True)]
+def timm_in_onnx_runtime(name: str, images: np.ndarray) -> Callable[[], Any]:
+    """Return a call that predicts with timm's model, exported with its own layout."""
+    import onnxruntime
+    import timm
 
-    layers, inputs = unit(3, 32, 3, 2), 32
-    for expansion, outputs, blocks, stride in stages:
-        for block in range(blocks):
-            width = expansion * inputs
-            body = unit(inputs, width, 1) if expansion > 1 else []
-            body += unit(width, width, 3, 1 if block else stride, groups=width)
-            body += unit(width, outputs, 1)[:-1]
-            layers.append((_Residual if block else nn.Sequential)(*body))
-            inputs = outputs
-    head = [*unit(inputs, 1280, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1280, 1000)]
-    return _training_step(nn.Sequential(*layers, *head), shape)
+    x, file = np.ascontiguousarray(images.transpose(0, 3, 1, 2)), io.BytesIO()
+    model = timm.create_model(name, exportable=True).eval()
+    torch.onnx.export(model, (torch.from_numpy(x),), file, input_names=["x"], dynamo=False)
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # During a rival's turn.
+    session = onnxruntime.InferenceSession(file.getvalue(), options)
+    return lambda: session.run(None, {"x": x})
 
 
 def _training_step(model: Any, shape: Shape) -> Callable[[], Any]:
