@@ -99,6 +99,8 @@ class Convolution:
         outputs, inputs = w_shape[:2] if windows.channel_axis == 1 else w_shape[::-1][:2]
         x_shape = windows.input_shape(batch, inputs * groups)
         y_shape = windows.output_shape(batch, outputs)
+        if precision is None:  # A rule may be traced after the default's context has ended.
+            precision = jax.config.jax_default_matmul_precision
         return cls(windows, x_shape, w_shape, y_shape, groups, precision)
 
     def after_padding(self) -> "Convolution":

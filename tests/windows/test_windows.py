@@ -146,3 +146,18 @@ def test_the_gradient_of_a_few_large_windows_is_linear_in_the_pixels(name, geome
         return elements_computed(jax.make_jaxpr(grad)(np.ones((2, side, side, 32), "f")).jaxpr)
 
     assert work(160) < 4.5 * work(80)
+
+
+@pytest.mark.oldest_jax
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+def test_gradients_keep_the_default_precision_of_the_call(name):
+    def loss(x, w):
+        with jax.default_matmul_precision("highest"):
+            return jnp.sin(getattr(jaxops, name)(x, w)).sum()
+
+    with jax.default_matmul_precision("default"):
+        gradients = jax.jit(jax.grad(jax.jit(loss), (0, 1)))
+        traced = gradients.trace(*[np.ones((2, 2, 2, 2), "float32")] * 2)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    products = re.findall(r"stablehlo.(?:convolution|dot_general).*", text)
+    assert len(products) == 3 and all("HIGHEST" in line for line in products)
