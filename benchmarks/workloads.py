@@ -150,9 +150,7 @@ def resnet50(
     """Return `init(key)`, which gives the parameters and the state, and `apply`."""
 
     def init(key: Array) -> Any:
-        model = resnet.build(
-            resnet.Architecture(depths, bottleneck=True), key, 1000, implementation
-        )
+        model = resnet.build(resnet.Row(depths, bottleneck=True), key, 1000, implementation)
         return model, model.init_state()
 
     return init, apply_model

@@ -21,11 +21,16 @@ from jaxops.nn.layers.normalization import (
     LayerNorm,
 )
 from jaxops.nn.layers.resampling import AvgPool, Flatten, GlobalAvgPool, MaxPool, Upsample
-from jaxops.nn.layers.residual import InvertedResidual, ResidualBlock
+from jaxops.nn.layers.residual import ResidualBlock
 from jaxops.nn.layers.sequential import Sequential
 from jaxops.nn.layers.squeeze_excite import SqueezeExcite
-from jaxops.nn.models.classifier import Classifier
-from jaxops.nn.models.efficientnet import EfficientNet, efficientnet_b0, mobilenet_v2
+from jaxops.nn.models.classifier import Chain, Classifier
+from jaxops.nn.models.efficientnet import (
+    EfficientNet,
+    InvertedResidual,
+    efficientnet_b0,
+    mobilenet_v2,
+)
 from jaxops.nn.models.resnet import ResNet, resnet18, resnet34, resnet50
 from jaxops.nn.pretrained import (
     Preprocess,
@@ -39,6 +44,7 @@ from jaxops.nn.transforms.freezing import freeze, unfreeze
 from jaxops.nn.transforms.inference import for_inference
 from jaxops.nn.transforms.recalibration import recalibrate
 from jaxops.nn.transforms.summary import summary
+from jaxops.nn.transforms.surgery import carry_state
 
 __all__ = [
     "Activation",
@@ -46,6 +52,7 @@ __all__ = [
     "AxisName",
     "BatchNorm",
     "BatchNormOptions",
+    "Chain",
     "Classifier",
     "Conv1d",
     "Conv2d",
@@ -76,6 +83,7 @@ __all__ = [
     "SqueezeExcite",
     "Stateless",
     "Upsample",
+    "carry_state",
     "efficientnet_b0",
     "for_inference",
     "freeze",

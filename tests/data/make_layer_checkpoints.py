@@ -15,7 +15,7 @@ X = np.random.default_rng(0).normal(size=(2, 4, 4, 2)).astype(np.float32)
 
 
 class Pair(nn.Layer):
-    calls_parts_whole = True
+    only_calls_parts = True
 
     first: nn.Layer
     rest: list

@@ -57,13 +57,29 @@ WHEN_MADE = {
         nn.Flatten() for _ in range(2)
     ),
     "ResidualBlock: path must have at least one layer": lambda: nn.ResidualBlock([]),
+    'ResidualBlock: add must be "inside", "after" or None': lambda: nn.ResidualBlock(
+        [unit()], add="before"
+    ),
+    "Conv2d: the class takes the parameters themselves, got the number 3": lambda: nn.Conv2d(
+        3, 8, 3
+    ),
+    "BatchNorm: the class takes the parameters themselves": lambda: nn.BatchNorm(8),
+    "Conv2d.init: got the unknown keyword 'bias'; pass use_bias": lambda: nn.Conv2d.init(
+        KEY, 3, 8, 3, bias=True
+    ),
+    "Dense.init: got the unknown keyword 'bias'; pass use_bias": lambda: nn.Dense.init(
+        KEY, 3, 8, bias=False
+    ),
+    "BatchNorm.init: got the unknown keyword 'momentum'; the settings are": lambda: (
+        nn.BatchNorm.init(3, momentum=0.1)
+    ),
     "Frozen: make one with freeze": lambda: nn.Frozen(unit()),
 }
 
 WHEN_CALLED = {
     "Dense: x must have a float dtype, got int32": lambda: nn.Dense.init(KEY, 3, 2)(ACC),
     "Dense: weight must be an array, got a scalar; make the layer with Dense.init": lambda: (
-        nn.Dense(3, 2)(M)
+        nn.Dense(weight=3, bias=2)(M)
     ),
     "GlobalAvgPool: x must have rank 4, got shape (5, 5, 3)": lambda: nn.GlobalAvgPool()(IMAGE[0]),
     "Dropout: training needs one PRNG key, got None": lambda: nn.Dropout(0.5)(M, training=True),
@@ -71,18 +87,21 @@ WHEN_CALLED = {
         M, (None,), training=True, key=42
     ),
     "Sequential: layers must be Layers, got str": lambda: nn.Sequential(["relu"]).init_state(),
-    "ResNet: state must come from this model's init_state()": lambda: nn.ResNet(
-        nn.Flatten(), (), None
-    )(IMAGE, None, training=True),
-    "ResNet: state must have an entry for a head": lambda: nn.ResNet(
+    "ResNet: state must be this model's, got a NoneType": lambda: nn.ResNet(nn.Flatten(), (), None)(
+        IMAGE, None, training=True
+    ),
+    "ResNet: state must be this model's, got none for head": lambda: nn.ResNet(
         nn.MaxPool(1), (), nn.BatchNorm.init(3)
     )(IMAGE, {"stem": None, "stages": ()}, training=False),
+    "ResNet: state must be this model's, got other entries than those of stages": lambda: nn.ResNet(
+        nn.MaxPool(1), [[unit()]], None
+    )(IMAGE, {"stages": [[unit().init_state()]] * 2}, training=False),
     "Sequential: state must come from init_state()": lambda: nn.Sequential([nn.Flatten()])(
         M, None, training=True
     ),
-    "ResidualBlock: state must come from init_state()": lambda: nn.ResidualBlock([unit()])(
-        IMAGE, None, training=True
-    ),
+    "ResidualBlock: state must be this model's, got none for path[0]": lambda: nn.ResidualBlock(
+        [unit()]
+    )(IMAGE, None, training=True),
     "ResidualBlock: residual must broadcast to shape": lambda: nn.ResidualBlock([nn.MaxPool()])(
         IMAGE, {"path": (None,), "shortcut": None}, training=True
     ),
@@ -99,11 +118,11 @@ WHEN_ADAPTED = {
     "freeze: where must return layers of the model that it is given, got another": lambda: (
         nn.freeze(*with_state(unit()), lambda m: unit().conv)
     ),
-    "freeze: the init_state of Forgetful must have a place for the state of conv": lambda: (
-        nn.freeze(*with_state(Forgetful(unit().conv, unit().norm)), lambda m: m.conv)
+    "Forgetful: state must be a dict with the entries conv and norm": lambda: nn.freeze(
+        *with_state(Forgetful(unit().conv, unit().norm)), lambda m: m.conv
     ),
     "freeze: state must be this model's": lambda: nn.freeze(
-        nn.Sequential([unit()]), None, lambda m: m.layers
+        nn.ResidualBlock([unit()]), None, lambda m: m.path
     ),
     "unfreeze: where must return whole frozen layers": lambda: nn.unfreeze(
         *frozen_unit(), lambda m: m.conv
@@ -113,6 +132,12 @@ WHEN_ADAPTED = {
     ),
     "for_inference: stats.mean must have shape (3,)": lambda: nn.for_inference(
         unit(), j.RunningStats.init(1)
+    ),
+    "carry_state: each source must be a pair (model, state)": lambda: nn.carry_state(
+        unit(), *with_state(unit())
+    ),
+    "carry_state: model must have a layer of each source": lambda: nn.carry_state(
+        unit(), with_state(unit())
     ),
     "summary: model must be a Layer, got tuple": lambda: nn.summary(
         with_state(unit()), jax.ShapeDtypeStruct((1, 2, 2, 3), jnp.float32)

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import functools
 from collections.abc import Hashable
 from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform
 
@@ -12,6 +11,7 @@ from jax import Array
 
 from jaxops.nn.layers import pytree
 from jaxops.nn.layers.calls import tracked
+from jaxops.nn.layers.parts import AnyLayer, States, by_field, is_layer, with_parts
 
 AxisName: TypeAlias = Hashable | None
 """The name of a `vmap` or `shard_map` axis that the batch is split over, or a tuple of names."""
@@ -30,23 +30,8 @@ def static(default: Any = dataclasses.MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
 
 
-def _keeping_empty_state(call: Any) -> Any:
-    """Let a layer that holds only stateless layers return `None`, and still fit a scan's carry."""
-
-    @functools.wraps(call)
-    def run(self: Any, /, *args: Any, **keywords: Any) -> Any:
-        result = call(self, *args, **keywords)
-        state = args[1] if len(args) > 1 else keywords.get("state")
-        is_dropped = type(result) is tuple and len(result) == 2 and result[1] is None
-        if is_dropped and isinstance(state, dict) and not jax.tree.leaves(state):
-            return result[0], state
-        return result
-
-    return run
-
-
 @dataclass_transform(frozen_default=True, eq_default=False)
-class Layer(abc.ABC):
+class Layer(AnyLayer, abc.ABC):
     """The base of all layers. A subclass is a frozen dataclass and a pytree.
 
     Call it as `y, state = layer(x, state, training=..., axis_name=None, key=None)`, starting from
@@ -59,28 +44,44 @@ class Layer(abc.ABC):
     MaxPool(stride=1)
     """
 
-    _is_wrapper: ClassVar[bool] = False  # A wrapper adds no step to the paths of the layers in it.
+    only_calls_parts: ClassVar[bool] = False
+    """Set this if the layer never looks inside the layers in its fields, so that `for_inference`
+    may rewrite them. A subclass that defines a method has to set it again."""
+
+    _is_made_by_init: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         # Compared by identity, so that a layer is hashable, as jax.jit(layer) needs.
         pytree.register(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
-        if not hasattr(call := cls.__call__, "_is_tracked"):
-            if cls.init_state is Layer.init_state:
-                call = _keeping_empty_state(call)
-            cls.__call__ = tracked(call)  # type: ignore[method-assign]
+        if not hasattr(cls.__call__, "parameters"):
+            cls.__call__ = tracked(cls.__call__)  # type: ignore[method-assign]
 
-    def __check_init__(self) -> None:  # noqa: B027
+    def __check_init__(self) -> None:
         """Refuse bad settings. This runs when a layer is made, but not when JAX rebuilds it."""
 
     def init_state(self) -> Any:
-        """Return the states of the layers in this one by field name, or `None` if it has none."""
-        states = {}
-        for field in dataclasses.fields(self):  # type: ignore[arg-type]
-            nodes, layout = jax.tree.flatten(getattr(self, field.name), is_leaf=is_layer)
-            if not field.metadata.get("static") and any(map(is_layer, nodes)):
-                inner = [node.init_state() if is_layer(node) else None for node in nodes]
-                states[field.name] = jax.tree.unflatten(layout, inner)
+        """Return the first states of the layers in this one, joined, or `None` if it has none."""
+        return self.join_state(by_field(self, lambda part: part.init_state()))
+
+    def split_state(self, state: Any) -> dict[str, Any]:
+        """Return the states of the layers in this one by field name, laid out as each field is.
+
+        Any other entry is the layer's own. By default the state is that dict already.
+        """
+        return {} if state is None else state
+
+    def join_state(self, states: dict[str, Any]) -> Any:
+        """Undo `split_state`."""
         return states or None
+
+    @property
+    def _inner(self) -> "Layer":
+        """The layer that does the work, which is another one only for a wrapper."""
+        return self
+
+    def _opened(self, state: Any, training: bool) -> tuple[Any, Any, bool]:
+        """Return `_inner` with all of its parameters, and the state and mode that it runs with."""
+        return self, state, training
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with other values in some fields."""
@@ -93,22 +94,13 @@ class Layer(abc.ABC):
     @abc.abstractmethod
     def __call__(
         self,
-        x: Array,
+        x: Any,
         state: Any,
         *,
         training: bool,
         axis_name: AxisName = None,
         key: Array | None = None,
     ) -> tuple[Any, Any]: ...
-
-
-def is_layer(node: Any) -> bool:
-    return isinstance(node, Layer)
-
-
-def _named_parts(layer: Layer) -> tuple[list[tuple[str, Any]], Any]:
-    parts, layout = jax.tree.flatten_with_path(layer, lambda n: n is not layer and is_layer(n))
-    return [(jax.tree_util.keystr(p, simple=True, separator="/"), n) for p, n in parts], layout
 
 
 def _shape_and_dtype(node: Any) -> wadler_lindig.AbstractDoc | None:
@@ -131,28 +123,35 @@ class Stateless(Layer):
     def apply(self, x: Array) -> Array: ...
 
     def init_state(self) -> Any:
-        """Return `None`, unless the parameters of layers in this one are frozen."""
-        parts = {name: node for name, node in _named_parts(self)[0] if hasattr(node, "_filled")}
-        states = {name: node.init_state() for name, node in parts.items()}
+        """Return `None`, unless the parameters of layers in this one are kept in the state."""
+
+        def state_of(part: Layer) -> Any:
+            is_kept = isinstance(part, Stateless) or part._inner is not part
+            return part.init_state() if is_kept else None
+
+        return self.join_state(by_field(self, state_of))
+
+    def join_state(self, states: dict[str, Any]) -> Any:
         return {name: state for name, state in states.items() if jax.tree.leaves(state)} or None
 
-    def _filled(self, state: Any) -> Any:
-        """Put the frozen parameters back, since `apply` gets no state."""
+    def _opened(self, state: Any, training: bool) -> tuple[Any, Any, bool]:
         if not isinstance(state, dict):
-            return self
-        parts, layout = _named_parts(self)
-        return layout.unflatten(
-            node._filled(state[name]) if name in state and hasattr(node, "_filled") else node
-            for name, node in parts
-        )
+            return self, state, training
+        states = States(self, state)
+
+        def opened(place: Any, part: Layer) -> Any:
+            inner = states.get(part, place) if place[0].name in state else None
+            return part._opened(inner, training)[0]
+
+        return with_parts(self, opened), None, training
 
     def __call__(
         self,
-        x: Array,
+        x: Any,
         state: Any = None,
         *,
         training: bool = False,
         axis_name: AxisName = None,
         key: Array | None = None,
     ) -> tuple[Array, Any]:
-        return self._filled(state).apply(x), state
+        return self._opened(state, training)[0].apply(x), state

@@ -1,72 +1,78 @@
-"""The stack of layer calls in progress.
+"""The stack of layer calls in progress, which gives each call its path and its key.
 
-It lets an error name its layer's path, a key reach a layer through containers that know nothing of
-keys, and `summary` see every output. It exists only while Python runs the model, so once under jit.
+It exists only while Python runs the model, so once under jit.
 """
 
 import collections
 import contextlib
 import contextvars
-import dataclasses
 import functools
 import inspect
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.extend import core
+
+from jaxops.nn.layers.parts import parts, walk
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _trace_state = getattr(core, "get_opaque_trace_state", None) or jax.core.get_opaque_trace_state  # type: ignore[attr-defined]
-# Far from the small numbers with which a layer splits or folds the same key itself.
-_FIRST_DRAW = 0x6A00_0000
 
 
-@dataclasses.dataclass
 class Call:
-    layer: Any
-    parent: "Call | None"
-    given_key: Any
-    keywords: dict[str, Any]
-    output: Any = None
+    """One call of a layer. `step` is the way to it from the layer that calls it."""
 
-    def __post_init__(self) -> None:
-        self.key = self.given_key if is_key(self.given_key) else None
-        self._trace = None if self.key is None else _trace_state()
-        self._draws = 0
-        self._calls_of: collections.Counter[int] = collections.Counter()
-        if self.parent:
-            # One object may stand at several places in its parent.
-            self._repeat = self.parent._calls_of[id(self.layer)]
-            self.parent._calls_of[id(self.layer)] += 1
-            # A layer may well hand its own key to all of the layers in it.
-            if self.key is not None and self.key is self.parent.given_key:
-                self.key = self.parent._draw()
+    def __init__(self, layer: Any, parent: "Call | None", given_key: Any) -> None:
+        self.parent, self.given_key, self.trace = parent, given_key, _trace_state()
+        self.output: Any = None
+        self.counts: collections.Counter[str] = collections.Counter()
+        self.key = given_key if _is_key(given_key) else None
+        steps = parent.steps_to(layer, self.key is not None, self.trace) if parent else [""]
+        self.step = steps[0] if len(steps) == 1 else f"<{type(layer).__name__}>"
+        self.rivals = steps if len(steps) > 1 else parent.rivals if parent else []
+        if parent:
+            self._derive_key(parent)
+        self.layer, self.steps = layer, _steps(layer)
+        if len(self.steps) < len(parts(layer)):
+            # One object stands at two places. It comes apart here, as it does under jit.
+            self.layer = jax.tree.map(lambda leaf: leaf, layer)
+            self.steps = _steps(self.layer)
 
-    def next_key(self) -> Array | None:
-        # Inside an inner scan or jit, a key from outside would repeat on every step or cached call.
-        return None if self.key is None or self._trace != _trace_state() else self._draw()
+    def steps_to(self, layer: Any, has_key: bool, trace: Any) -> list[str]:
+        """Return where `layer` may stand in this call's layer: nowhere if it was just made."""
+        if layer is self.layer or self.layer._inner is not self.layer:
+            return [""]
+        if id(layer) in self.steps:
+            return [self.steps[id(layer)]]
+        alike = [(path, node) for path, node in walk(self.layer) if type(node) is type(layer)]
+        if same := [path for path, node in alike if node is layer]:
+            return same[:1]
+        # checkpoint and jit hand their function a copy of a layer that is among its arguments.
+        may_be_copy = has_key and (trace != self.trace or jax.tree.leaves(layer) or parts(layer))
+        return [path for path, node in alike if may_be_copy and _form(node) == _form(layer)]
 
-    def _draw(self) -> Array:
-        self._draws += 1
-        return jax.random.fold_in(cast(Array, self.key), _FIRST_DRAW + self._draws)
-
-    @property
-    def step(self) -> str:
-        """The way from the parent's layer to this one, or nothing where they are the same."""
-        if not self.parent or self.parent.layer is self.layer or self.parent.layer._is_wrapper:
-            return ""
-        nodes = jax.tree.leaves_with_path(self.parent.layer, is_leaf=lambda n: n is self.layer)
-        if places := [place for place, node in nodes if node is self.layer]:
-            return jax.tree_util.keystr(places[self._repeat % len(places)])
-        return f".<{type(self.layer).__name__}>"
+    def _derive_key(self, parent: "Call") -> None:
+        repeat = 0
+        if self.given_key is None:
+            # Inside an inner scan or jit, a key from outside would repeat on every step or call.
+            self.key = parent.key if self.trace == parent.trace else None
+            repeat = parent.counts[self.step]
+            if not self.step:
+                self.counts = parent.counts
+        parent.counts[self.step] += 1
+        if self.step and self.key is not None:
+            place = zlib.crc32(f"{self.step} {repeat}".encode())
+            self.key = jax.random.fold_in(self.key, np.uint32(place))
 
     @property
     def path(self) -> str:
-        return (self.parent.path + self.step).removeprefix(".") if self.parent else ""
+        return f"{self.parent.path}.{self.step}".strip(".") if self.parent else ""
 
 
 _current: contextvars.ContextVar[Call | None] = contextvars.ContextVar("call", default=None)
@@ -75,81 +81,86 @@ _log: contextvars.ContextVar[list[Call] | None] = contextvars.ContextVar("log", 
 
 def tracked(method: Method) -> Method:
     """Put a layer's method on the stack. It then accepts `key=`, whether it names one or not."""
-    if hasattr(method, "_is_tracked"):
-        return method
     parameters = inspect.signature(method).parameters
-    takes_key = "key" in parameters
-    is_positional = takes_key and parameters["key"].kind != inspect.Parameter.KEYWORD_ONLY
-    position = list(parameters).index("key") if is_positional else None
+    positional = [name for name, p in parameters.items() if p.kind == p.POSITIONAL_OR_KEYWORD][1:]
+    position = positional.index("key") if "key" in positional else np.inf
 
     @functools.wraps(method)
     def run(self: Any, /, *args: Any, **keywords: Any) -> Any:
-        parent = _current.get()
-        if position is not None and len(args) >= position:
-            key = args[position - 1]
-        else:
-            key = keywords.get("key") if takes_key else keywords.pop("key", None)
-            if key is None and parent:
-                key = parent.next_key()
-                if takes_key and key is not None:
-                    keywords["key"] = key
-        call = Call(self, parent, key, keywords)
+        given = args[int(position)] if len(args) > position else keywords.get("key")
+        call = Call(self, _current.get(), given)
+        if "key" not in parameters:
+            keywords.pop("key", None)
+        elif call.key is not None and len(args) > position:
+            args = tuple(call.key if i == position else arg for i, arg in enumerate(args))
+        elif call.key is not None:
+            keywords["key"] = call.key
         if (log := _log.get()) is not None:
             log.append(call)
         token = _current.set(call)
         try:
-            step = call.step.removeprefix(".")
-            with jax.named_scope(step) if step else contextlib.nullcontext():
-                result = method(self, *args, **keywords)
+            with jax.named_scope(call.step) if call.step else contextlib.nullcontext():
+                call.output = method(call.layer, *args, **keywords)
         except Exception as error:
             _name_the_layer(error, call)
             raise
         finally:
             _current.reset(token)
-        if log is not None:
-            call.output = result
-        return result
+        return call.output
 
-    run._is_tracked = True  # type: ignore[attr-defined]
+    run.parameters = parameters  # type: ignore[attr-defined]
     return cast(Method, run)
 
 
 @contextlib.contextmanager
 def logged_calls() -> Iterator[list[Call]]:
     """Collect the calls made meanwhile, in the order in which they start."""
-    log: list[Call] = []
-    token = _log.set(log)
+    token = _log.set(log := list[Call]())
     try:
         yield log
     finally:
         _log.reset(token)
 
 
-def own_key() -> Array:
-    """Return the key with which the running layer is to draw."""
-    call = innermost = _current.get()
-    assert innermost
-    if innermost.key is not None:
-        return cast(Array, innermost.key)
-    while call and call.given_key is None:
-        call = call.parent
-    if call and call.key is not None:
-        got, fix = "None", "pass key= on to layers under your own jit, scan, vmap or checkpoint"
-    else:
-        got, fix = (
-            repr(call and call.given_key),
-            "call the model with key=jax.random.fold_in(key, step)",
-        )
-    raise ValueError(
-        f"{type(innermost.layer).__name__}: training needs one PRNG key, got {got}; {fix}"
-    )
-
-
 def is_logging() -> bool:
     return _log.get() is not None
 
 
-def is_key(value: Any) -> bool:
+def own_key() -> Array:
+    """Return the key with which the running layer is to draw."""
+    call = cast(Call, _current.get())
+    name = type(call.layer).__name__
+    if call.rivals:
+        raise ValueError(
+            f"{name}: a mask follows from its layer's place, got a copy of one of "
+            f"{', '.join(call.rivals)}; let the function under jit or checkpoint close over the "
+            "layer instead of taking it as an argument, and stack layers for a scan when you make "
+            "the model"
+        )
+    if call.key is not None:
+        return cast(Array, call.key)
+    while call.parent and call.given_key is None:
+        call = call.parent
+    got, fix = call.given_key, "call the model with key=jax.random.fold_in(key, step)"
+    if call.key is not None:
+        got = None
+        fix = (
+            "pass key= on to layers under your own jit, scan, vmap or checkpoint, and where one "
+            "runs several times, give each run jax.random.fold_in(key, i)"
+        )
+    raise ValueError(f"{name}: training needs one PRNG key, got {got!r}; {fix}")
+
+
+def _steps(layer: Any) -> dict[int, str]:
+    return {id(part): jax.tree_util.keystr(place)[1:] for place, part in parts(layer)}
+
+
+def _form(layer: Any) -> Any:
+    leaves, structure = jax.tree.flatten(layer)
+    return structure, list(map(np.shape, leaves))
+
+
+def _is_key(value: Any) -> bool:
     if not hasattr(value, "dtype"):
         return False
     if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):

@@ -86,13 +86,13 @@ def is_a_layer(layer: Layer, field: str, node: Any) -> None:
         )
 
 
-def state_entries(layer: Layer, state: Any, *keys: str) -> None:
-    if not isinstance(state, dict) or not state.keys() >= set(keys):
-        got = f"the entries {list(state)}" if isinstance(state, dict) else type(state).__name__
-        raise ValueError(
-            f"{name(layer)}: state must come from init_state(), with the entries {list(keys)}, "
-            f"got {got}"
-        )
+def options(cls: type, given: dict[str, Any], known: Any) -> None:
+    """`known` is the TypedDict of the keywords that `init` passes on to the layer."""
+    for keyword in given.keys() - known.__annotations__.keys():
+        fix = f"the settings are {', '.join(known.__annotations__)}"
+        if keyword == "bias" and "weight" in cls.__dataclass_fields__:  # type: ignore[attr-defined]
+            fix = "pass use_bias"
+        raise TypeError(f"{cls.__name__}.init: got the unknown keyword {keyword!r}; {fix}")
 
 
 def sizes(cls: type, **values: Any) -> None:

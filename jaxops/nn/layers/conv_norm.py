@@ -11,9 +11,8 @@ from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import AxisName, Layer, Stateless
 from jaxops.nn.layers.calls import is_logging, tracked
 from jaxops.nn.layers.convolution import Conv2d
-from jaxops.nn.layers.frozen import Frozen, unwrapped
 from jaxops.nn.layers.normalization import BatchNorm
-from jaxops.nn.layers.tally import Tally
+from jaxops.nn.layers.statistics import StandIn
 from jaxops.normalization.convolved import conv_batch_norm
 from jaxops.normalization.folding.unit import Unit
 
@@ -30,30 +29,31 @@ class ConvNorm(Layer):
     (2, 4, 4, 8)
     """
 
+    only_calls_parts = True
+
     conv: Any
     norm: Any
 
     def __check_init__(self) -> None:
         check.layers(self, "conv", "norm")
 
-    def init_state(self) -> Any:
-        return self._joined(self.conv.init_state(), self.norm.init_state())
-
-    def _joined(self, conv_state: Any, norm_state: Any) -> Any:
-        """Only a convolution with a state, such as a frozen one, gets an entry."""
+    def split_state(self, state: Any) -> dict[str, Any]:
+        """Only a convolution with a state gets an entry. Otherwise the state is the norm's."""
         if isinstance(self.conv, Stateless):
-            return norm_state
-        return {"conv": conv_state, "norm": norm_state}
+            return {"conv": None, "norm": state}
+        if not isinstance(state, dict) or not state.keys() >= {"conv", "norm"}:
+            raise ValueError(
+                f"{check.name(self)}: state must be a dict with the entries conv and norm, "
+                f"got {type(state).__name__}"
+            )
+        return state
 
-    def _split(self, state: Any) -> tuple[Any, Any]:
-        if isinstance(self.conv, Stateless):
-            return None, state
-        check.state_entries(self, state, "conv", "norm")
-        return state["conv"], state["norm"]
+    def join_state(self, states: dict[str, Any]) -> Any:
+        return states["norm"] if isinstance(self.conv, Stateless) else states
 
     def __call__(
         self,
-        x: Array,
+        x: Any,
         state: Any,
         *,
         training: bool,
@@ -61,20 +61,22 @@ class ConvNorm(Layer):
         key: Array | None = None,
         **extras: Any,
     ) -> tuple[Any, Any]:
-        conv_state, norm_state = self._split(state)
-        if parts := _parts(self, state, training):
-            check.floats(parts.conv, x)
-            options = {**parts.options, "axis_name": axis_name, **extras}
-            y, stats = conv_batch_norm(x, *parts.arrays, **options)
-            return y, self._joined(conv_state, stats if parts.training else norm_state)
-        x, conv_state = self.conv(x, conv_state, training=training, axis_name=axis_name)
-        y, norm_state = self.norm(x, norm_state, training=training, axis_name=axis_name, **extras)
-        return y, self._joined(conv_state, norm_state)
+        if fused := _fused(self, state, training):
+            check.floats(fused.conv, x)
+            options = {**fused.options, "axis_name": axis_name, **extras}
+            y, stats = conv_batch_norm(x, *fused.arrays, **options)
+            return y, fused.state_after(stats)
+        states, mode = dict(self.split_state(state)), {"training": training, "axis_name": axis_name}
+        x, states["conv"] = self.conv(x, states["conv"], **mode)
+        y, states["norm"] = self.norm(x, states["norm"], **mode, **extras)
+        return y, self.join_state(states)
 
 
-class Parts(NamedTuple):
-    """A `ConvNorm` as the arguments of `conv_batch_norm`, with whatever was frozen put back."""
+class Fused(NamedTuple):
+    """A `ConvNorm` and its state, with the arguments of `conv_batch_norm` that they come to."""
 
+    layer: Layer
+    state: Any
     conv: Conv2d
     norm: BatchNorm
     stats: Any
@@ -88,38 +90,36 @@ class Parts(NamedTuple):
     def options(self) -> dict[str, Any]:
         return {"training": self.training, **self.conv.options, **self.norm.options}
 
+    def unit(self, x: Array, axis_name: AxisName, fork: bool = False) -> Unit:
+        return _unit(self.layer, self, x, axis_name=axis_name, fork=fork)
 
-def parts_of(layer: Layer, state: Any, training: bool) -> Parts | None:
+    def state_after(self, stats: Any) -> Any:
+        if not self.training:
+            return self.state
+        return self.layer.join_state(self.layer.split_state(self.state) | {"norm": stats})
+
+
+def fusable(layer: Layer | None, state: Any, training: bool) -> Fused | None:
     """For a layer that would fuse a `ConvNorm` in it with more. `None` means: just call it."""
-    if type(unwrapped(layer)) is not ConvNorm or is_logging():
+    if layer is None or type(layer._inner) is not ConvNorm or is_logging():
         return None
-    if isinstance(layer, Frozen):
-        return _parts(*layer.constant(state), training=False)
-    return _parts(layer, state, training)
+    fused = _fused(*layer._opened(state, training))
+    return fused and fused._replace(layer=layer, state=state)
 
 
 @tracked
-def unit_of(layer: Layer, parts: Parts, x: Array, axis_name: AxisName, fork: bool = False) -> Unit:
+def _unit(layer: Layer, fused: Fused, x: Array, **options: Any) -> Unit:
     """Check a call of `layer`, so that an error names it, without making the call."""
-    check.floats(parts.conv, x)
-    return Unit.checked(x, *parts.arrays, **parts.options, axis_name=axis_name, fork=fork)
+    check.floats(fused.conv, x)
+    return Unit.checked(x, *fused.arrays, **fused.options, **options)
 
 
-def with_stats(layer: Any, state: Any, parts: Parts, stats: Any) -> Any:
-    """Return the new state of the layer that `parts` were taken from."""
-    return layer._joined(layer._split(state)[0], stats) if parts.training else state
-
-
-def _parts(layer: Any, state: Any, training: bool) -> Parts | None:
-    conv, norm = layer.conv, layer.norm
-    if type(unwrapped(conv)) is not Conv2d or type(unwrapped(norm)) is not BatchNorm:
+def _fused(layer: Any, state: Any, training: bool) -> Fused | None:
+    if type(layer.conv._inner) is not Conv2d or type(layer.norm._inner) is not BatchNorm:
         return None
-    training = _checks.flag("ConvNorm", "training", training)
-    conv_state, stats = layer._split(state)
-    if isinstance(conv, Frozen):
-        conv, _ = conv.constant(conv_state)
-    if isinstance(norm, Frozen):
-        (norm, stats), training = norm.constant(stats), False
+    states, training = layer.split_state(state), _checks.flag("ConvNorm", "training", training)
+    conv = layer.conv._opened(states["conv"], training)[0]
+    norm, stats, training = layer.norm._opened(states["norm"], training)
     if conv.bias is not None or isinstance(conv.weight, Quantized) or not jnp.ndim(conv.weight):
         return None
-    return None if isinstance(stats, Tally) else Parts(conv, norm, stats, training)
+    return None if isinstance(stats, StandIn) else Fused(layer, state, conv, norm, stats, training)

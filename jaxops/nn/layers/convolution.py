@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self, TypedDict, Unpack
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -15,6 +13,7 @@ from jaxops._windows.geometry import Padding, Pair
 from jaxops.convolution import conv1d, conv2d, conv_transpose2d
 from jaxops.int8 import Quantized
 from jaxops.nn.layers import checks as check
+from jaxops.nn.layers import initial
 from jaxops.nn.layers.base import Stateless, static
 
 
@@ -42,8 +41,9 @@ class ConvTransposeOptions(ConvOptions, total=False):
     output_padding: Pair
 
 
-class _Convolution(Stateless):
+class ConvLayer(Stateless):
     _axes: ClassVar[int] = 2
+    _is_made_by_init = True
 
     weight: Array | Quantized
     bias: Array | None = None
@@ -84,7 +84,7 @@ class _Convolution(Stateless):
         return [_checks.integer(cls.__name__, "window", size, 1) for size in sizes]
 
 
-class _Correlation(_Convolution):
+class _Correlation(ConvLayer):
     @classmethod
     def init(
         cls,
@@ -99,9 +99,10 @@ class _Correlation(_Convolution):
     ) -> Self:
         """Draw the weight from He's normal distribution. A bias starts at 0."""
         sizes = cls._checked_window(in_channels, out_channels, window, groups)
+        check.options(cls, dict(options), ConvOptions)
         shape = (*sizes, in_channels // groups, out_channels)
-        weight = jax.random.normal(key, shape, jnp.float32) * math.sqrt(2 / math.prod(shape[:-1]))
-        bias = jnp.zeros(out_channels, jnp.float32) if use_bias else None
+        weight = initial.normal(key, shape, math.sqrt(2 / math.prod(shape[:-1])))
+        bias = initial.full(out_channels, 0) if use_bias else None
         return cls(weight, bias, groups=groups, **options)
 
 
@@ -134,7 +135,7 @@ class Conv1d(_Correlation):
         return conv1d(x, *self._parameters(x), **self.options)
 
 
-class ConvTranspose2d(_Convolution):
+class ConvTranspose2d(ConvLayer):
     """`conv_transpose2d`, with a `weight` of `(R, S, out_channels / groups, in_channels)`.
 
     >>> layer = jaxops.nn.ConvTranspose2d.init(jax.random.key(0), 3, 8, 2, stride=2)
@@ -164,11 +165,13 @@ class ConvTranspose2d(_Convolution):
     ) -> Self:
         """Draw the weight from He's normal distribution, for the inputs that reach one output."""
         sizes = cls._checked_window(in_channels, out_channels, window, groups)
-        noise = jax.random.normal(key, (*sizes, out_channels // groups, in_channels), jnp.float32)
-        bias = jnp.zeros(out_channels, jnp.float32) if use_bias else None
-        layer = cls(noise, bias, groups=groups, **options)
+        check.options(cls, dict(options), ConvTransposeOptions)
+        bias = initial.full(out_channels, 0) if use_bias else None
+        layer = cls(None, bias, groups=groups, **options)  # type: ignore[arg-type]
         overlap = np.prod(np.maximum(np.divide(sizes, layer.stride), 1))
-        return layer.replace(weight=noise * math.sqrt(2 * groups / (overlap * in_channels)))
+        deviation = math.sqrt(2 * groups / (overlap * in_channels))
+        shape = (*sizes, out_channels // groups, in_channels)
+        return layer.replace(weight=initial.normal(key, shape, deviation))
 
     def apply(self, x: Array) -> Array:
         return conv_transpose2d(

@@ -3,8 +3,6 @@
 import math
 from typing import Any, Self, TypedDict, Unpack
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jaxops._activation_lookup import ActivationLike
@@ -14,6 +12,7 @@ from jaxops.arithmetic import bias_add
 from jaxops.int8 import Quantized, hybrid_dense, quantize
 from jaxops.linalg import matmul
 from jaxops.nn.layers import checks as check
+from jaxops.nn.layers import initial
 from jaxops.nn.layers.base import Stateless, static
 from jaxops.nn.layers.functions import activated
 
@@ -38,6 +37,8 @@ class Dense(Stateless):
     (3, 2)
     """
 
+    _is_made_by_init = True
+
     weight: Array | Quantized
     bias: Array | None = None
     activation: ActivationLike | None = static(None)
@@ -59,9 +60,9 @@ class Dense(Stateless):
     ) -> Self:
         """Draw the weight uniformly within `1 / sqrt(in_features)`. The bias starts at 0."""
         check.sizes(cls, in_features=in_features, out_features=out_features)
-        bound = 1 / math.sqrt(in_features)
-        weight = jax.random.uniform(key, (in_features, out_features), jnp.float32, -bound, bound)
-        return cls(weight, jnp.zeros(out_features, jnp.float32) if use_bias else None, **options)
+        check.options(cls, dict(options), DenseOptions)
+        weight = initial.uniform(key, (in_features, out_features), 1 / math.sqrt(in_features))
+        return cls(weight, initial.full(out_features, 0) if use_bias else None, **options)
 
     def quantized(self) -> Self:
         """Return the layer that stores its weight and multiplies in int8, for inference."""

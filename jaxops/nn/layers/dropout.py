@@ -35,7 +35,7 @@ class Dropout(Layer):
 
     def __call__(
         self,
-        x: Array,
+        x: Any,
         state: Any = None,
         *,
         training: bool,

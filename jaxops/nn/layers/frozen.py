@@ -1,7 +1,7 @@
 """A layer whose parameters live in its state."""
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -52,8 +52,6 @@ class Frozen(Layer):
     Frozen(layer=BatchNorm(scale=f32[2], bias=f32[2]))
     """
 
-    _is_wrapper: ClassVar[bool] = True
-
     layer: Layer
 
     def __check_init__(self) -> None:
@@ -86,18 +84,18 @@ class Frozen(Layer):
             )
         return jax.tree.unflatten(layout, values), state.state
 
-    def constant(self, state: Any) -> tuple[Any, Any]:
-        """Return what `thawed` does, ready to run and closed to gradients."""
+    @property
+    def _inner(self) -> Layer:
+        return self.layer
+
+    def _opened(self, state: Any, training: bool) -> tuple[Any, Any, bool]:
         layer, inner = self.thawed(state)
         if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(layer)):
             raise ValueError(
                 "Frozen: state must be what freeze returned, got that of init_state(), which "
-                "cannot know the frozen parameters"
+                "cannot know the frozen parameters; nn.carry_state takes them into a new model"
             )
-        return lax.stop_gradient(layer), inner
-
-    def _filled(self, state: Any) -> Any:
-        return self.constant(state)[0]
+        return lax.stop_gradient(layer), inner, False
 
     def __call__(
         self,
@@ -112,17 +110,17 @@ class Frozen(Layer):
         return self._run("__call__", x, state, axis_name=axis_name, **extras)
 
     @tracked
-    def features(self, x: Array, state: Any, **options: Any) -> tuple[Array, Any]:
+    def features(self, x: Any, state: Any, **options: Any) -> tuple[Array, Any]:
         """Call `features` of a frozen model."""
         return self._run("features", x, state, **options)
 
     @tracked
-    def feature_maps(self, x: Array, state: Any, **options: Any) -> tuple[list[Array], Any]:
+    def feature_maps(self, x: Any, state: Any, **options: Any) -> tuple[list[Array], Any]:
         """Call `feature_maps` of a frozen model."""
         return self._run("feature_maps", x, state, **options)
 
     @tracked
-    def classify(self, x: Array, state: Any, **options: Any) -> tuple[Array, Any]:
+    def classify(self, x: Any, state: Any, **options: Any) -> tuple[Array, Any]:
         """Call `classify` of a frozen model."""
         return self._run("classify", x, state, **options)
 
@@ -133,7 +131,7 @@ class Frozen(Layer):
         )
 
     def _run(self, method: str, x: Any, state: Any, **options: Any) -> tuple[Any, Any]:
-        layer, inner = self.constant(state)
+        layer, inner, _ = self._opened(state, False)
         return getattr(layer, method)(x, inner, **options | {"training": False})[0], state
 
 
@@ -142,8 +140,3 @@ def frozen(layer: Layer, state: Any) -> tuple[Frozen, FrozenState]:
         return Absent(getattr(leaf, "shape", ()), jnp.result_type(leaf).name)
 
     return Frozen(jax.tree.map(absent, layer)), FrozenState(layer, state)
-
-
-def unwrapped(layer: Layer) -> Layer:
-    """Look through `Frozen`, to see what kind of layer it is."""
-    return layer.layer if isinstance(layer, Frozen) else layer

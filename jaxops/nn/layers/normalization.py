@@ -1,5 +1,6 @@
 """Normalisation layers."""
 
+from dataclasses import KW_ONLY
 from typing import Any, Self, TypedDict, Unpack
 
 import jax.numpy as jnp
@@ -7,12 +8,13 @@ from jax import Array
 
 from jaxops import _checks
 from jaxops._activation_lookup import ActivationLike
-from jaxops._dtypes import cast, widen
+from jaxops._dtypes import cast, compute_dtype, widen
 from jaxops._sweep.choice import Implementation
 from jaxops.nn.layers import checks as check
+from jaxops.nn.layers import initial
 from jaxops.nn.layers.base import AxisName, Layer, Stateless, static
 from jaxops.nn.layers.functions import activated
-from jaxops.nn.layers.tally import Tally
+from jaxops.nn.layers.statistics import MissingStats, Origin, StandIn
 from jaxops.normalization.batch import batch_norm
 from jaxops.normalization.per_example import group_norm, layer_norm
 from jaxops.normalization.running_stats import RunningStats
@@ -41,6 +43,8 @@ class BatchNorm(Layer):
     [0. 1.]
     """
 
+    _is_made_by_init = True
+
     scale: Array
     bias: Array
     activation: ActivationLike | None = static(None)
@@ -48,6 +52,8 @@ class BatchNorm(Layer):
     eps: float = static(1e-5)
     unbiased: bool = static(False)
     implementation: Implementation | None = static(None)
+    _: KW_ONLY
+    _origin: Origin = static(Origin())
 
     def __check_init__(self) -> None:
         check.activation(self)
@@ -59,6 +65,7 @@ class BatchNorm(Layer):
     @classmethod
     def init(cls, channels: int, **options: Unpack[BatchNormOptions]) -> Self:
         """Start with scale 1 and bias 0."""
+        check.options(cls, dict(options), BatchNormOptions)
         return cls(*_scale_and_bias(cls, channels), **options)
 
     @property
@@ -66,26 +73,29 @@ class BatchNorm(Layer):
         """The keywords of the op."""
         return {name: getattr(self, name) for name in BatchNormOptions.__annotations__}
 
-    def init_state(self) -> RunningStats:
-        return RunningStats.init(self.scale.shape[-1], self.scale.dtype)
+    def init_state(self) -> Any:
+        """Return mean 0 and variance 1, or for a pretrained norm a blank that refuses to run."""
+        channels, dtype = self.scale.shape[-1], compute_dtype(self.scale.dtype)
+        if getattr(self._origin, "is_pretrained", False):
+            return MissingStats(*(initial.full(channels, jnp.nan, dtype) for _ in range(2)))
+        return RunningStats(initial.full(channels, 0, dtype), initial.full(channels, 1, dtype))
 
     def __call__(
         self,
-        x: Array,
+        x: Any,
         state: Any,
         *,
         training: bool,
         axis_name: AxisName = None,
         key: Array | None = None,
+        residual: Array | None = None,
+        fork: bool = False,
         **extras: Any,
     ) -> tuple[Any, Any]:
         options = {"training": training, "axis_name": axis_name, **self.options, **extras}
-        if isinstance(state, Tally):
-            y, _ = batch_norm(x, self.scale, self.bias, state.stats, **options)
-            axis = extras.get("channel_axis", -1)
-            mask = jnp.broadcast_to(True if extras.get("mask") is None else extras["mask"], x.shape)
-            x, mask = (jnp.moveaxis(a, axis, -1) for a in (x, mask))
-            return y, state.including(x, mask, self.unbiased)
+        options |= {"residual": residual, "fork": fork}
+        if isinstance(state, StandIn):
+            return state.batch_norm(x, self.scale, self.bias, **options)
         return batch_norm(x, self.scale, self.bias, state, **options)
 
 
@@ -103,7 +113,7 @@ class FoldedNorm(Layer):
 
     def __call__(
         self,
-        x: Array,
+        x: Any,
         state: Any = None,
         *,
         training: bool = False,
@@ -125,6 +135,8 @@ class GroupNorm(Stateless):
     >>> print(layer(jnp.array([[1.0, 3.0, 50.0, 10.0]]))[0].round(3))
     [[0. 1. 1. 0.]]
     """
+
+    _is_made_by_init = True
 
     scale: Array
     bias: Array
@@ -160,7 +172,7 @@ class GroupNorm(Stateless):
 
     def __call__(
         self,
-        x: Array,
+        x: Any,
         state: Any = None,
         *,
         training: bool = False,
@@ -183,6 +195,8 @@ class LayerNorm(Stateless):
     >>> print(jaxops.nn.LayerNorm.init(2)(jnp.array([[1.0, 3.0]]))[0].round(3))
     [[-1.  1.]]
     """
+
+    _is_made_by_init = True
 
     scale: Array
     bias: Array
@@ -209,4 +223,4 @@ def plus_residual(layer: Layer, x: Array, residual: Array | None) -> Array:
 
 def _scale_and_bias(cls: type, channels: int) -> tuple[Array, Array]:
     check.sizes(cls, channels=channels)
-    return jnp.ones(channels, jnp.float32), jnp.zeros(channels, jnp.float32)
+    return initial.full(channels, 1), initial.full(channels, 0)

@@ -56,6 +56,11 @@ def _check_when_made(cls: Any) -> None:
             if post_init:
                 post_init(self)
             return
+        if args and type(args[0]) is int and getattr(cls, "_is_made_by_init", False):
+            raise TypeError(
+                f"{cls.__name__}: the class takes the parameters themselves, got the number "
+                f"{args[0]}; to make a layer from its sizes, call {cls.__name__}.init"
+            )
         fill(self, *args, **keywords)
         # A subclass that calls this has yet to fill its own fields.
         if type(self) is cls and hasattr(cls, "__check_init__"):

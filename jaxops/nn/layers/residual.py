@@ -1,32 +1,120 @@
 """Residual blocks."""
 
-import inspect
-import itertools
-from collections.abc import Sequence
+import abc
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import Any
+from inspect import Parameter
+from typing import Any, Literal, NamedTuple
 
-import jax
 from jax import Array
 
 from jaxops._activation_lookup import ActivationLike
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import AxisName, Layer, static
-from jaxops.nn.layers.calls import logged_calls
-from jaxops.nn.layers.conv_norm import ConvNorm, parts_of, unit_of, with_stats
-from jaxops.nn.layers.dropout import DropPath
-from jaxops.nn.layers.frozen import unwrapped
+from jaxops.nn.layers.conv_norm import ConvNorm, fusable
+from jaxops.nn.layers.convolution import ConvLayer
+from jaxops.nn.layers.dense import Dense
 from jaxops.nn.layers.functions import activated
-from jaxops.nn.layers.normalization import BatchNorm, plus_residual
+from jaxops.nn.layers.normalization import BatchNorm, FoldedNorm, GroupNorm, plus_residual
+from jaxops.nn.layers.parts import States, walk
 from jaxops.normalization.folding.calls import with_shortcut
 
+_NORMS = BatchNorm | FoldedNorm | GroupNorm
 
-class ResidualBlock(Layer):
+
+class Plan(NamedTuple):
+    """What a block computes. Without `adds`, it is only its path."""
+
+    path: Sequence[Any]
+    shortcut: Any = None
+    activation: ActivationLike | None = None
+    adds: bool = True
+
+
+class Block(Layer):
+    """The base of the residual blocks, each of which says how its fields make a `Plan`."""
+
+    _: KW_ONLY
+    add: Literal["inside", "after"] | None = static(None)
+
+    def __check_init__(self) -> None:
+        if self.add not in (None, "inside", "after"):
+            raise ValueError(
+                f'{check.name(self)}: add must be "inside", "after" or None, got {self.add!r}'
+            )
+
+    @abc.abstractmethod
+    def _plan(self, training: bool) -> Plan: ...
+
+    def __call__(
+        self,
+        x: Any,
+        state: Any,
+        *,
+        training: bool,
+        axis_name: AxisName = None,
+        key: Array | None = None,
+        fork: bool = False,
+    ) -> tuple[Any, Any]:
+        (*first, last), shortcut, activation, adds = self._plan(training)
+        is_inside = adds and self._adds_inside(last)
+        states, mode = States(self, state), {"training": training, "axis_name": axis_name}
+        x, residual = x if isinstance(x, tuple) else (x, x)
+        for layer in first:
+            x = states.call(layer, x, **mode)
+        if is_inside and shortcut and activation is None:
+            main, side = (fusable(part, states.get(part), training) for part in (last, shortcut))
+            if main and side:
+                units = main.unit(x, axis_name, fork), side.unit(residual, axis_name)
+                y, stats, shortcut_stats = with_shortcut(*units)
+                states.set(last, main.state_after(stats))
+                states.set(shortcut, side.state_after(shortcut_stats))
+                return y, states.joined()
+        if shortcut:
+            residual = states.call(shortcut, residual, **mode)
+        if is_inside:
+            mode["residual"] = residual
+        is_added_after = adds and not is_inside
+        if activation is None and not is_added_after and "fork" in _parameters(last):
+            return states.call(last, x, fork=fork, **mode), states.joined()
+        y = states.call(last, x, **mode)
+        y = activated(plus_residual(self, y, residual if is_added_after else None), activation)
+        return (y, y) if fork else y, states.joined()
+
+    def _adds_inside(self, last: Layer) -> bool:
+        names, start = _parameters(last), f"{check.name(self)}:"
+        is_open = any(parameter.kind == Parameter.VAR_KEYWORD for parameter in names.values())
+        if self.add == "inside" and not ("residual" in names or is_open):
+            raise ValueError(
+                f'{start} add="inside" needs a last layer that takes residual=, '
+                f"got a {check.name(last._inner)}"
+            )
+        if self.add:
+            return self.add == "inside"
+        if is_open and "residual" not in names:
+            raise ValueError(
+                f"{start} the path ends in a {check.name(last._inner)} that takes any keyword, so "
+                'it may or may not add a residual. Pass add="inside" to call it with residual=, '
+                'or add="after" to add to its result'
+            )
+        path = self._plan(training=True).path
+        if "residual" not in _parameters(path[-1]) and _is_last_norm_activated(path):
+            raise ValueError(
+                f"{start} the path ends in a {check.name(path[-1]._inner)}, and its last norm has "
+                "an activation, so the sum could go on either side of that. For activation(z) + x, "
+                'pass add="after". For activation(z + x), take the activation from the norm and '
+                "give it to the block"
+            )
+        return "residual" in names
+
+
+class ResidualBlock(Block):
     """`path` applied in order, plus `shortcut(x)` or `x`, and then `activation`.
 
-    Where `path` ends in a `ConvNorm`, `BatchNorm` or `GroupNorm`, the sum is taken inside it,
-    before its own activation. So it is in a layer of yours that takes `residual`, or passes its
-    `**extras` on to one such norm. The result of any other layer is added to.
+    With `add="inside"` the last layer is called with `residual=`, which a norm adds before its own
+    activation. With `add="after"` the sum follows the last layer. The default is "inside" if that
+    layer names `residual`, as `ConvNorm`, `BatchNorm` and `GroupNorm` do, and otherwise "after";
+    but where that leaves doubt, the block asks which is meant.
 
     `x` may be the pair that a previous block returns when it is called with `fork=True`.
 
@@ -36,177 +124,43 @@ class ResidualBlock(Layer):
     (2, 4, 4, 3)
     """
 
+    only_calls_parts = True
+
     path: Sequence[Any]
     shortcut: Any = None
     _: KW_ONLY
     activation: ActivationLike | None = static(None)
 
     def __check_init__(self) -> None:
+        super().__check_init__()
         check.sequence(self, "path")
         if not self.path:
             raise ValueError("ResidualBlock: path must have at least one layer, got none")
         check.layers(self, "path", "shortcut")
         check.activation(self)
 
-    def init_state(self) -> dict[str, Any]:
-        return {
-            "path": tuple(layer.init_state() for layer in self.path),
-            "shortcut": self.shortcut and self.shortcut.init_state(),
-        }
+    def join_state(self, states: dict[str, Any]) -> dict[str, Any]:
+        return {"shortcut": None} | states | {"path": tuple(states.get("path", ()))}
 
-    def __call__(
-        self,
-        x: Any,
-        state: Any,
-        *,
-        training: bool,
-        axis_name: AxisName = None,
-        key: Array | None = None,
-        fork: bool = False,
-    ) -> tuple[Any, dict[str, Any]]:
-        check.state_entries(self, state, "path", "shortcut")
-        mode: Any = {"training": training, "axis_name": axis_name}
-        x, residual = x if isinstance(x, tuple) else (x, x)
-        *first, (last, last_state) = zip(self.path, state["path"], strict=True)
-        shortcut, shortcut_state, path_state = self.shortcut, state["shortcut"], []
-        for layer, layer_state in first:
-            x, layer_state = layer(x, layer_state, **mode)
-            path_state.append(layer_state)
-        main = parts_of(last, last_state, training)
-        side = shortcut and parts_of(shortcut, shortcut_state, training)
-        if main and side and self.activation is None:
-            y, stats, shortcut_stats = with_shortcut(
-                unit_of(last, main, x, axis_name, fork),
-                unit_of(shortcut, side, residual, axis_name),
-            )
-            last_state = with_stats(last, last_state, main, stats)
-            shortcut_state = with_stats(shortcut, shortcut_state, side, shortcut_stats)
-        else:
-            if shortcut:
-                residual, shortcut_state = shortcut(residual, shortcut_state, **mode)
-            y, last_state = _joined(
-                self, last, x, last_state, residual, self.activation, fork, mode
-            )
-        return y, {"path": (*path_state, last_state), "shortcut": shortcut_state}
+    def _plan(self, training: bool) -> Plan:
+        return Plan(self.path, self.shortcut, self.activation)
 
 
-class InvertedResidual(Layer):
-    """The block of MobileNetV2 and EfficientNet: `expand`, `depthwise`, `excite` and `project`.
-
-    `expand` and `excite` may be `None`. With `residual`, x is added to the result, which training
-    first drops for a share `drop_path` of the examples. `fork` is as in `ResidualBlock`.
-
-    >>> block = jax.eval_shape(jaxops.nn.mobilenet_v2, jax.random.key(0)).stages[1][1]
-    >>> print(block.depthwise.conv, block.residual)
-    Conv2d(weight=f32[3,3,1,144], padding=1, groups=144) True
-    """
-
-    expand: Any
-    depthwise: Any
-    excite: Any
-    project: Any
-    residual: bool = static(False)
-    drop_path: float = static(0.0)
-
-    def __check_init__(self) -> None:
-        check.layers(self, "expand", "depthwise", "excite", "project")
-        check.number(self, "drop_path", 1)
-
-    def __call__(
-        self,
-        x: Any,
-        state: Any,
-        *,
-        training: bool,
-        axis_name: AxisName = None,
-        key: Array | None = None,
-        fork: bool = False,
-    ) -> tuple[Any, dict[str, Any]]:
-        first = [name for name in ("expand", "depthwise", "excite") if getattr(self, name)]
-        check.state_entries(self, state, *first, "project")
-        mode: Any = {"training": training, "axis_name": axis_name}
-        x, residual = x if isinstance(x, tuple) else (x, x)
-        state = dict(state)
-        for name in first:
-            x, state[name] = getattr(self, name)(x, state[name], **mode)
-        if self.residual and self.drop_path and training:
-            x, state["project"] = self.project(x, state["project"], **mode)
-            y, _ = _joined(self, DropPath(self.drop_path), x, None, residual, None, fork, mode)
-        else:
-            added = residual if self.residual else None
-            y, state["project"] = _joined(
-                self, self.project, x, state["project"], added, None, fork, mode
-            )
-        return y, state
-
-
-def can_fork(block: Layer, following: Layer | None) -> bool:
+def can_fork(block: Any, following: Any) -> bool:
     """Whether `block` can return a pair, and `following` has two uses for it."""
-    if following is None or not (_is_plain_block(block) and _is_plain_block(following)):
-        return False
-    following = unwrapped(following)
-    return following.residual if isinstance(following, InvertedResidual) else True
+    # A subclass with a `__call__` of its own may know nothing of pairs.
+    are_plain = all(type(b._inner).__call__ is Block.__call__ for b in (block, following))
+    return are_plain and following._inner._plan(training=False).adds
 
 
-def _is_plain_block(layer: Layer) -> bool:
-    """A subclass with a `__call__` of its own may know nothing of pairs."""
-    return type(unwrapped(layer)).__call__ in (ResidualBlock.__call__, InvertedResidual.__call__)
+def _is_last_norm_activated(path: Sequence[Any]) -> bool:
+    """A norm that comes before a convolution or a dense layer is not the path's end."""
+    kinds = _NORMS | ConvLayer | Dense
+    weighted = [node for layer in path for _, node in walk(layer) if isinstance(node, kinds)]
+    return any(isinstance(node, _NORMS) and node.activation is not None for node in weighted[-1:])
 
 
-def _joined(
-    block: Layer,
-    last: Layer,
-    x: Array,
-    state: Any,
-    residual: Array | None,
-    activation: ActivationLike | None,
-    fork: bool,
-    mode: dict[str, Any],
-) -> tuple[Any, Any]:
-    """Run a block's last layer, and add the residual."""
-    if _takes(last, "residual") or _passes_on(last, x, state, residual, mode):
-        if activation is None and _takes(last, "fork"):
-            return last(x, state, residual=residual, fork=fork, **mode)  # type: ignore[call-arg]
-        y, state = last(x, state, residual=residual, **mode)  # type: ignore[call-arg]
-    else:
-        y, state = last(x, state, **mode)
-        y = plus_residual(block, y, residual)
-    y = activated(y, activation)
-    return (y, y) if fork else y, state
-
-
-def _takes(layer: Layer, keyword: str) -> bool:
-    layer = unwrapped(layer)
-    if isinstance(layer, ConvNorm) and type(layer).__call__ is ConvNorm.__call__:
-        return _takes(layer.norm, keyword)
-    call = type(layer).__call__
-    return call is BatchNorm.__call__ or keyword in inspect.signature(call).parameters
-
-
-def _passes_on(last: Any, x: Array, state: Any, residual: Array | None, mode: Any) -> bool:
-    """Whether a layer with `**extras` hands `residual` to one norm. Only tracing it can tell.
-
-    It might instead ignore its keywords, or hand them to all of its layers.
-    """
-    own: Any = unwrapped(last)
-    while type(own).__call__ is ConvNorm.__call__:
-        own = unwrapped(own.norm)
-    parameters = inspect.signature(own.__call__).parameters
-    if residual is None or not any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
-        return False
-
-    def run(residual: Array) -> Any:
-        return last(x, state, residual=residual, key=jax.random.key(0), **mode)
-
-    try:
-        with logged_calls() as calls:
-            jaxpr = jax.make_jaxpr(run)(residual).jaxpr
-    except (TypeError, ValueError):
-        return False
-    given = [call for call in calls if "residual" in call.keywords]
-    if any(call.parent is not caller for caller, call in itertools.pairwise(given)):
-        return False
-    # With a bare `**mode`, a layer that goes on after its norm did not mean to pass it.
-    if "training" not in parameters and given[-1].output[0] is not given[0].output[0]:
-        return False
-    return any(jaxpr.invars[0] is value for step in jaxpr.eqns for value in step.invars)
+def _parameters(layer: Any) -> Mapping[str, Parameter]:
+    """Return those of the call that a layer's keywords end up in."""
+    call: Any = type(layer._inner).__call__
+    return _parameters(layer._inner.norm) if call is ConvNorm.__call__ else call.parameters

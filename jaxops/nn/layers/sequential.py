@@ -18,6 +18,8 @@ class Sequential(Layer):
     (2, 3)
     """
 
+    only_calls_parts = True
+
     layers: Sequence[Layer]
 
     def __check_init__(self) -> None:
@@ -29,22 +31,27 @@ class Sequential(Layer):
             check.is_a_layer(self, "layers", layer)
         return tuple(layer.init_state() for layer in self.layers)
 
+    def split_state(self, state: Any) -> dict[str, Any]:
+        if not isinstance(state, tuple | list) or len(state) != len(self.layers):
+            raise ValueError(
+                f"Sequential: state must come from init_state(), with {len(self.layers)} entries, "
+                f"got {jax.tree.structure(state)}"
+            )
+        return {"layers": state}
+
+    def join_state(self, states: dict[str, Any]) -> tuple[Any, ...]:
+        return tuple(states["layers"])
+
     def __call__(
         self,
-        x: Array,
+        x: Any,
         state: Any,
         *,
         training: bool,
         axis_name: AxisName = None,
         key: Array | None = None,
     ) -> tuple[Array, tuple[Any, ...]]:
-        if not isinstance(state, tuple | list) or len(state) != len(self.layers):
-            raise ValueError(
-                f"Sequential: state must come from init_state(), with {len(self.layers)} entries, "
-                f"got {jax.tree.structure(state)}"
-            )
-        new_state = []
-        for layer, layer_state in zip(self.layers, state, strict=True):
-            x, layer_state = layer(x, layer_state, training=training, axis_name=axis_name)
-            new_state.append(layer_state)
-        return x, tuple(new_state)
+        states = list(self.split_state(state)["layers"])
+        for i, layer in enumerate(self.layers):
+            x, states[i] = layer(x, states[i], training=training, axis_name=axis_name)
+        return x, self.join_state({"layers": states})

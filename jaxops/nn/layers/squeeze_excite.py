@@ -24,6 +24,8 @@ class SqueezeExcite(Stateless):
     (2, 4, 4, 8)
     """
 
+    _is_made_by_init = True
+
     reduce: Conv2d
     expand: Conv2d
     activation: ActivationLike = static("relu")

@@ -1,29 +1,47 @@
-"""What the image models share: a stem, stages of blocks, and a head."""
+"""What the image models share: a stem, stages of blocks, a head, and one chain through them."""
 
-import abc
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 
-from jaxops import _checks
-from jaxops._sweep.choice import Implementation
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import AxisName, Layer
 from jaxops.nn.layers.calls import tracked
-from jaxops.nn.layers.dense import Dense
-from jaxops.nn.layers.resampling import GlobalAvgPool
+from jaxops.nn.layers.conv_norm import fusable
+from jaxops.nn.layers.parts import States, is_layer
+from jaxops.nn.layers.resampling import GlobalAvgPool, MaxPool
 from jaxops.nn.layers.residual import can_fork
+from jaxops.normalization.folding.calls import max_pooled
 
-State = dict[str, Any]
+STEM_POOL = MaxPool(3, stride=2, padding=1)
+"""After a `ConvNorm`, this pool runs before the norm where it can."""
+
+
+class Chain(NamedTuple):
+    """The order in which a `Classifier` runs its layers.
+
+    Each of `levels` ends in a feature map, `pool` makes the features from the last map, and `head`
+    makes the result from them. Each is a layer, `None`, or any nest of lists of those. The layers
+    are the model's own, straight from its fields, or ones without a state that are made here.
+
+    >>> model = jaxops.nn.Classifier(jaxops.nn.MaxPool(), stages=[], head=None)
+    >>> print(model.chain())
+    Chain(levels=[MaxPool()], pool=GlobalAvgPool(), head=None)
+    """
+
+    levels: Sequence[Any]
+    pool: Any
+    head: Any
 
 
 class Classifier(Layer):
-    """The base of `ResNet` and `EfficientNet`: `(N, H, W, 3)` gives `(N, classes)`.
+    """A `stem`, `stages` of layers, an average pool and a `head`: images give `(N, classes)`.
 
-    `head` may be any layer, or `None` for the pooled features. A head with statistics keeps them
-    in `state["head"]`.
+    It is the base of the built-in models, and of your own: add fields, and override `chain`.
+    `head` may be any layer, or `None` for the pooled features.
 
     >>> model = jax.eval_shape(jaxops.nn.resnet18, jax.random.key(0))
     >>> x = jax.ShapeDtypeStruct((1, 64, 64, 3), jnp.float32)
@@ -32,6 +50,8 @@ class Classifier(Layer):
     [(32, 32, 64), (16, 16, 64), (8, 8, 128), (4, 4, 256), (2, 2, 512)]
     """
 
+    only_calls_parts = True
+
     stem: Any
     stages: Sequence[Sequence[Any]]
     head: Any
@@ -39,131 +59,103 @@ class Classifier(Layer):
     def __check_init__(self) -> None:
         check.layers(self, "stem", "stages", "head")
 
-    def init_state(self) -> State:
-        stages = tuple(tuple(block.init_state() for block in stage) for stage in self.stages)
-        state = {"stem": self.stem.init_state(), "stages": stages}
-        # A head without arrays in its state gets no entry, so it can be swapped for another.
-        head = self.head and self.head.init_state()
-        return state | {"head": head} if jax.tree.leaves(head) else state
+    def chain(self) -> Chain:
+        """Return the order, from which the call, the feature maps and recalibration follow."""
+        return Chain([self.stem, *self.stages], GlobalAvgPool(), self.head)
+
+    def split_state(self, state: Any) -> dict[str, Any]:
+        """A head without arrays in its state has no entry, so it can be swapped for another."""
+        has_entry = isinstance(state, dict) and "head" in state
+        if has_entry and not (self.head and jax.tree.leaves(self.head.init_state())):
+            return {name: entry for name, entry in state.items() if name != "head"}
+        return state
+
+    def join_state(self, states: dict[str, Any]) -> dict[str, Any]:
+        stages = states.get("stages", [()] * len(self.stages))
+        stages = tuple(tuple(stage) if type(stage) is list else stage for stage in stages)
+        kept = {name: s for name, s in states.items() if name != "head" or jax.tree.leaves(s)}
+        return kept | {"stages": stages}
 
     def __call__(
         self,
-        x: Array,
+        x: Any,
         state: Any,
         *,
         training: bool,
         axis_name: AxisName = None,
         key: Array | None = None,
-    ) -> tuple[Array, State]:
-        mode: Any = {"training": training, "axis_name": axis_name}
-        return self._head(*self.features(x, state, **mode), mode)
+    ) -> tuple[Array, Any]:
+        x, state = self.features(x, state, training=training, axis_name=axis_name)
+        (y,), state = self._run([self.chain().head], x, state, training, axis_name)
+        return y, state
 
     @tracked
     def features(
         self,
-        x: Array,
+        x: Any,
         state: Any,
         *,
         training: bool,
         axis_name: AxisName = None,
         key: Array | None = None,
-    ) -> tuple[Array, State]:
-        """Return what the head is given, `(N, width)`, and the new state."""
-        self._check_state(state)
-        mode = {"training": training, "axis_name": axis_name}
-        maps, state = self._stages(*self._stem(x, state, mode), mode)
-        return self._pooled(maps[-1], state, mode)
+    ) -> tuple[Array, Any]:
+        """Return the pooled features, `(N, width)`, and the new state."""
+        levels, pool, _ = self.chain()
+        (y,), state = self._run([[levels, pool]], x, state, training, axis_name)
+        return y, state
 
     @tracked
     def feature_maps(
         self,
-        x: Array,
+        x: Any,
         state: Any,
         *,
         training: bool,
         axis_name: AxisName = None,
         key: Array | None = None,
-    ) -> tuple[list[Array], State]:
-        """Return the five maps at strides 2 to 32, as timm's `features_only`, and the state."""
-        self._check_state(state)
-        return self._maps(x, state, {"training": training, "axis_name": axis_name})
+    ) -> tuple[list[Array], Any]:
+        """Return the map of each level, as timm's `features_only`, and the new state."""
+        return self._run(self.chain().levels, x, state, training, axis_name)
 
     @tracked
     def classify(
         self,
-        x: Array,
+        x: Any,
         state: Any,
         *,
         training: bool,
         axis_name: AxisName = None,
         key: Array | None = None,
-    ) -> tuple[Array, State]:
+    ) -> tuple[Array, Any]:
         """Run the rest of the model on the last of its feature maps."""
-        self._check_state(state)
-        mode = {"training": training, "axis_name": axis_name}
-        return self._head(*self._pooled(x, state, mode), mode)
+        _, pool, head = self.chain()
+        (y,), state = self._run([[pool, head]], x, state, training, axis_name)
+        return y, state
 
-    @abc.abstractmethod
-    def _maps(self, x: Array, state: State, mode: Any) -> tuple[list[Array], State]: ...
-
-    @abc.abstractmethod
-    def _chain(self, state: State) -> list[tuple[Layer, Any]]:
-        """Return the layers before the head in the order in which they run, with their states."""
-
-    def _blocks(self, state: State) -> list[tuple[Layer, Any]]:
-        stages = zip(self.stages, state["stages"], strict=True)
-        return [pair for stage in stages for pair in zip(*stage, strict=True)]
-
-    def _check_state(self, state: Any) -> None:
-        depths = list(map(len, self.stages))
-        if not isinstance(state, dict) or list(map(len, state.get("stages", ()))) != depths:
-            raise ValueError(
-                f"{check.name(self)}: state must come from this model's init_state(), for stages "
-                f"of {depths} blocks, got a {type(state).__name__} with "
-                f"{len(jax.tree.leaves(state))} leaves"
-            )
-
-    def _stem(self, x: Array, state: State, mode: Any) -> tuple[Array, State]:
-        x, stem_state = self.stem(x, state["stem"], **mode)
-        return x, state | {"stem": stem_state}
-
-    def _stages(self, x: Any, state: State, mode: Any) -> tuple[list[Array], State]:
-        """Return the stages' input and then each one's result."""
-        following = iter([block for block, _ in self._blocks(state)][1:])
-        maps, stages = [x], []
-        for stage, stage_state in zip(self.stages, state["stages"], strict=True):
-            blocks = []
-            for block, block_state in zip(stage, stage_state, strict=True):
-                fork = {"fork": True} if can_fork(block, next(following, None)) else {}
-                x, block_state = block(x, block_state, **fork, **mode)
-                blocks.append(block_state)
-            maps.append(x[0] if isinstance(x, tuple) else x)
-            stages.append(tuple(blocks))
-        return maps, state | {"stages": tuple(stages)}
-
-    def _pooled(self, x: Array, state: State, mode: Any) -> tuple[Array, State]:
-        return GlobalAvgPool()(x)[0], state
-
-    def _head(self, x: Array, state: State, mode: Any) -> tuple[Array, State]:
-        if self.head is None:
-            return x, state
-        y, head_state = self.head(x, self._head_state(state), **mode)
-        return y, state | {"head": head_state} if jax.tree.leaves(head_state) else state
-
-    def _head_state(self, state: State) -> Any:
-        if not jax.tree.leaves(empty := self.head.init_state()):
-            return empty
-        if "head" not in state:
-            raise ValueError(
-                f"{check.name(self)}: state must have an entry for a head with a state of its own, "
-                f'got {list(state)}; pass state | {{"head": model.head.init_state()}}'
-            )
-        return state["head"]
+    def _run(
+        self, groups: Sequence[Any], x: Any, state: Any, training: bool, axis_name: AxisName
+    ) -> tuple[list[Array], Any]:
+        """Run groups of layers one after another, and return the result of each group."""
+        states, mode = States(self, state), {"training": training, "axis_name": axis_name}
+        layers, done = links(groups), 0
+        ends = list(itertools.accumulate(len(links(group)) for group in groups))
+        results = {0: x}
+        while done < len(layers):
+            layer, following = layers[done], layers[done + 1 : done + 2]
+            done += 1
+            is_pooled = following == [STEM_POOL] and done not in ends
+            if is_pooled and (fused := fusable(layer, states.get(layer), training)):
+                x, stats = max_pooled(fused.unit(x, axis_name), STEM_POOL.apply)
+                states.set(layer, fused.state_after(stats))
+                done += 1
+            else:
+                fork = {"fork": True} if following and can_fork(layer, *following) else {}
+                x = states.call(layer, x, **fork, **mode)
+            if done in ends:
+                is_forked = done < len(layers) and can_fork(layers[done - 1], layers[done])
+                results[done] = x[0] if is_forked else x
+        return [results[end] for end in ends], states.joined()
 
 
-def dense_head(
-    key: Array, width: int, num_classes: int, implementation: Implementation | None
-) -> Dense | None:
-    if not _checks.integer("model", "num_classes", num_classes, 0):
-        return None
-    return Dense.init(key, width, num_classes, implementation=implementation)
+def links(nest: Any) -> list[Layer]:
+    return jax.tree.leaves(nest, is_leaf=is_layer)

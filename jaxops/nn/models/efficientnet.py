@@ -1,24 +1,54 @@
 """MobileNetV2 and EfficientNet-B0, laid out as in timm."""
 
+import functools
 import itertools
 from typing import Any, NamedTuple
 
-import jax
 from jax import Array
 
+from jaxops._activation_lookup import ActivationLike
 from jaxops._sweep.choice import Implementation
 from jaxops.nn.layers import checks as check
-from jaxops.nn.layers.base import Layer, static
-from jaxops.nn.layers.conv_norm import ConvNorm
-from jaxops.nn.layers.convolution import Conv2d
-from jaxops.nn.layers.dropout import Dropout
-from jaxops.nn.layers.normalization import BatchNorm
+from jaxops.nn.layers.base import static
+from jaxops.nn.layers.dropout import Dropout, DropPath
 from jaxops.nn.layers.resampling import GlobalAvgPool
-from jaxops.nn.layers.residual import InvertedResidual
+from jaxops.nn.layers.residual import Block, Plan
 from jaxops.nn.layers.squeeze_excite import SqueezeExcite
-from jaxops.nn.models.classifier import Classifier, State, dense_head
+from jaxops.nn.models.classifier import Chain, Classifier, links
+from jaxops.nn.models.family import Maker, Place, Variant
 
 _STEM_WIDTH, _NECK_WIDTH = 32, 1280
+
+
+class InvertedResidual(Block):
+    """The block of MobileNetV2 and EfficientNet: `expand`, `depthwise`, `excite` and `project`.
+
+    `expand` and `excite` may be `None`. With `residual`, x is added to the result, which training
+    first drops for a share `drop_path` of the examples. `add` and `fork` are as in `ResidualBlock`.
+
+    >>> block = jax.eval_shape(jaxops.nn.mobilenet_v2, jax.random.key(0)).stages[1][1]
+    >>> print(block.depthwise.conv, block.residual)
+    Conv2d(weight=f32[3,3,1,144], padding=1, groups=144) True
+    """
+
+    only_calls_parts = True
+
+    expand: Any
+    depthwise: Any
+    excite: Any
+    project: Any
+    residual: bool = static(False)
+    drop_path: float = static(0.0)
+
+    def __check_init__(self) -> None:
+        super().__check_init__()
+        check.layers(self, "expand", "depthwise", "excite", "project")
+        check.number(self, "drop_path", 1)
+
+    def _plan(self, training: bool) -> Plan:
+        drop = DropPath(self.drop_path) if self.residual and self.drop_path and training else None
+        path = links([self.expand, self.depthwise, self.excite, self.project, drop])
+        return Plan(path, adds=self.residual)
 
 
 class EfficientNet(Classifier):
@@ -32,6 +62,8 @@ class EfficientNet(Classifier):
     [1, 2, 2, 3, 3, 4, 1] (1280, 1000)
     """
 
+    only_calls_parts = True
+
     neck: Any
     taps: tuple[int, ...] = static((0, 1, 2, 4, 6))
     dropout: float = static(0.0)
@@ -41,25 +73,15 @@ class EfficientNet(Classifier):
         check.layers(self, "neck")
         check.number(self, "dropout", 1)
 
-    def init_state(self) -> State:
-        return super().init_state() | {"neck": self.neck.init_state()}
+    def chain(self) -> Chain:
+        first, *rest = self.stages or [()]
+        head = [Dropout(self.dropout) if self.dropout else None, self.head]
+        return Chain([[self.stem, first], *rest], [self.neck, GlobalAvgPool()], head)
 
-    def _maps(self, x: Array, state: State, mode: Any) -> tuple[list[Array], State]:
-        maps, state = self._stages(*self._stem(x, state, mode), mode)
-        return [maps[1:][stage] for stage in self.taps], state
-
-    def _pooled(self, x: Array, state: State, mode: Any) -> tuple[Array, State]:
-        x, neck_state = self.neck(x, state["neck"], **mode)
-        return super()._pooled(x, state | {"neck": neck_state}, mode)
-
-    def _head(self, x: Array, state: State, mode: Any) -> tuple[Array, State]:
-        if self.dropout:
-            x, _ = Dropout(self.dropout)(x, **mode)
-        return super()._head(x, state, mode)
-
-    def _chain(self, state: State) -> list[tuple[Layer, Any]]:
-        neck = [(self.neck, state["neck"]), (GlobalAvgPool(), None)]
-        return [(self.stem, state["stem"]), *self._blocks(state), *neck]
+    def feature_maps(self, x: Any, state: Any, **mode: Any) -> tuple[list[Array], Any]:
+        """Return the results of the stages in `taps`, and the new state."""
+        maps, state = super().feature_maps(x, state, **mode)
+        return [maps[stage] for stage in self.taps], state
 
 
 class _Stage(NamedTuple):
@@ -70,38 +92,34 @@ class _Stage(NamedTuple):
     expansion: int = 6
 
 
-class _Architecture(NamedTuple):
+class Row(NamedTuple):
     stages: tuple[_Stage, ...]
-    activation: str
+    activation: ActivationLike
     excites: bool
 
 
-_MOBILENET_V2 = _Architecture(
-    (
-        _Stage(16, depth=1, window=3, stride=1, expansion=1),
-        _Stage(24, depth=2, window=3, stride=2),
-        _Stage(32, depth=3, window=3, stride=2),
-        _Stage(64, depth=4, window=3, stride=2),
-        _Stage(96, depth=3, window=3, stride=1),
-        _Stage(160, depth=3, window=3, stride=2),
-        _Stage(320, depth=1, window=3, stride=1),
-    ),
-    "relu6",
-    excites=False,
+_MOBILENET_V2 = (
+    _Stage(16, depth=1, window=3, stride=1, expansion=1),
+    _Stage(24, depth=2, window=3, stride=2),
+    _Stage(32, depth=3, window=3, stride=2),
+    _Stage(64, depth=4, window=3, stride=2),
+    _Stage(96, depth=3, window=3, stride=1),
+    _Stage(160, depth=3, window=3, stride=2),
+    _Stage(320, depth=1, window=3, stride=1),
 )
-_EFFICIENTNET_B0 = _Architecture(
-    (
-        _Stage(16, depth=1, window=3, stride=1, expansion=1),
-        _Stage(24, depth=2, window=3, stride=2),
-        _Stage(40, depth=2, window=5, stride=2),
-        _Stage(80, depth=3, window=3, stride=2),
-        _Stage(112, depth=3, window=5, stride=1),
-        _Stage(192, depth=4, window=5, stride=2),
-        _Stage(320, depth=1, window=3, stride=1),
-    ),
-    "silu",
-    excites=True,
+_EFFICIENTNET = (
+    _Stage(16, depth=1, window=3, stride=1, expansion=1),
+    _Stage(24, depth=2, window=3, stride=2),
+    _Stage(40, depth=2, window=5, stride=2),
+    _Stage(80, depth=3, window=3, stride=2),
+    _Stage(112, depth=3, window=5, stride=1),
+    _Stage(192, depth=4, window=5, stride=2),
+    _Stage(320, depth=1, window=3, stride=1),
 )
+ROWS = {
+    "mobilenetv2_100": Row(_MOBILENET_V2, "relu6", excites=False),
+    "efficientnet_b0": Row(_EFFICIENTNET, "silu", excites=True),
+}
 
 
 def mobilenet_v2(
@@ -121,7 +139,7 @@ def mobilenet_v2(
     >>> print(sum(leaf.size for leaf in jax.tree.leaves(model)))
     3504872
     """
-    return _build(_MOBILENET_V2, key, num_classes, implementation, dropout, drop_path)
+    return build(ROWS["mobilenetv2_100"], key, num_classes, implementation, dropout, drop_path)
 
 
 def efficientnet_b0(
@@ -138,57 +156,64 @@ def efficientnet_b0(
     >>> print(sum(leaf.size for leaf in jax.tree.leaves(model)))
     5288548
     """
-    return _build(_EFFICIENTNET_B0, key, num_classes, implementation, dropout, drop_path)
+    return build(ROWS["efficientnet_b0"], key, num_classes, implementation, dropout, drop_path)
 
 
-def _build(
-    architecture: _Architecture,
+def build(
+    row: Row,
     key: Array,
     num_classes: int,
     implementation: Implementation | None,
-    dropout: float,
-    drop_path: float,
+    dropout: float = 0.0,
+    drop_path: float = 0.0,
 ) -> EfficientNet:
-    keys = (jax.random.fold_in(key, i) for i in itertools.count())
-    total = sum(stage.depth for stage in architecture.stages)
+    make = Maker(key, implementation)
+    unit = functools.partial(make.unit, activation=row.activation)
+    total = sum(stage.depth for stage in row.stages)
     drop_rates = (drop_path * i / total for i in itertools.count())
-    activation = architecture.activation
-
-    def unit(
-        inputs: int,
-        outputs: int,
-        window: int = 1,
-        stride: int = 1,
-        groups: int = 1,
-        activation: str | None = activation,
-    ) -> ConvNorm:
-        conv = Conv2d.init(
-            next(keys), inputs, outputs, window, stride=stride, padding=window // 2, groups=groups
-        )
-        norm = BatchNorm.init(
-            outputs, activation=activation, unbiased=True, implementation=implementation
-        )
-        return ConvNorm(conv, norm)
 
     def block(inputs: int, stage: _Stage, stride: int) -> InvertedResidual:
         wide, excite = inputs * stage.expansion, None
-        if architecture.excites:
-            excite = SqueezeExcite.init(next(keys), wide, inputs // 4, activation=activation)
+        if row.excites:
+            excite = SqueezeExcite.init(make.key(), wide, inputs // 4, activation=row.activation)
         layer = InvertedResidual(
             expand=unit(inputs, wide) if stage.expansion > 1 else None,
             depthwise=unit(wide, wide, stage.window, stride, groups=wide),
             excite=excite,
-            project=unit(wide, stage.width, activation=None),
+            project=make.unit(wide, stage.width),
             residual=stride == 1 and inputs == stage.width,
         )
         rate = next(drop_rates)
         return layer.replace(drop_path=rate) if rate and layer.residual else layer
 
     stem, stages, inputs = unit(3, _STEM_WIDTH, 3, 2), [], _STEM_WIDTH
-    for stage in architecture.stages:
+    for stage in row.stages:
         first = block(inputs, stage, stage.stride)
         stages.append((first, *(block(stage.width, stage, 1) for _ in range(stage.depth - 1))))
         inputs = stage.width
-    neck = unit(inputs, _NECK_WIDTH)
-    head = dense_head(next(keys), _NECK_WIDTH, num_classes, implementation)
+    neck, head = unit(inputs, _NECK_WIDTH), make.head(_NECK_WIDTH, num_classes)
     return EfficientNet(stem, tuple(stages), head, neck, dropout=dropout)
+
+
+def _timm_name(place: Place) -> str:
+    is_norm = place[-1] == "norm"
+    match place:
+        case ("stages", stage, block, "excite", part):
+            return f"blocks.{stage}.{block}.se.conv_{part}"
+        case ("stages", stage, block, part, _):
+            convs = {"expand": "conv_pw", "depthwise": "conv_dw", "project": "conv_pwl"}
+            if stage == "0":  # It does not expand.
+                convs = {"depthwise": "conv_dw", "project": "conv_pw"}
+            name = f"bn{list(convs).index(part) + 1}" if is_norm else convs[part]
+            return f"blocks.{stage}.{block}.{name}"
+    ends = {"stem": ("conv_stem", "bn1"), "neck": ("conv_head", "bn2"), "head": ("classifier",)}
+    return ends[place[0]][is_norm]
+
+
+_TIMM_ACTIVATIONS: dict[Any, tuple[str, ...]] = {"relu6": ("relu6",), "silu": ("silu", "swish")}
+VARIANTS = {
+    name: Variant(
+        functools.partial(build, row), _timm_name, {"act_layer": _TIMM_ACTIVATIONS[row.activation]}
+    )
+    for name, row in ROWS.items()
+}

@@ -1,22 +1,14 @@
 """ResNet v1.5, laid out as in timm and torchvision."""
 
-import itertools
-from typing import Any, NamedTuple
+import functools
+from typing import NamedTuple
 
-import jax
 from jax import Array
 
 from jaxops._sweep.choice import Implementation
-from jaxops.nn.layers.base import Layer
-from jaxops.nn.layers.conv_norm import ConvNorm, parts_of, unit_of, with_stats
-from jaxops.nn.layers.convolution import Conv2d
-from jaxops.nn.layers.normalization import BatchNorm
-from jaxops.nn.layers.resampling import GlobalAvgPool, MaxPool
 from jaxops.nn.layers.residual import ResidualBlock
-from jaxops.nn.models.classifier import Classifier, State, dense_head
-from jaxops.normalization.folding.calls import max_pooled
-
-_POOL = MaxPool(3, stride=2, padding=1)
+from jaxops.nn.models.classifier import STEM_POOL, Chain, Classifier
+from jaxops.nn.models.family import Maker, Place, Variant
 
 
 class ResNet(Classifier):
@@ -27,32 +19,22 @@ class ResNet(Classifier):
     [2, 2, 2, 2] (512, 1000)
     """
 
-    def _stem(self, x: Array, state: State, mode: Any) -> tuple[Array, State]:
-        if parts := parts_of(self.stem, state["stem"], mode["training"]):
-            x, stats = max_pooled(unit_of(self.stem, parts, x, mode["axis_name"]), _POOL.apply)
-            return x, state | {"stem": with_stats(self.stem, state["stem"], parts, stats)}
-        x, state = super()._stem(x, state, mode)
-        return _POOL(x)[0], state
+    only_calls_parts = True
 
-    def _maps(self, x: Array, state: State, mode: Any) -> tuple[list[Array], State]:
-        unpooled, state = super()._stem(x, state, mode)
-        maps, state = self._stages(_POOL(unpooled)[0], state, mode)
-        return [unpooled, *maps[1:]], state
-
-    def _chain(self, state: State) -> list[tuple[Layer, Any]]:
-        stem = [(self.stem, state["stem"]), (_POOL, None)]
-        return [*stem, *self._blocks(state), (GlobalAvgPool(), None)]
+    def chain(self) -> Chain:
+        first, *rest = self.stages or [()]
+        return super().chain()._replace(levels=[self.stem, [STEM_POOL, first], *rest])
 
 
-class Architecture(NamedTuple):
+class Row(NamedTuple):
     depths: tuple[int, ...]
     bottleneck: bool
 
 
-ARCHITECTURES = {
-    "resnet18": Architecture((2, 2, 2, 2), bottleneck=False),
-    "resnet34": Architecture((3, 4, 6, 3), bottleneck=False),
-    "resnet50": Architecture((3, 4, 6, 3), bottleneck=True),
+ROWS = {
+    "resnet18": Row((2, 2, 2, 2), bottleneck=False),
+    "resnet34": Row((3, 4, 6, 3), bottleneck=False),
+    "resnet50": Row((3, 4, 6, 3), bottleneck=True),
 }
 
 
@@ -65,7 +47,7 @@ def resnet18(
     >>> print(sum(leaf.size for leaf in jax.tree.leaves(model)))
     11689512
     """
-    return build(ARCHITECTURES["resnet18"], key, num_classes, implementation)
+    return build(ROWS["resnet18"], key, num_classes, implementation)
 
 
 def resnet34(
@@ -77,7 +59,7 @@ def resnet34(
     >>> print(sum(leaf.size for leaf in jax.tree.leaves(model)))
     21797672
     """
-    return build(ARCHITECTURES["resnet34"], key, num_classes, implementation)
+    return build(ROWS["resnet34"], key, num_classes, implementation)
 
 
 def resnet50(
@@ -89,40 +71,42 @@ def resnet50(
     >>> print(sum(leaf.size for leaf in jax.tree.leaves(model)))
     25557032
     """
-    return build(ARCHITECTURES["resnet50"], key, num_classes, implementation)
+    return build(ROWS["resnet50"], key, num_classes, implementation)
 
 
-def build(
-    architecture: Architecture, key: Array, num_classes: int, implementation: Implementation | None
-) -> ResNet:
-    keys = (jax.random.fold_in(key, i) for i in itertools.count())
-
-    def unit(inputs: int, outputs: int, window: int, stride: int, relu: bool = True) -> ConvNorm:
-        # Explicit padding, because "SAME" shifts a strided convolution by a pixel.
-        conv = Conv2d.init(next(keys), inputs, outputs, window, stride=stride, padding=window // 2)
-        norm = BatchNorm.init(
-            outputs,
-            activation="relu" if relu else None,
-            unbiased=True,
-            implementation=implementation,
-        )
-        return ConvNorm(conv, norm)
+def build(row: Row, key: Array, num_classes: int, implementation: Implementation | None) -> ResNet:
+    make = Maker(key, implementation)
 
     def block(inputs: int, width: int, outputs: int, stride: int) -> ResidualBlock:
-        if architecture.bottleneck:
+        if row.bottleneck:
             sizes = [(inputs, width, 1, 1), (width, width, 3, stride), (width, outputs, 1, 1)]
         else:
             sizes = [(inputs, width, 3, stride), (width, outputs, 3, 1)]
         reshapes = stride > 1 or inputs != outputs
-        shortcut = unit(inputs, outputs, 1, stride, relu=False) if reshapes else None
-        return ResidualBlock(tuple(unit(*size) for size in sizes), shortcut)
+        shortcut = make.unit(inputs, outputs, 1, stride) if reshapes else None
+        return ResidualBlock(tuple(make.unit(*size, activation="relu") for size in sizes), shortcut)
 
-    stem, stages, inputs = unit(3, 64, 7, 2), [], 64
-    for i, depth in enumerate(architecture.depths):
+    stem, stages, inputs = make.unit(3, 64, 7, 2, activation="relu"), [], 64
+    for i, depth in enumerate(row.depths):
         width = 64 << i
-        outputs = 4 * width if architecture.bottleneck else width
+        outputs = 4 * width if row.bottleneck else width
         first = block(inputs, width, outputs, stride=2 if i else 1)
         stages.append((first, *(block(outputs, width, outputs, 1) for _ in range(depth - 1))))
         inputs = outputs
-    head = dense_head(next(keys), inputs, num_classes, implementation)
-    return ResNet(stem, tuple(stages), head)
+    return ResNet(stem, tuple(stages), make.head(inputs, num_classes))
+
+
+def _timm_name(place: Place) -> str:
+    kind = "bn" if place[-1] == "norm" else "conv"
+    match place:
+        case ("stages", stage, block, "path", index, _):
+            return f"layer{int(stage) + 1}.{block}.{kind}{int(index) + 1}"
+        case ("stages", stage, block, "shortcut", part):
+            return f"layer{int(stage) + 1}.{block}.downsample.{int(part == 'norm')}"
+    return {"stem": f"{kind}1", "head": "fc"}[place[0]]
+
+
+VARIANTS = {
+    name: Variant(functools.partial(build, row), _timm_name, {"act_layer": ("relu",)})
+    for name, row in ROWS.items()
+}

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxops.nn.pretrained.architectures import ARCHITECTURES, template
+from jaxops._tensor_files import listed
+from jaxops.nn.models import VARIANTS
 from jaxops.nn.pretrained.preprocess import Preprocess
+from jaxops.nn.pretrained.tensors import end_names, template
 
 Config = dict[str, Any]
 
-SUPPORTED = f"jaxops supports timm's {', '.join(ARCHITECTURES)}, such as timm/resnet50.a1_in1k"
+SUPPORTED = f"jaxops supports timm's {', '.join(VARIANTS)}, such as timm/resnet50.a1_in1k"
 # These change how timm initialises or regularises a model, and not what its weights compute.
 _HARMLESS = {
     "num_classes",
@@ -46,17 +48,22 @@ def is_timms(config: Config) -> bool:
     return isinstance(config.get("architecture"), str)
 
 
-def refuse_unsupported(op: str, source: Any, config: Config) -> None:
-    """Refuse a model that is not computed here as it was trained, whatever its keys are."""
+def refuse_unsupported(op: str, source: Any, config: Config, assumed: str | None = None) -> None:
+    """Refuse a model that is not computed here as it was trained, whatever its keys are.
+
+    A config that names no architecture is held to the options of the variant `assumed`.
+    """
     if "model_type" in config and not is_timms(config):
         raise ValueError(
             f"{op}: {source} is a {config['model_type']} model in the layout of the transformers "
             f"library, which is not supported; {SUPPORTED}"
         )
-    name = architecture(config) if is_timms(config) else "resnet50"
-    if name not in ARCHITECTURES:
+    name = architecture(config) if is_timms(config) else assumed
+    if name is None:
+        return
+    if name not in VARIANTS:
         raise ValueError(f"{op}: {source} is a {name}, which is not supported; {SUPPORTED}")
-    allowed = _ALLOWED | {"act_layer": ARCHITECTURES[name].activation_names}
+    allowed = _ALLOWED | dict(VARIANTS[name].timm_options)
     # Older versions of timm note an option outside model_args, if at all.
     options = [item for item in (_data(config) | config).items() if item[0] in allowed]
     options += _section(config, "model_args").items() if is_timms(config) else []
@@ -78,7 +85,7 @@ def preprocess_of(op: str, source: Any, config: Config) -> Preprocess:
     """What the config leaves out has timm's default, which is also `Preprocess`'s."""
     data = _data(config)
     fields = [field.name for field in dataclasses.fields(Preprocess)]
-    settings = {name: data[name] for name in fields if data.get(name)}
+    settings = {name: data[name] for name in fields if data.get(name) not in (None, "", [])}
     match data.get("input_size"):
         case None:
             pass
@@ -96,18 +103,39 @@ def preprocess_of(op: str, source: Any, config: Config) -> Preprocess:
 
 
 def class_names_of(config: Config) -> list[str] | None:
+    """A class goes by its description where it has one, as in timm's own predictions."""
     found = _data(config) | config
-    names = found.get("label_names") or found.get("labels")
-    if isinstance(names, dict):  # By index, with gaps allowed.
-        count = found.get("num_classes") or max(map(int, names)) + 1
-        names = [names.get(str(i), f"class {i}") for i in range(count)]
-    return [str(name) for name in names] if names else None
+    names = _in_order(found.get("label_names") or found.get("labels") or [], found)
+    described = found.get("label_descriptions") or {}
+    if described and (not names or isinstance(described, list)):
+        is_by_name = isinstance(described, dict) and not all(map(str.isdecimal, described))
+        return None if is_by_name else _in_order(described, found)
+    is_by_name = any(name in described for name in names)
+    return [
+        str(described.get(name if is_by_name else str(i)) or name) for i, name in enumerate(names)
+    ] or None
+
+
+def _in_order(names: Any, found: Config) -> list[str]:
+    """Names come as a list, by index with gaps allowed, or as a map from name to index."""
+    if not isinstance(names, dict):
+        return [str(name) for name in names]
+    is_to_index = all(type(value) is int for value in names.values())
+    pairs = [(str(v), k) if is_to_index else (k, str(v)) for k, v in names.items()]
+    by_index = {int(index): name for index, name in pairs if index.isdecimal()}
+    count = found.get("num_classes") or max(by_index, default=0) + 1
+    if len(by_index) < len(names) or (is_to_index and max(by_index) >= count):
+        raise ValueError(
+            f"the class names in config.json must each have their own index below {count}, "
+            f"got {listed([f'{index}: {name}' for index, name in pairs])}"
+        )
+    return [by_index.get(i, f"class {i}") for i in range(count)]
 
 
 def make_config(
     name: str, classes: int, preprocess: Preprocess, names: Sequence[str] | None
 ) -> Config:
-    modules, data = ARCHITECTURES[name].modules, dataclasses.asdict(preprocess)
+    (first_conv, head), data = end_names(name), dataclasses.asdict(preprocess)
     return {
         "architecture": name,
         "num_classes": classes,
@@ -118,8 +146,8 @@ def make_config(
             "input_size": [3, *data.pop("size")],
             **data,
             "num_classes": classes,
-            "first_conv": modules(("stem",)).linear,
-            "classifier": modules(("head",)).linear,
+            "first_conv": first_conv,
+            "classifier": head,
         },
     }
 

@@ -1,27 +1,18 @@
 """Loading models that timm, torchvision or `save_pretrained` saved."""
 
 import os
+import re
 from collections.abc import Iterable
 from typing import Any
 
-import jax
-
 from jaxops._sweep.choice import Implementation
 from jaxops._tensor_files import TensorFile, listed, read_tensors
+from jaxops.nn.models import resnet
 from jaxops.nn.models.classifier import Classifier
 from jaxops.nn.models.resnet import ResNet
 from jaxops.nn.pretrained import config as configs
 from jaxops.nn.pretrained import sources, tensors
-from jaxops.nn.pretrained.architectures import (
-    ARCHITECTURES,
-    RESNETS,
-    is_unit,
-    place_of,
-    template,
-    units,
-)
 from jaxops.nn.pretrained.preprocess import Preprocess
-from jaxops.normalization.running_stats import RunningStats
 
 
 def load_pretrained(
@@ -45,9 +36,10 @@ def load_pretrained(
     (512, 1000) (224, 224) 0.95
     """
     op = "load_pretrained"
-    config = _timm_config(op, source)
-    preprocess = configs.preprocess_of(op, source, config)
-    file = read_tensors(op, sources.find_weights(op, source))
+    with sources.unchanged(op, source):
+        config = _timm_config(op, source)
+        preprocess = configs.preprocess_of(op, source, config)
+        file = read_tensors(op, sources.find_weights(op, source))
     name = configs.architecture(config)
     return *_model_in(op, source, file, [name], implementation), preprocess
 
@@ -56,12 +48,13 @@ def load_class_names(source: str | os.PathLike[str]) -> list[str] | None:
     """Return the names of a model's classes, in the order of its logits.
 
     `source` is as for `load_pretrained`. The result is `None` if `config.json` has no names, as for
-    timm's own ImageNet models.
+    timm's own ImageNet models. A class that has an entry in `label_descriptions` goes by that.
 
     >>> print(jaxops.nn.load_class_names("timm/resnet18.a1_in1k"))
     None
     """
-    return configs.class_names_of(_timm_config("load_class_names", source))
+    with sources.unchanged(op := "load_class_names", source):
+        return configs.class_names_of(_timm_config(op, source))
 
 
 def load_timm_resnet(
@@ -82,12 +75,13 @@ def load_timm_resnet(
     (512, 1000)
     """
     op = "load_timm_resnet"
-    file = read_tensors(op, path)
-    config = sources.config_of_bare_weights(op, path)
-    configs.refuse_unsupported(op, path, config)
-    if configs.is_timms(config) and (name := configs.architecture(config)) not in RESNETS:
+    with sources.unchanged(op, path):
+        file = read_tensors(op, path)
+        config = sources.config_of_bare_weights(op, path)
+    configs.refuse_unsupported(op, path, config, assumed=next(iter(resnet.VARIANTS)))
+    if configs.is_timms(config) and (name := configs.architecture(config)) not in resnet.VARIANTS:
         raise ValueError(f"{op}: {path} must hold a ResNet, got a {name}; use load_pretrained")
-    return _model_in(op, path, file, RESNETS, implementation)
+    return _model_in(op, path, file, resnet.VARIANTS, implementation)
 
 
 def _timm_config(op: str, source: sources.Source) -> configs.Config:
@@ -108,13 +102,13 @@ def _model_in(
 ) -> tuple[Any, Any]:
     """Read the file as the one of `names` that it fits."""
     names = list(names)
-    modules = ARCHITECTURES[names[0]].modules
-    file = _without_wrappers(file, f"{modules(('stem',)).linear}.weight")
+    first_conv, head_name = tensors.end_names(names[0])
+    file = _with_plain_names(file, f"{first_conv}.weight", head_name)
     if any(".convolution." in key for key in file.tensors):
         configs.refuse_unsupported(op, source, {"model_type": "resnet"})
-    head = file.tensors.get(f"{modules(('head',)).linear}.weight")
+    head = file.tensors.get(f"{head_name}.weight")
     classes = head.shape[0] if head is not None and head.ndim else 0
-    likes = {name: template(name, classes, implementation) for name in names}
+    likes = {name: tensors.template(name, classes, implementation) for name in names}
     misfits = {name: _misfits(file, name, like) for name, like in likes.items()}
     closest = min(misfits, key=lambda name: sum(map(len, misfits[name].values())))
     if any(misfits[closest].values()):
@@ -123,37 +117,32 @@ def _model_in(
             f"{op}: {source} must hold a {' or a '.join(names)}, got keys that do not fit "
             f"{f'the closest, {closest}' if len(names) > 1 else 'it'}. {'; '.join(details)}"
         )
-
-    model = jax.tree.map_with_path(
-        lambda path, like: tensors.read_unit(file, like, modules(place_of(path))),
-        likes[closest],
-        is_leaf=is_unit,
-    )
-    state = jax.tree.map_with_path(
-        lambda path, _: tensors.read_stats(file, modules(place_of(path))),
-        jax.eval_shape(model.init_state),
-        is_leaf=lambda node: isinstance(node, RunningStats),
-    )
-    return jax.device_put((model, state))
+    return tensors.read_model(file, closest, likes[closest])
 
 
-def _without_wrappers(file: TensorFile, first_key: str) -> TensorFile:
-    """DataParallel, torch.compile and Lightning put their own names in front of every key."""
+def _with_plain_names(file: TensorFile, first_key: str, head: str) -> TensorFile:
+    """Undo what PyTorch's wrappers do to the names, and leave out their counters.
+
+    DataParallel, AveragedModel, torch.compile and Lightning put a name in front of every key, and
+    a Sequential of dropout and one dense layer puts an index into the head's.
+    """
     first = min((key for key in file.tensors if key.endswith(first_key)), key=len, default="")
-    return file._replace(
-        tensors={
-            key.removeprefix(first.removesuffix(first_key)): tensor
-            for key, tensor in file.tensors.items()
-            if not key.endswith("num_batches_tracked")
-        }
-    )
+    named = {
+        key.removeprefix(first.removesuffix(first_key)): tensor
+        for key, tensor in file.tensors.items()
+        if key.rpartition(".")[2] not in ("num_batches_tracked", "n_averaged")
+    }
+    modules = {key.rpartition(".")[0] for key in named if key.startswith(f"{head}.")}
+    if len(modules) == 1 and re.fullmatch(r"\.\d+", (module := modules.pop()).removeprefix(head)):
+        named = {re.sub(rf"^{re.escape(module)}\.", f"{head}.", k): v for k, v in named.items()}
+    return file._replace(tensors=named)
 
 
 def _misfits(file: TensorFile, name: str, like: Any) -> dict[str, set[str]]:
     found = file.tensors
     shapes: dict[str, tuple[int, ...]] = {}
-    for place, unit in units(like).items():
-        shapes |= tensors.stored_shapes(unit, ARCHITECTURES[name].modules(place))
+    for place, unit in tensors.units(like).items():
+        shapes |= tensors.stored_shapes(unit, tensors.name_at(name, place))
     return {
         "missing": shapes.keys() - found.keys(),
         "unexpected": found.keys() - shapes.keys(),

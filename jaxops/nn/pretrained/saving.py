@@ -14,19 +14,20 @@ from jaxops.nn.layers.base import Layer
 from jaxops.nn.layers.dense import Dense
 from jaxops.nn.layers.dropout import Dropout
 from jaxops.nn.layers.normalization import BatchNorm, FoldedNorm
+from jaxops.nn.layers.parts import walk
 from jaxops.nn.layers.sequential import Sequential
+from jaxops.nn.models import VARIANTS
 from jaxops.nn.models.classifier import Classifier
 from jaxops.nn.pretrained import folder as folders
-from jaxops.nn.pretrained.architectures import ARCHITECTURES, Place, place_of, template, units
 from jaxops.nn.pretrained.config import SUPPORTED, make_config
 from jaxops.nn.pretrained.preprocess import Preprocess
-from jaxops.nn.pretrained.tensors import stored_shapes, write_unit
+from jaxops.nn.pretrained.tensors import name_at, stored_shapes, template, units, write_unit
 from jaxops.nn.transforms import surgery
 from jaxops.nn.transforms.freezing import thaw_all
 from jaxops.normalization.running_stats import RunningStats
 
 _OP = "save_pretrained"
-_NO_EFFECT_ON_LOGITS = {"implementation", "decay", "unbiased", "dropout", "drop_path", "taps"}
+_NO_EFFECT = {"implementation", "decay", "unbiased", "dropout", "drop_path", "taps", "_origin"}
 
 
 def save_pretrained(
@@ -84,7 +85,7 @@ def _plain(model: Any, state: Any) -> tuple[Any, Any]:
     model, state = thaw_all(_OP, model, state)
     if not isinstance(model, Classifier):
         raise TypeError(
-            f"{_OP}: model must be a ResNet or an EfficientNet, got a {type(model).__name__}; "
+            f"{_OP}: model must be a built-in Classifier, got a {type(model).__name__}; "
             "jaxops.save takes any model"
         )
     head = model.head.layers if type(model.head) is Sequential else [model.head]
@@ -121,7 +122,7 @@ def _checked_names(class_names: Any, classes: int) -> list[str] | None:
 def _architecture(model: Any, classes: int) -> str:
     """Name the architecture whose layers and settings the model has, since neither is saved."""
     ours, differences = _described(model), {}
-    for name in ARCHITECTURES:
+    for name in VARIANTS:
         theirs = _described(template(name, classes))
         differences[name] = [
             f"{key} is {ours.get(key, 'missing')} instead of {theirs.get(key, 'absent')}"
@@ -139,34 +140,37 @@ def _architecture(model: Any, classes: int) -> str:
 
 def _described(model: Layer) -> dict[str, str]:
     facts = {}
-    for path, layer in surgery.walk(model, "model"):
+    for path, layer in walk(model, "model"):
         if type(layer) is FoldedNorm:
             layer = BatchNorm(np.ones(1), np.ones(1), layer.activation)  # type: ignore[arg-type]
         facts[path] = type(layer).__name__
         for field in dataclasses.fields(layer):  # type: ignore[arg-type]
-            if field.metadata.get("static") and field.name not in _NO_EFFECT_ON_LOGITS:
+            if field.metadata.get("static") and field.name not in _NO_EFFECT:
                 facts[f"{path}.{field.name}"] = repr(getattr(layer, field.name))
     return facts
 
 
 def _stored(name: str, model: Any, state: Any, classes: int) -> tuple[Tensors, dict[str, str]]:
-    nodes = jax.tree.leaves_with_path(state, is_leaf=lambda node: isinstance(node, RunningStats))
-    stats: dict[Place, Any] = {place_of(path): node for path, node in nodes}
     likes, metadata = units(template(name, classes)), {"format": "pt"}
+    # In the copy, a layer that stood at two places is two objects.
+    model = jax.tree.map(lambda leaf: leaf, model)
+    state_of = {id(layer): read for _, layer, read in surgery.located(_OP, model, state)}
     tensors: Tensors = {}
     for place, unit in units(model).items():
-        modules, where = ARCHITECTURES[name].modules(place), "/".join(place)
-        has_stats = modules.norm and isinstance(unit.norm, BatchNorm)
-        if has_stats and not isinstance(stats.get(place), RunningStats):
+        where, norm = "/".join(place), getattr(unit, "norm", unit)
+        stats = state_of[id(norm)]() if isinstance(norm, BatchNorm) else None
+        if isinstance(norm, BatchNorm) and not isinstance(stats, RunningStats):
             raise ValueError(f"{_OP}: state must be this model's, got no statistics for {where}")
-        arrays, notes = write_unit(unit, stats.get(place), modules)
-        for key, shape in stored_shapes(likes[place], modules).items():
-            if arrays[key].shape != shape:
+        arrays, notes = write_unit(unit, stats, likes[place], name_at(name, place))
+        shapes = stored_shapes(likes[place], name_at(name, place))
+        for key, array in arrays.items():
+            if array.shape != (shape := shapes.get(key, ())):
+                wanted = f"have shape {shape}" if shape else "be absent"
                 raise ValueError(
-                    f"{_OP}: {key} of a {name} must have shape {shape}, got {arrays[key].shape} "
-                    f"from {where}; jaxops.save takes any model"
+                    f"{_OP}: {key} of a {name} must {wanted}, got {array.shape} from {where}; "
+                    "jaxops.save takes any model"
                 )
-            if not np.isfinite(arrays[key]).all():
+            if not np.isfinite(array).all():
                 raise ValueError(f"{_OP}: the model must be finite, got NaN or inf in {where}")
         tensors |= arrays
         metadata |= notes

@@ -1,4 +1,4 @@
-"""One layer as PyTorch's tensors, and back.
+"""A model as PyTorch's tensors, and back. How a layer is stored follows from its type alone.
 
 timm has no folded or int8 layers, so they are stored as plain ones that compute the same, and the
 file's metadata says what they were:
@@ -8,34 +8,87 @@ file's metadata says what they were:
 - An int8 layer with no norm after it is multiplied out, in float16 where that tells its values.
 """
 
+import functools
 import json
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxops._dtypes import is_float
+from jaxops._sweep.choice import Implementation
 from jaxops._tensor_files import TensorFile, Tensors
 from jaxops.int8 import Quantized
 from jaxops.nn.layers.conv_norm import ConvNorm
-from jaxops.nn.layers.normalization import FoldedNorm
-from jaxops.nn.pretrained.architectures import Modules
+from jaxops.nn.layers.convolution import Conv2d
+from jaxops.nn.layers.dense import Dense
+from jaxops.nn.layers.normalization import BatchNorm, FoldedNorm, GroupNorm, LayerNorm
+from jaxops.nn.layers.statistics import Origin
+from jaxops.nn.models import VARIANTS
+from jaxops.nn.models.family import Place
+from jaxops.nn.transforms.surgery import carry_state
 from jaxops.normalization.running_stats import RunningStats
 
+Name = Callable[..., str]
+"""Gives timm's name for a unit, or with the name of a field for that part of it."""
+
 _FOLDED, _SCALES = "jaxops_folded:", "jaxops_int8_scales:"
+_LINEAR, _NORMS = Conv2d | Dense, BatchNorm | GroupNorm | LayerNorm
 _NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
-_EPS = np.float32(1e-5)
 # The axes of PyTorch's array that make ours, by rank: OIHW to HWIO, and (out, in) to (in, out).
 _AXES = {2: (1, 0), 4: (2, 3, 1, 0)}
 
 
-def stored_shapes(unit: Any, modules: Modules) -> dict[str, tuple[int, ...]]:
-    shape = (unit.conv if modules.norm else unit).weight.shape
-    vectors = [f"{modules.norm}.{part}" for part in _NORM_PARTS]
+def template(variant: str, classes: int, implementation: Implementation | None = None) -> Any:
+    """Return the model with shapes for leaves, and without a head for 0 classes."""
+    model = _with_one_class(variant, implementation)
+    shapes = {"weight": (model.head.weight.shape[0], classes), "bias": (classes,)}
+    leaves = {field: jax.ShapeDtypeStruct(shape, "float32") for field, shape in shapes.items()}
+    return model.replace(head=model.head.replace(**leaves) if classes else None)
+
+
+@functools.cache
+def _with_one_class(variant: str, implementation: Implementation | None) -> Any:
+    return jax.eval_shape(lambda: VARIANTS[variant].build(jax.random.key(0), 1, implementation))
+
+
+def units(model: Any) -> dict[Place, Any]:
+    """Return what is stored by itself: a layer of a type known here, or any other one's array."""
     return {
-        f"{modules.linear}.weight": tuple(shape[i] for i in np.argsort(_AXES[len(shape)])),
-        **dict.fromkeys(vectors if modules.norm else [f"{modules.linear}.bias"], shape[-1:]),
+        tuple(jax.tree_util.keystr(path, simple=True, separator=" ").split()): unit
+        for path, unit in jax.tree.leaves_with_path(model, is_leaf=_is_unit)
     }
+
+
+def _is_unit(node: Any) -> bool:
+    is_foldable = isinstance(node, ConvNorm) and isinstance(node.norm, BatchNorm | FoldedNorm)
+    return is_foldable or isinstance(node, _LINEAR | _NORMS)
+
+
+def name_at(variant: str, place: Place) -> Name:
+    return lambda *part: VARIANTS[variant].timm_name((*place, *part))
+
+
+def end_names(variant: str) -> tuple[str, str]:
+    """Return timm's names for the first convolution and for the head."""
+    place, first = next(iter(units(template(variant, 1)).items()))
+    part = ["conv"] if isinstance(first, ConvNorm) else []
+    return name_at(variant, place)(*part), name_at(variant, ("head",))()
+
+
+def stored_shapes(like: Any, name: Name) -> dict[str, tuple[int, ...]]:
+    if isinstance(like, ConvNorm):
+        conv, norm = (functools.partial(name, part) for part in ("conv", "norm"))
+        return stored_shapes(like.conv, conv) | stored_shapes(like.norm, norm)
+    if isinstance(like, _NORMS):
+        names = _NORM_PARTS if isinstance(like, BatchNorm) else _NORM_PARTS[:2]
+        return {f"{name()}.{part}": like.scale.shape for part in names}
+    if isinstance(like, _LINEAR):
+        shape = like.weight.shape
+        weight = {f"{name()}.weight": tuple(shape[i] for i in np.argsort(_AXES[len(shape)]))}
+        return weight | ({} if like.bias is None else {f"{name()}.bias": like.bias.shape})
+    return {name(): like.shape}
 
 
 def is_usable(file: TensorFile, name: str) -> bool:
@@ -45,61 +98,85 @@ def is_usable(file: TensorFile, name: str) -> bool:
     return is_float(dtype) or (is_folded and dtype == np.int8)
 
 
-def read_unit(file: TensorFile, like: Any, modules: Modules) -> Any:
-    weight: Any = file.tensors[f"{modules.linear}.weight"]
-    weight = weight.transpose(_AXES[weight.ndim])
-    if not modules.norm:
-        bias = _floats(file.tensors[f"{modules.linear}.bias"])
-        if scales := file.metadata.get(_SCALES + modules.linear):
-            scale = _by_output(weight, json.loads(scales))
-            return like.replace(weight=Quantized(_whole_steps(weight, scale), scale), bias=bias)
-        return like.replace(weight=_floats(weight), bias=bias)
-    scale, bias, mean, var = (_floats(file.tensors[f"{modules.norm}.{p}"]) for p in _NORM_PARTS)
-    if _FOLDED + modules.linear not in file.metadata:
-        conv = like.conv.replace(weight=_floats(weight))
-        return ConvNorm(conv, like.norm.replace(scale=scale, bias=bias))
-    gain = scale / np.sqrt(var + _EPS)
-    scale = _by_output(weight, gain)
-    folded = Quantized(weight, scale) if weight.dtype == np.int8 else _floats(weight) * scale
-    conv = like.conv.replace(weight=folded, bias=bias - mean * gain)
-    return ConvNorm(conv, FoldedNorm(like.norm.activation))
+def read_model(file: TensorFile, variant: str, like: Any) -> tuple[Any, Any]:
+    """Return the model and its state, from a file that has the `stored_shapes` of `like`."""
+    statistics: list[tuple[Any, RunningStats]] = []
+
+    def floats(name: str, *parts: str) -> list[Any]:
+        return [_floats(file.tensors[f"{name}.{part}"]) for part in parts]
+
+    def read(like: Any, name: Name) -> Any:
+        if isinstance(like, ConvNorm):
+            conv = read(like.conv, functools.partial(name, "conv"))
+            if _FOLDED + name("conv") not in file.metadata:
+                return ConvNorm(conv, read(like.norm, functools.partial(name, "norm")))
+            scale, bias, mean, var = floats(name("norm"), *_NORM_PARTS)
+            gain, weight = scale / np.sqrt(var + np.float32(like.norm.eps)), conv.weight
+            scale = _by_output(weight, gain)
+            weight = Quantized(weight, scale) if weight.dtype == np.int8 else weight * scale
+            conv = conv.replace(weight=weight, bias=bias - mean * gain)
+            return ConvNorm(conv, FoldedNorm(like.norm.activation))
+        if isinstance(like, _NORMS):
+            scale, bias = floats(name(), "weight", "bias")
+            norm = like.replace(scale=scale, bias=bias)
+            if isinstance(norm, BatchNorm):
+                norm = norm.replace(_origin=Origin(is_pretrained=True))
+                statistics.append((norm, RunningStats(*floats(name(), *_NORM_PARTS[2:]))))
+            return norm
+        if isinstance(like, _LINEAR):
+            weight = file.tensors[f"{name()}.weight"]
+            weight = weight.transpose(_AXES[weight.ndim])
+            if scales := file.metadata.get(_SCALES + name()):
+                scale = _by_output(weight, json.loads(scales))
+                weight = Quantized(_whole_steps(weight, scale), scale)
+            elif weight.dtype != np.int8:
+                weight = _floats(weight)
+            bias = None if like.bias is None else floats(name(), "bias")[0]
+            return like.replace(weight=weight, bias=bias)
+        return _floats(file.tensors[name()])
+
+    layers = [read(unit, name_at(variant, place)) for place, unit in units(like).items()]
+    model = jax.tree.unflatten(jax.tree.structure(like, is_leaf=_is_unit), layers)
+    return jax.device_put((model, carry_state(model, *statistics)))
 
 
-def read_stats(file: TensorFile, modules: Modules) -> RunningStats:
-    return RunningStats(*(_floats(file.tensors[f"{modules.norm}.{p}"]) for p in _NORM_PARTS[2:]))
-
-
-def write_unit(unit: Any, stats: Any, modules: Modules) -> tuple[Tensors, dict[str, str]]:
-    """Return the tensors and the metadata."""
+def write_unit(unit: Any, stats: Any, like: Any, name: Name) -> tuple[Tensors, dict[str, str]]:
+    """Return the tensors and the metadata. `stats` are those of a batch norm in the unit."""
     unit, stats = jax.device_get((unit, stats))
-    linear = unit.conv if modules.norm else unit
-    weight, scale, metadata = linear.weight, None, {}
+    if isinstance(unit, _NORMS):
+        return _norm_tensors(name(), unit.scale, unit.bias, *(stats or ())), {}
+    if not _is_unit(unit):
+        return {name(): _floats(unit)}, {}
+    has_norm = isinstance(unit, ConvNorm)
+    linear, module = (unit.conv, name("conv")) if has_norm else (unit, name())
+    weight, scale, tensors, metadata = linear.weight, None, {}, {}
     if isinstance(weight, Quantized):
         weight, scale = linear.weight.values, _by_output(*linear.weight)
-    zeros = np.zeros(weight.shape[-1], np.float32)
-    bias = zeros if linear.bias is None else linear.bias
-
-    if modules.norm and isinstance(unit.norm, FoldedNorm):
-        metadata[_FOLDED + modules.linear] = "true"
-        gain = zeros + 1 if scale is None else scale.ravel()
-        vectors = (gain, bias, zeros, zeros + 1 - _EPS)
-        weight = _floats(weight) if scale is None else weight
-    elif modules.norm:
-        vectors = (unit.norm.scale, unit.norm.bias, stats.mean - _floats(bias), stats.var)
-        weight = _floats(weight) if scale is None else weight * scale
-    elif scale is None:
-        weight = _floats(weight)
     else:
-        metadata[_SCALES + modules.linear] = json.dumps(scale.ravel().tolist())
-        weight = _multiplied_out(weight, scale)
+        weight = _floats(weight)
+    zeros = np.zeros(weight.shape[-1], np.float32)
+    bias = zeros if linear.bias is None else _floats(linear.bias)
+    has_bias = (like.conv if has_norm else like).bias is not None
 
-    tensors = {f"{modules.linear}.weight": weight.transpose(np.argsort(_AXES[weight.ndim])).copy()}
-    if not modules.norm:
-        return tensors | {f"{modules.linear}.bias": _floats(bias)}, metadata
-    tensors |= {
-        f"{modules.norm}.{p}": _floats(v) for p, v in zip(_NORM_PARTS, vectors, strict=True)
-    }
-    return tensors | {f"{modules.norm}.num_batches_tracked": np.zeros((), np.int64)}, metadata
+    if has_norm and isinstance(unit.norm, FoldedNorm):
+        metadata[_FOLDED + module] = "true"
+        gain, var = zeros + 1 if scale is None else scale.ravel(), zeros + 1 - like.norm.eps
+        tensors, bias = _norm_tensors(name("norm"), gain, bias, zeros, var), zeros
+    elif has_norm:
+        mean, bias = (stats.mean, bias) if has_bias else (stats.mean - bias, zeros)
+        tensors = _norm_tensors(name("norm"), unit.norm.scale, unit.norm.bias, mean, stats.var)
+        weight = weight if scale is None else weight * scale
+    elif scale is not None:
+        metadata[_SCALES + module] = json.dumps(scale.ravel().tolist())
+        weight = _multiplied_out(weight, scale)
+    tensors[f"{module}.weight"] = weight.transpose(np.argsort(_AXES[weight.ndim])).copy()
+    return tensors | ({f"{module}.bias": bias} if has_bias or bias.any() else {}), metadata
+
+
+def _norm_tensors(module: str, *vectors: Any) -> Tensors:
+    tensors = {f"{module}.{p}": _floats(v) for p, v in zip(_NORM_PARTS, vectors, strict=False)}
+    counter = {f"{module}.num_batches_tracked": np.zeros((), np.int64)}
+    return tensors | counter if len(vectors) == len(_NORM_PARTS) else tensors
 
 
 def _floats(array: Any) -> Any:

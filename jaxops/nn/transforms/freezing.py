@@ -5,8 +5,9 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxops.nn.layers.base import Layer, is_layer
-from jaxops.nn.layers.frozen import Frozen, frozen, unwrapped
+from jaxops.nn.layers.base import Layer
+from jaxops.nn.layers.frozen import Frozen, frozen
+from jaxops.nn.layers.parts import is_layer, walk
 from jaxops.nn.transforms import surgery
 
 Model = TypeVar("Model", bound=Layer)
@@ -24,25 +25,16 @@ def freeze(model: Model, state: Any, where: Callable[[Model], Any]) -> tuple[Mod
     >>> print(len(jax.tree.leaves(model)), len(jax.tree.leaves(state)))
     2 6
     """
-    model, pending = _selection("freeze", model, where)
+    model, chosen = _selection("freeze", model, where)
 
-    def change(layer: Layer, state: Any) -> tuple[Layer, Any]:
-        inside = [node for _, node in surgery.walk(layer) if node in pending]
-        if not inside:
+    def change(layer: Layer, state: Any) -> tuple[Any, Any]:
+        if not any(node in chosen for _, node in walk(layer)):
             return layer, state
-        if layer not in pending and not isinstance(layer, Frozen):
-            return surgery.map_children("freeze", layer, state, change)
-        for node in inside:
-            del pending[node]
-        return frozen(*thaw_all("freeze", layer, state))
+        if layer in chosen or isinstance(layer, Frozen):
+            return frozen(*thaw_all("freeze", layer, state))
+        return surgery.map_parts("freeze", layer, state, change)
 
-    result: Any = change(model, state)
-    if pending:
-        raise ValueError(
-            f"freeze: the state of {next(iter(pending.values()))} must be found, but the layer "
-            "around it does not call its init_state just once; freeze that layer instead"
-        )
-    return result
+    return change(model, state)
 
 
 def unfreeze(
@@ -57,28 +49,27 @@ def unfreeze(
     """
     model, chosen = _selection("unfreeze", model, where or (lambda m: m))
 
-    def change(layer: Layer, state: Any) -> tuple[Layer, Any]:
-        if layer in chosen or unwrapped(layer) in chosen:
+    def change(layer: Layer, state: Any) -> tuple[Any, Any]:
+        if layer in chosen or layer._inner in chosen:
             return thaw_all("unfreeze", layer, state)
-        inside = [node for _, node in surgery.walk(layer) if node in chosen]
+        inside = [node for _, node in walk(layer) if node in chosen]
         if inside and isinstance(layer, Frozen):
             raise ValueError(
                 f"unfreeze: where must return whole frozen layers, got {chosen[inside[0]]}, which "
                 f"is part of a frozen {type(layer.layer).__name__}; unfreeze that, and freeze the "
                 "rest of it again"
             )
-        return surgery.map_children("unfreeze", layer, state, change) if inside else (layer, state)
+        return surgery.map_parts("unfreeze", layer, state, change) if inside else (layer, state)
 
-    result: Any = change(model, state)
-    return result
+    return change(model, state)
 
 
 def thaw_all(op: str, layer: Layer, state: Any) -> tuple[Layer, Any]:
     if isinstance(layer, Frozen):
         return layer.thawed(state)
-    if not any(isinstance(node, Frozen) for _, node in surgery.walk(layer)):
+    if not surgery.contains(layer, Frozen):
         return layer, state
-    return surgery.map_children(op, layer, state, lambda *pair: thaw_all(op, *pair))
+    return surgery.map_parts(op, layer, state, lambda *pair: thaw_all(op, *pair))
 
 
 def _selection(op: str, model: Model, where: Any) -> tuple[Model, dict[Layer, str]]:
@@ -90,7 +81,7 @@ def _selection(op: str, model: Model, where: Any) -> tuple[Model, dict[Layer, st
         )
     # In the copy, a layer that stood at two places is two objects.
     model = jax.tree.map(lambda leaf: leaf, model)
-    paths = {layer: path for path, layer in surgery.walk(model)}
+    paths = {layer: path for path, layer in walk(model)}
     chosen = jax.tree.leaves(where(model), is_leaf=is_layer)
     for node in chosen:
         if not is_layer(node) or node not in paths:

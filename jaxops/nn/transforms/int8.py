@@ -19,6 +19,8 @@ from jaxops.nn.layers.convolution import Conv1d, Conv2d, ConvTranspose2d
 from jaxops.nn.layers.dense import Dense
 from jaxops.nn.layers.functions import activated
 from jaxops.nn.layers.normalization import BatchNorm
+from jaxops.nn.layers.squeeze_excite import SqueezeExcite
+from jaxops.nn.models.efficientnet import InvertedResidual
 from jaxops.normalization.running_stats import RunningStats
 
 # The window's axes and the input channels' axis, from the end since a scan stacks weights in front.
@@ -30,6 +32,29 @@ _AXES: dict[Any, tuple[tuple[int, ...], int]] = {
 }
 _HALVINGS = 16
 _NORMAL_QUANTILES = np.array([statistics.NormalDist().inv_cdf((i + 0.5) / 64) for i in range(64)])
+
+
+def with_int8_weights(model: Any) -> Any:
+    """Round the plain convolutions and dense layers. A subclass may compute something else."""
+
+    def rounded(node: Any) -> Any:
+        is_float = type(node) in _AXES and not isinstance(node.weight, Quantized)
+        return in_int8(node) if is_float else node
+
+    return jax.tree.map(rounded, model, is_leaf=lambda node: isinstance(node, tuple(_AXES)))
+
+
+def with_int8_projection(block: InvertedResidual, norm: BatchNorm, stats: Any) -> InvertedResidual:
+    """These narrowing convolutions cause most of the error in MobileNetV2 and EfficientNet.
+
+    `block` is folded, and `norm` is the one that followed its depthwise convolution.
+    """
+    conv = block.project.conv
+    is_pointwise = isinstance(conv.weight, Array) and conv.weight.shape[:-2] == (1, 1)
+    if not is_pointwise or not (block.excite is None or type(block.excite) is SqueezeExcite):
+        return block
+    conv = in_int8_after(conv, norm, stats, block.excite)
+    return block.replace(project=block.project.replace(conv=conv))
 
 
 @jax.jit

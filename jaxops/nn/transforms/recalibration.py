@@ -15,11 +15,12 @@ import numpy as np
 
 from jaxops.nn.layers.base import Layer
 from jaxops.nn.layers.frozen import FrozenState
+from jaxops.nn.layers.parts import States
 from jaxops.nn.layers.sequential import Sequential
-from jaxops.nn.layers.tally import Spread, Tally
-from jaxops.nn.models.efficientnet import EfficientNet
-from jaxops.nn.models.resnet import ResNet
+from jaxops.nn.layers.statistics import MissingStats, started_anew
+from jaxops.nn.models.classifier import Classifier, links
 from jaxops.nn.transforms import surgery
+from jaxops.nn.transforms.tally import Spread, Tally
 from jaxops.normalization.running_stats import RunningStats
 
 _KEPT_BYTES = 1 << 30
@@ -57,10 +58,11 @@ def recalibrate(model: Layer, state: Any, batches: Iterable[Any]) -> Any:
             if isinstance(node, RunningStats)
             else node
         ),
-        state,
+        _with_blanks_filled(state),
         is_leaf=lambda node: isinstance(node, RunningStats | FrozenState),
     )
-    for link, link_state in _links(model, slotted):
+    # In the copy, a layer that stood at two places is two objects.
+    for link, link_state in _links(jax.tree.map(lambda leaf: leaf, model), slotted):
         slots = _slots(link_state)
         # Each round makes at least one more norm exact. A scan may hold a stack of them in a slot.
         for _ in range(sum(np.prod(slot.stats.mean.shape[:-1], dtype=int) for slot in slots)):
@@ -115,21 +117,26 @@ class _Inputs:
             yield x
 
 
-def _links(layer: Layer, state: Any) -> list[tuple[Layer, Any]]:
-    """A subclass may run its layers in another way, so it stays one link."""
-    if (
-        type(layer) is Sequential
-        and isinstance(state, Sequence)
-        and len(state) == len(layer.layers)
-    ):
-        chain = list(zip(layer.layers, state, strict=True))
-    elif type(layer) is ResNet or type(layer) is EfficientNet:
-        layer._check_state(state)
-        head = [(layer.head, layer._head_state(state))] if layer.head else []
-        chain = layer._chain(state) + head
-    else:
+def _with_blanks_filled(state: Any) -> Any:
+    """A frozen norm is not measured, so statistics that it lacks stay missing."""
+    return jax.tree.map(
+        lambda node: node if isinstance(node, FrozenState) else started_anew(node),
+        state,
+        is_leaf=lambda node: isinstance(node, FrozenState | MissingStats),
+    )
+
+
+def _links(layer: Any, state: Any) -> list[tuple[Layer, Any]]:
+    """A layer with a call of its own stays one link, as does one that runs a part twice."""
+    cls, chain = type(layer), []
+    if cls.__call__ is Sequential.__call__:
+        chain = list(layer.layers)
+    elif cls.__call__ is Classifier.__call__ and cls.features is Classifier.features:
+        chain = links(layer.chain())
+    if not chain or len(set(chain)) < len(chain):
         return [(layer, state)]
-    return [link for pair in chain for link in _links(*pair)]
+    states = States(layer, state, "recalibrate")
+    return [link for part in chain for link in _links(part, states.get(part))]
 
 
 def _slots(state: Any) -> list[_Slot]:

@@ -9,15 +9,17 @@ from jaxops import _checks
 from jaxops.int8 import Quantized
 from jaxops.nn.layers.base import Layer
 from jaxops.nn.layers.calls import Call, logged_calls
-from jaxops.nn.layers.frozen import Frozen, is_absent, unwrapped
+from jaxops.nn.layers.frozen import Frozen, is_absent
+from jaxops.nn.layers.statistics import started_anew
 from jaxops.nn.transforms import surgery
 
 
-def summary(model: Layer, x: Any, *, depth: int | None = None) -> str:
+def summary(model: Layer, x: Any, *args: Any, depth: int | None = None, **keywords: Any) -> str:
     """Return a table of each layer's output shape and parameter count, without running the model.
 
-    `x` and the model's leaves may be `jax.ShapeDtypeStruct`s. The layers are listed as evaluation
-    calls them, down to `depth` levels, and a layer's count includes the layers in it.
+    The model is traced as `model(x, state, *args, training=False, **keywords)`. Any array in the
+    inputs or the model may be a `jax.ShapeDtypeStruct`. The layers are listed as they are called,
+    down to `depth` levels, and a layer's count includes the layers in it.
 
     >>> dense = jaxops.nn.Dense.init(jax.random.key(0), 12, 2)
     >>> model = jaxops.nn.Sequential([jaxops.nn.Flatten(), dense])
@@ -32,12 +34,16 @@ def summary(model: Layer, x: Any, *, depth: int | None = None) -> str:
     deepest = math.inf if depth is None else _checks.integer("summary", "depth", depth, 0)
     rows = [("layer", "type", "output", "parameters")]
 
-    def trace(model: Layer, state: Any, x: Any) -> None:
+    leaves, layout = jax.tree.flatten((args, {"training": False} | keywords))
+
+    def trace(model: Layer, state: Any, x: Any, arrays: dict[int, Any]) -> None:
+        args, keywords = jax.tree.unflatten(layout, (dict(enumerate(leaves)) | arrays).values())
         with logged_calls() as calls:
-            model(x, state, training=False)
+            model(x, state, *args, **keywords)
         rows.extend(_row(c) for c in calls if (c.step or not c.parent) and _level(c) <= deepest)
 
-    jax.eval_shape(trace, model, model.init_state(), x)
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if hasattr(leaf, "shape")}
+    jax.eval_shape(trace, model, started_anew(model.init_state()), x, arrays)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         f"{path:{widths[0]}}  {kind:{widths[1]}}  {output:{widths[2]}}  {count:>{widths[3]}}"
@@ -52,7 +58,7 @@ def _level(call: Call) -> int:
 
 
 def _row(call: Call) -> tuple[str, str, str, str]:
-    kind = type(unwrapped(call.layer)).__name__ + isinstance(call.layer, Frozen) * ", frozen"
+    kind = type(call.layer._inner).__name__ + isinstance(call.layer, Frozen) * ", frozen"
     # A forked result is one array twice.
     arrays = jax.tree.leaves(call.output[0] if isinstance(call.output, tuple) else call.output)
     shapes = dict.fromkeys(str(getattr(array, "shape", ())) for array in arrays)

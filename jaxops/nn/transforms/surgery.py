@@ -1,25 +1,92 @@
-"""Replacing layers inside a model, together with their states.
-
-A layer may lay out its state as it likes. To find where a child's state goes, the child is made to
-answer `init_state` with a marker, and the marker is looked for in the parent's `init_state`.
-"""
+"""Changing the layers inside a model together with their states."""
 
 import collections
-import copy
-import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
+from jax.tree_util import keystr
 
-from jaxops.nn.layers.base import Layer, is_layer
+from jaxops import _checks
+from jaxops.nn.layers.base import Layer, Stateless
+from jaxops.nn.layers.parts import States, is_layer, parts, walk, with_parts
+from jaxops.nn.layers.statistics import MissingStats, is_missing, started_anew
 
-Change = Callable[[Layer, Any], tuple[Layer, Any]]
+_OP = "carry_state"
 
 
-@dataclasses.dataclass(frozen=True)
-class _Marker:
-    child: int
+def carry_state(model: Layer, *sources: tuple[Layer, Any], fresh: bool = False) -> Any:
+    """Return a state for `model` in which layers taken from other models keep their states.
+
+    Each source is a pair of a model and its state. A layer is known by being the same object, or
+    by having the very same arrays, as after `replace`. All others get their `init_state()`. For a
+    pretrained norm that is refused, unless `fresh=True` lets it start from mean 0 and variance 1.
+
+    >>> norm, stats = jaxops.nn.BatchNorm.init(1), jaxops.RunningStats(jnp.ones(1), jnp.ones(1))
+    >>> model = jaxops.nn.Sequential([jaxops.nn.BatchNorm.init(1), norm])
+    >>> print(*(entry.mean for entry in jaxops.nn.carry_state(model, (norm, stats))))
+    [0.] [1.]
+    """
+    check_model(_OP, model)
+    wanted = {_identity(layer) for _, layer in walk(model)}
+    known: dict[Hashable, list[tuple[str, Any]]] = collections.defaultdict(list)
+    for source in sources:
+        if not isinstance(source, tuple | list) or len(source) != 2 or not is_layer(source[0]):
+            raise TypeError(
+                f"{_OP}: each source must be a pair (model, state), got {type(source).__name__}"
+            )
+        found = [entry for entry in located(_OP, *source) if _identity(entry[1]) in wanted]
+        if not found:
+            raise ValueError(
+                f"{_OP}: model must have a layer of each source, got none of a "
+                f"{type(source[0]).__name__}; carry the state before casting or training the model"
+            )
+        for path, layer, read in found:
+            known[_identity(layer)].append((path, read))
+
+    def state_of(layer: Layer, path: str) -> Any:
+        places, state = known.get(_identity(layer), []), layer.init_state()
+        if not jax.tree.leaves(state) or not any(_identity(n) in known for _, n in walk(layer)):
+            return state
+        if len(places := [place for place in places if place[0] == path] or places) > 1:
+            raise ValueError(
+                f"{_OP}: model{path} must have one state, got one for each of "
+                f"{', '.join('model' + way for way, _ in places)}; pass the layer that you mean "
+                "and its state as the source"
+            )
+        if places:
+            return places[0][1]()
+        states = checked_states(_OP, layer, state)
+        for place, part in parts(layer):
+            states.set(part, state_of(part, path + keystr(place)), place)
+        return states.joined()
+
+    state = state_of(model, "")
+    if _checks.flag(_OP, "fresh", fresh):
+        return started_anew(state)
+    if any(map(is_missing, jax.tree.leaves(state, is_leaf=is_missing))):
+        raise MissingStats.refusal(_OP)
+    return state
+
+
+def _identity(layer: Layer) -> Hashable:
+    arrays = [] if parts(layer) else jax.tree.leaves(layer)
+    return (type(layer), *map(id, arrays)) if arrays else id(layer)
+
+
+def located(op: str, model: Layer, state: Any) -> Iterator[tuple[str, Layer, Callable[[], Any]]]:
+    """Yield each layer with its path and a function that reads its state, if that is needed."""
+
+    def visit(layer: Layer, path: str, read: Callable[[], Any]) -> Iterator[Any]:
+        yield path, layer, read
+        states = functools.cache(lambda: checked_states(op, layer, read()))
+        for place, part in parts(layer):
+            inner = functools.partial(lambda *at: states().get(*at), part, place)
+            yield from visit(part, path + keystr(place), inner)
+
+    return visit(model, "", lambda: state)
 
 
 def check_model(op: str, model: Any) -> None:
@@ -27,83 +94,35 @@ def check_model(op: str, model: Any) -> None:
         raise TypeError(f"{op}: model must be a Layer, got {type(model).__name__}")
 
 
-def children(layer: Layer) -> list[tuple[str, Layer]]:
-    """Return the layers directly inside `layer`, each with the way to it."""
-    nodes = jax.tree.leaves_with_path(layer, is_leaf=lambda n: n is not layer and is_layer(n))
-    return [(jax.tree_util.keystr(place), node) for place, node in nodes if is_layer(node)]
+def contains(layer: Layer, kind: type) -> bool:
+    return any(isinstance(node, kind) for _, node in walk(layer))
 
 
-def walk(layer: Layer, path: str = "") -> Iterator[tuple[str, Layer]]:
-    """Yield `layer` and all layers inside it, with their paths."""
-    yield path.removeprefix("."), layer
-    for step, child in children(layer):
-        yield from walk(child, path + step)
+def map_parts(
+    op: str, layer: Layer, state: Any, change: Callable[[Any, Any], tuple[Any, Any]]
+) -> tuple[Any, Any]:
+    """Apply `change` to each part and its state."""
+    states = checked_states(op, layer, state)
+
+    def changed(place: Any, part: Layer) -> Layer:
+        new_part, new_state = change(part, states.get(part, place))
+        states.set(part, new_state, place)
+        return new_part
+
+    result = with_parts(layer, changed)
+    checked_states(op, result, state := result.join_state(states.entries))
+    return result, state
 
 
-def map_children(op: str, layer: Layer, state: Any, change: Change) -> tuple[Layer, Any]:
-    """Apply `change` to each child and its state. A child whose state cannot be found is kept."""
-    nodes, layout = jax.tree.flatten(layer, is_leaf=lambda n: n is not layer and is_layer(n))
-    states = {i: node.init_state() for i, node in enumerate(nodes) if is_layer(node)}
-    stateful = {i for i, inner in states.items() if jax.tree.leaves(inner)}
-    if not states:
-        return layer, state
-    old_places = jax.tree.leaves_with_path(_marked_state(layout, nodes, stateful))
-    found = _markers(old_places)
-    lost = {i for i in stateful if found[i] != 1}
-    for place, leaf in old_places:
-        if isinstance(leaf, _Marker):
-            states[leaf.child] = _entry(op, layer, state, place)
-
-    changed = list(nodes)
-    for i in sorted(states.keys() - lost):
-        changed[i], states[i] = change(nodes[i], states[i])
-    if all(new is old for new, old in zip(changed, nodes, strict=True)):
-        return layer, state
-
-    stateful = {i for i, inner in states.items() if jax.tree.leaves(inner)}
-    marked = _marked_state(layout, changed, stateful - lost)
-    found = _markers(jax.tree.leaves_with_path(marked))
-    if homeless := [changed[i] for i in stateful - lost if found[i] != 1]:
-        step = dict((node, way) for way, node in children(jax.tree.unflatten(layout, changed)))
-        raise ValueError(
-            f"{op}: the init_state of {type(layer).__name__} must have a place for the state of "
-            f"{step[homeless[0]].removeprefix('.')}; {op} the whole {type(layer).__name__}, or "
-            "give it the automatic init_state of Layer"
-        )
-
-    def filled(place: Any, leaf: Any) -> Any:
-        return states[leaf.child] if isinstance(leaf, _Marker) else _entry(op, layer, state, place)
-
-    return jax.tree.unflatten(layout, changed), jax.tree.map_with_path(filled, marked)
+def checked_states(op: str, layer: Layer, state: Any) -> States:
+    """Open a state, having checked on the first state that `split_state` finds each part's."""
+    if not isinstance(layer, Stateless):
+        first = States(layer, layer.init_state(), op)
+        for place, part in parts(layer):
+            if _shapes(first.get(part, place)) != _shapes(part.init_state()):
+                raise first.misfit(f"another layout for {keystr(place)[1:]}")
+    return States(layer, state, op)
 
 
-def _marked_state(layout: Any, nodes: Sequence[Any], marked: set[int]) -> Any:
-    probes = list(nodes)
-    for i in marked:
-        probes[i] = copy.copy(nodes[i])
-        vars(probes[i])["init_state"] = lambda i=i: _Marker(i)
-    try:
-        return jax.tree.unflatten(layout, probes).init_state()
-    except (TypeError, AttributeError, ValueError):
-        if not marked:
-            raise
-        return None  # It computes with its children's states, as in stacking them for a scan.
-
-
-def _markers(places: Sequence[tuple[Any, Any]]) -> collections.Counter[int]:
-    return collections.Counter(leaf.child for _, leaf in places if isinstance(leaf, _Marker))
-
-
-def _entry(op: str, layer: Layer, state: Any, place: Any) -> Any:
-    try:
-        for step in place:
-            if isinstance(step, jax.tree_util.GetAttrKey):
-                state = getattr(state, step.name)
-            else:
-                state = state[step.key if isinstance(step, jax.tree_util.DictKey) else step.idx]
-    except (LookupError, TypeError, AttributeError):
-        raise ValueError(
-            f"{op}: state must be this model's, got one with no {jax.tree_util.keystr(place)} "
-            f"for its {type(layer).__name__}"
-        ) from None
-    return state
+def _shapes(state: Any) -> list[Any]:
+    return [(place, np.shape(leaf)) for place, leaf in jax.tree.leaves_with_path(state)]

@@ -105,6 +105,48 @@ def test_preprocessing_and_class_names_come_from_the_config(folder):
     assert nn.load_class_names(folder) == ["class 0", "dog"]
 
 
+def test_a_zero_in_the_config_is_a_value(folder):
+    write_config(folder, pretrained_cfg={"mean": 0, "std": 1, "crop_mode": None})
+    assert nn.load_pretrained(folder)[2] == nn.Preprocess(mean=0.0, std=1.0)
+    write_config(folder, pretrained_cfg={"std": 0})
+    with pytest.raises(ValueError, match="std"):
+        nn.load_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("entries", "want"),
+    [
+        ({"label_names": {"dog": 1, "cat": 0}}, ["cat", "dog"]),
+        ({"label_names": {"1": 0, "10": 1, "2": 2}}, ["1", "10", "2"]),
+        ({"label_names": ["n1", "n2"], "label_descriptions": {"n2": "dog"}}, ["n1", "dog"]),
+        ({"label_names": ["1", "0"], "label_descriptions": {"0": "a", "1": "b"}}, ["b", "a"]),
+        ({"label_names": ["n1", "n2"], "label_descriptions": {"0": "cat"}}, ["cat", "n2"]),
+        ({"label_descriptions": {"1": "dog", "0": "cat"}}, ["cat", "dog"]),
+        ({"label_descriptions": ["cat", "dog"]}, ["cat", "dog"]),
+        ({"label_names": {"cat": 0, "dog": 0}}, ValueError),
+        ({"label_names": {"cat": 1, "dog": 2}, "num_classes": 2}, ValueError),
+    ],
+    ids=str,
+)
+def test_each_way_to_name_classes(tmp_path, entries, want):
+    write_config(tmp_path, **entries)
+    if want is ValueError:
+        with pytest.raises(ValueError, match="must each have their own index"):
+            nn.load_class_names(tmp_path)
+    else:
+        assert nn.load_class_names(tmp_path) == want
+
+
+def test_averaged_weights_and_a_head_behind_dropout_load(tmp_path, tensors):
+    saved = {f"module.{k.replace('fc.', 'fc.1.')}": v for k, v in tensors.items()}
+    safetensors.numpy.save_file(saved | {"n_averaged": np.array(3)}, tmp_path / "averaged")
+    got = nn.load_timm_resnet(tmp_path / "averaged")
+    chex.assert_trees_all_equal(got, pretrained("resnet18")[:2])
+    safetensors.numpy.save_file(saved | {"module.fc.3.bias": np.ones(2)}, tmp_path / "two")
+    with pytest.raises(ValueError, match=r"unexpected: fc\.1\.bias"):
+        nn.load_timm_resnet(tmp_path / "two")
+
+
 @pytest.mark.parametrize(
     ("entries", "message"),
     [

@@ -12,6 +12,8 @@ from support import assert_close
 
 import jaxops
 from jaxops import nn
+from jaxops.nn.models import VARIANTS
+from jaxops.nn.models.family import Variant
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -100,12 +102,43 @@ def test_a_model_that_would_load_as_another_is_refused(small, tmp_path):
     refused("NaN or inf in stem", norm=norm.replace(bias=np.full(32, np.nan)))
     refused("head.activation is 'relu'", model.replace(head=head.replace(activation="relu")))
     refused("head must be one Dense", model.replace(head=nn.Sequential([head, head])))
-    refused("a ResNet or an EfficientNet, got a Dense", head, None)
+    refused("a built-in Classifier, got a Dense", head, None)
     refused("no statistics for neck", state=state | {"neck": None})
     refused("each of the head's 2 classes, got 3", names=["a", "b", "c"])
     refused("in the order of the logits, got a dict", names={"b": 1, "a": 0})
     nn.save_pretrained(tmp_path / "out", *small, dry_run=True)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_new_family_needs_only_its_variant(tmp_path, monkeypatch):
+    class Scaled(nn.Stateless):
+        norm: nn.LayerNorm
+        dense: nn.Dense
+        gamma: jax.Array
+
+        def apply(self, x):
+            return self.dense.apply(self.norm.apply(x)) * self.gamma
+
+    def build(key, classes, implementation):
+        conv = nn.Conv2d.init(key, 3, 4, 2, use_bias=True)
+        stage = [Scaled(nn.LayerNorm.init(4), nn.Dense.init(key, 4, 4), np.ones(4, np.float32))]
+        stem = nn.Sequential([conv, nn.BatchNorm.init(4), nn.Conv2d.init(key, 4, 4, 1)])
+        return nn.Classifier(
+            stem,
+            [[*stage, nn.ConvNorm(conv, nn.BatchNorm.init(4))]],
+            nn.Dense.init(key, 4, classes),
+        )
+
+    monkeypatch.setitem(VARIANTS, "new", Variant(build, ".".join, {}))
+    model, rng = build(jax.random.key(0), 2, None), np.random.default_rng(0)
+    pair = jax.tree.map(lambda a: rng.random(a.shape, np.float32), (model, model.init_state()))
+    nn.save_pretrained(tmp_path, *pair, nn.Preprocess())
+    chex.assert_trees_all_equal(nn.load_pretrained(tmp_path)[:2], pair)
+    stored = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    assert np.array_equal(stored["stages.0.0.dense.weight"].T, pair[0].stages[0][0].dense.weight)
+    assert {"stages.0.0.gamma", "stages.0.0.norm.weight", "stem.layers.1.running_var"} <= set(
+        stored
+    )
 
 
 def test_other_files_are_never_lost(small, tmp_path):

@@ -1,9 +1,13 @@
 """The leaf paths of the models are part of the checkpoint format, so they may never change."""
 
+import runpy
+
 import jax
 import numpy as np
 import pytest
+from support import DATA, assert_close
 
+import jaxops
 from jaxops import nn
 
 
@@ -59,6 +63,15 @@ def test_an_efficientnet_keeps_its_leaf_paths(make, depths, excites):
     assert paths_of(model) == parameters
     statistics = {f"{unit}/{leaf}" for unit in units for leaf in ("mean", "var")}
     assert paths_of(jax.eval_shape(model.init_state)) == statistics
+
+
+@pytest.mark.usefixtures("quick_compiles")
+def test_the_first_releases_checkpoints_load_and_give_its_results():
+    script = runpy.run_path(DATA / "make_layer_checkpoints.py")
+    pairs = script["cases"](seed=1)  # Other values than the file's.
+    like = {"pairs": pairs, "results": jax.eval_shape(script["results"], pairs)}
+    saved = jaxops.load(DATA / "layers_version1.safetensors", like)
+    assert_close(script["results"](saved["pairs"]), saved["results"], 1e-4)
 
 
 def test_a_frozen_layer_keeps_its_leaf_paths():

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops.nn.layers.statistics import StandIn
+from jaxops.normalization.batch import batch_norm
 from jaxops.normalization.running_stats import RunningStats
 
 
@@ -27,7 +29,7 @@ class Spread(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Tally:
+class Tally(StandIn):
     stats: RunningStats
     spread: Spread
     unbiased: Array
@@ -37,7 +39,13 @@ class Tally:
         zero = jnp.zeros_like(stats.mean)
         return cls(stats, Spread(zero, zero, zero), zero)
 
-    def including(self, x: Array, kept: Array, unbiased: bool) -> "Tally":
+    def batch_norm(self, x: Any, scale: Any, bias: Any, **options: Any) -> tuple[Any, "Tally"]:
+        y, _ = batch_norm(x, scale, bias, self.stats, **options)
+        mask = jnp.broadcast_to(True if options.get("mask") is None else options["mask"], x.shape)
+        x, mask = (jnp.moveaxis(a, options.get("channel_axis", -1), -1) for a in (x, mask))
+        return y, self._including(x, mask, options["unbiased"])
+
+    def _including(self, x: Array, kept: Array, unbiased: bool) -> "Tally":
         dtype, axes = self.spread.mean.dtype, tuple(range(x.ndim - 1))
         x = jnp.asarray(x, dtype)
         n_values = kept.sum(axes, dtype=jnp.uint32).astype(dtype)
