@@ -35,7 +35,7 @@ class Call:
         self.key = given_key if _is_key(given_key) else None
         steps = parent.steps_to(layer, self.key is not None, self.trace) if parent else [""]
         self.step = steps[0] if len(steps) == 1 else f"<{type(layer).__name__}>"
-        self.rivals = steps if len(steps) > 1 else parent.rivals if parent else []
+        self.rivals: list[str] = steps if len(steps) > 1 else parent.rivals if parent else []
         if parent:
             self._derive_key(parent)
         self.layer, self.steps = layer, _steps(layer)

@@ -111,7 +111,8 @@ def fusable(layer: Layer | None, state: Any, training: bool) -> Fused | None:
 def _unit(layer: Layer, fused: Fused, x: Array, **options: Any) -> Unit:
     """Check a call of `layer`, so that an error names it, without making the call."""
     check.floats(fused.conv, x)
-    return Unit.checked(x, *fused.arrays, **fused.options, **options)
+    weight, scale, bias, stats = fused.arrays
+    return Unit.checked(x, weight, scale, bias, stats, **fused.options, **options)
 
 
 def _fused(layer: Any, state: Any, training: bool) -> Fused | None:

@@ -64,6 +64,6 @@ def started_anew(state: Any) -> Any:
 
     def fresh(node: Any) -> Any:
         shape, dtype = node.var.shape, node.var.dtype
-        return jax.device_put(RunningStats(np.zeros(shape, dtype), np.ones(shape, dtype)))
+        return RunningStats(*jax.device_put((np.zeros(shape, dtype), np.ones(shape, dtype))))
 
     return jax.tree.map(lambda n: fresh(n) if is_missing(n) else n, state, is_leaf=is_missing)

@@ -144,7 +144,7 @@ def _described(model: Layer) -> dict[str, str]:
         if type(layer) is FoldedNorm:
             layer = BatchNorm(np.ones(1), np.ones(1), layer.activation)  # type: ignore[arg-type]
         facts[path] = type(layer).__name__
-        for field in dataclasses.fields(layer):  # type: ignore[arg-type]
+        for field in dataclasses.fields(layer):
             if field.metadata.get("static") and field.name not in _NO_EFFECT:
                 facts[f"{path}.{field.name}"] = repr(getattr(layer, field.name))
     return facts

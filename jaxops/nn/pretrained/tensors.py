@@ -85,7 +85,7 @@ def stored_shapes(like: Any, name: Name) -> dict[str, tuple[int, ...]]:
         names = _NORM_PARTS if isinstance(like, BatchNorm) else _NORM_PARTS[:2]
         return {f"{name()}.{part}": like.scale.shape for part in names}
     if isinstance(like, _LINEAR):
-        shape = like.weight.shape
+        shape = np.shape(like.weight)
         weight = {f"{name()}.weight": tuple(shape[i] for i in np.argsort(_AXES[len(shape)]))}
         return weight | ({} if like.bias is None else {f"{name()}.bias": like.bias.shape})
     return {name(): like.shape}
