@@ -56,6 +56,7 @@ DEPTHWISE = {
     "a stride past the image": ((2, 3, 2, 2), (2, 1, 1, 2), {"stride": (5, 2)}),
     "padding past the window": ((1, 2, 3, 2), (1, 2, 1, 2), {"padding": ((2, 1), (3, 4))}),
     "only padding": ((1, 1, 2, 2), (2, 2, 1, 2), {"dilation": (2, 1), "padding": ((1, 1), (0, 0))}),
+    "a large window on a wide image": ((1, 5, 70, 2), (4, 4, 1, 2), {}),
     "too many taps to unroll": (
         (1, 12, 40, 2),
         (5, 27, 1, 2),
@@ -76,6 +77,7 @@ def test_depthwise(name):
     ("x_shape", "w_shape", "options"),
     [
         ((2, 7, 9, 2), (3, 2, 1, 6), {"stride": (2, 1), "dilation": (1, 2)}),
+        ((2, 9, 12, 3), (4, 4, 1, 3), {"stride": (2, 3), "dilation": (2, 2)}),
         ((2, 19, 22, 16), (3, 3, 16, 17), {"precision": "default"}),
     ],
 )
@@ -181,7 +183,7 @@ def test_only_the_cpu_goes_without_a_depthwise_convolution():
 )
 def test_transformations_at_sizes_that_the_op_table_does_not_reach(name):
     x_shape, w_shape, options = {
-        "depthwise": ((4, 16, 1, 2), (9, 1, 1, 4), {}),
+        "depthwise": ((4, 16, 2, 2), (7, 2, 1, 4), {}),
         "winograd": ((4, 26, 24, 16), (3, 3, 16, 16), SAME),
         **PRODUCTS,
     }[name]

@@ -18,7 +18,7 @@ from jaxops._sweep.sums import sum_together
 from jaxops._windows.cpu.storing import unfused
 from jaxops._windows.geometry import Windows
 from jaxops._windows.native import Native
-from jaxops._windows.shifts import Blocks, add_up
+from jaxops._windows.shifts import MAX_UNROLLED, Blocks, add_up
 
 _TERMS_PER_PASS = 16  # For windows too large to unroll.
 _SUMS_PER_PASS = 13  # With many more, XLA no longer vectorises the loop.
@@ -62,9 +62,34 @@ class Depthwise(Native):
             totals = lax.map(functools.partial(sums, padded, padded_g), taps)
             return lax.collapse(totals, 0, 2)[: windows.cells]
 
+        def row_by_row(padded: Array, padded_g: Array) -> Array:
+            g = self._slice(padded_g, start, [slide.steps for slide in windows.slides])
+            rows = jnp.arange(windows.height.window, dtype=jnp.int32)
+            return lax.map(functools.partial(self._row_gradient, padded, g), rows)
+
+        is_large = windows.cells > _SUMS_PER_PASS and windows.width.steps <= MAX_UNROLLED
         padded = self._padded_input(x, g.shape[windows.channel_axis])
-        dw = unfused(every_sum, padded, self._pad(g, self._gradient_padding))
+        dw = unfused(
+            row_by_row if is_large else every_sum, padded, self._pad(g, self._gradient_padding)
+        )
         return dw.reshape(windows.height.window, windows.width.window, 1, -1)
+
+    def _row_gradient(self, padded: Array, g: Array, row: Array) -> Array:
+        """Return `(S, C)` for one row of the filter, with one term for each column of g."""
+        (height, width), (down, across) = self.windows.slides, self.windows.axes
+
+        def total(seen: Array, g: Array) -> Array:
+            def term(column: int) -> Array:
+                at = column * width.stride
+                window = lax.slice_in_dim(seen, at, at + width.reach, width.dilation, across)
+                return window * lax.slice_in_dim(g, column, column + 1, axis=across)
+
+            return add_up(term, width.steps)
+
+        spans = (height.span, padded.shape[across])
+        seen = self._slice(padded, (row * height.dilation, 0), spans, (height.stride, 1))
+        sums = unfused(total, seen, g).sum((0, down))
+        return sums if self.windows.channel_axis == 3 else sums.T
 
     def data_gradient(self, w: Array, g: Array) -> Array:
         """Cut x into blocks of one stride, each of which gathers from the windows it lies in."""
