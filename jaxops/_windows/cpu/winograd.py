@@ -32,6 +32,10 @@ def _evaluation(terms: int) -> np.ndarray:
 _INPUT = np.linalg.inv(_evaluation(_SPAN)).T
 _OUTPUT = _evaluation(_TILE)
 _FILTER = np.kron(_evaluation(_WINDOW), _evaluation(_WINDOW))
+# The transpose of `_INPUT`, for a tile's four inner cells. They also hold the last cell of the tile
+# before and the first of the next, which only the last and the first point read.
+_OVERLAP_TERMS = [*((point, 0) for point in range(_SPAN)), (_SPAN - 1, -1), (0, 1)]
+_OVERLAP = np.hstack([_INPUT.T[1:-1], np.eye(_TILE)[:, [0, -1]] * _INPUT[[-1, 0], [-1, 0]]])
 
 
 def pays(windows: Windows, batch: int, inputs: int, outputs: int) -> bool:
@@ -45,25 +49,38 @@ def pays(windows: Windows, batch: int, inputs: int, outputs: int) -> bool:
 
 
 class Winograd(Native):
-    """Images are channels-last."""
+    """Images are channels-last. Both gradients start from g at the points, which XLA shares."""
 
     def convolve(self, x: Array, w: Array) -> Array:
         x, w = when_ready(x, w)
-        m = times(self._input_at_points(x), _filter_at_points(w, _FILTER), None)
-        return _interpolated(m, [slide.steps for slide in self.windows.slides])
+        m = times(self._input_at_points(x), _filter_at_points(w), None)
+        slides = self.windows.slides
+
+        def interpolated(points: Array, spatial: int, axis: int) -> Array:
+            return _mixed(_OUTPUT.T, lambda i: _point(points, i), axis + 1)
+
+        return _image(m, interpolated, [range(slide.steps) for slide in slides])
 
     def data_gradient(self, w: Array, g: Array) -> Array:
-        sizes = [slide.size for slide in self.windows.slides]
-        starts = [-slide.transposed_padding[0] for slide in self.windows.slides]
-        w, g = when_ready(w, g)
-        flipped = _filter_at_points(w, _FILTER[:, ::-1])
-        m = times(_at_points(g, _INPUT, starts, sizes), flipped, None, transposed=True)
-        return _interpolated(m, sizes)
+        u = _filter_at_points(when_ready(w, g)[0])
+        dv = times(_gradient_at_points(g), u, None, transposed=True)
+        # Tiles overlap by two cells, so cut x between them. The first block may be all padding.
+        firsts = [(slide.before - 1) // _TILE for slide in self.windows.slides]
+        starts = [(slide.before - 1) % _TILE for slide in self.windows.slides]
+        cells = [range(at, at + s.size) for at, s in zip(starts, self.windows.slides, strict=True)]
+
+        def overlapped(points: Array, spatial: int, axis: int) -> Array:
+            def term(i: int) -> Array:
+                point, shift = _OVERLAP_TERMS[i]
+                count = _tiles(cells[spatial].stop)
+                return take(_point(points, point), [axis], [firsts[spatial] + shift], [count])
+
+            return _mixed(_OVERLAP, term, axis + 1)
+
+        return _image(dv, overlapped, cells)
 
     def filter_gradient(self, x: Array, g: Array) -> Array:
-        x, g = when_ready(x, g)
-        factors = self._input_at_points(x), _at_points(g, _OUTPUT, (0, 0), g.shape[1:3])
-        du = outer_sum(*factors, None)
+        du = outer_sum(self._input_at_points(when_ready(x, g)[0]), _gradient_at_points(g), None)
         dw = jnp.tensordot(_FILTER.T.astype(du.dtype), du, 1)
         return dw.reshape(_WINDOW, _WINDOW, *dw.shape[1:])
 
@@ -76,8 +93,12 @@ def _tiles(size: int) -> int:
     return -(-size // _TILE)
 
 
-def _filter_at_points(w: Array, matrix: np.ndarray) -> Array:
-    return jnp.tensordot(matrix.astype(w.dtype), lax.collapse(w, 0, 2), 1)
+def _filter_at_points(w: Array) -> Array:
+    return jnp.tensordot(_FILTER.astype(w.dtype), lax.collapse(w, 0, 2), 1)
+
+
+def _gradient_at_points(g: Array) -> Array:
+    return _at_points(g, _OUTPUT, (0, 0), g.shape[1:3])
 
 
 def _at_points(x: Array, matrix: np.ndarray, starts: Sequence[int], sizes: Sequence[int]) -> Array:
@@ -91,11 +112,22 @@ def _at_points(x: Array, matrix: np.ndarray, starts: Sequence[int], sizes: Seque
     return lax.collapse(unfused(functools.partial(along, 1, 3), rows), 0, 2)
 
 
-def _interpolated(m: Array, sizes: Sequence[int]) -> Array:
-    m = m.reshape(_SPAN, _SPAN, *m.shape[1:])
-    columns = unfused(lambda m: _mixed(_OUTPUT.T, lambda i: m[:, i], 4), m)
-    tiles = unfused(lambda m: _mixed(_OUTPUT.T, lambda i: m[i], 2), columns)
-    return lax.collapse(lax.collapse(tiles, 3, 5), 1, 3)[:, : sizes[0], : sizes[1]]
+def _image(points: Array, along: Callable[[Array, int, int], Array], kept: list[range]) -> Array:
+    """Turn the points into cells, `along` one spatial axis at a time, and keep some of those."""
+
+    def columns(points: Array) -> Array:
+        return along(points.reshape(_SPAN, _SPAN, *points.shape[1:]).swapaxes(0, 1), 1, 3)
+
+    def rows(points: Array) -> Array:
+        tiles = along(points, 0, 1)
+        image = lax.collapse(lax.collapse(tiles, 3, 5), 1, 3)
+        return image[:, kept[0].start : kept[0].stop, kept[1].start : kept[1].stop]
+
+    return unfused(rows, unfused(columns, points))
+
+
+def _point(points: Array, index: int) -> Array:
+    return lax.index_in_dim(points, index, keepdims=False)
 
 
 def _mixed(matrix: np.ndarray, term: Callable[[int], Array], axis: int) -> Array:
