@@ -4,16 +4,15 @@ import functools
 from typing import Any
 
 import jax
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops import _checks
 from jaxops._autodiff.rule import differentiable
 from jaxops._dtypes import cast, float_result_type
-from jaxops._sweep.default import is_plain
 from jaxops._windows.averages import averages, shares
 from jaxops._windows.geometry import Padding, Pair, Windows, image_channel_axis
-from jaxops._windows.maxima import maxima, plain_maxima, route
+from jaxops._windows.maxima import maxima, maxima_alone, route
 
 
 def max_pool(
@@ -43,7 +42,7 @@ def max_pool(
     [3. 3.]
     """
     x, windows = _checked("max_pool", x, window, stride, padding, ceil_mode, channel_axis)
-    return _maxima(x, windows=windows, relu=False)
+    return _max_pool(x, windows=windows, relu=False)
 
 
 def relu_max_pool(
@@ -64,7 +63,7 @@ def relu_max_pool(
     [0. 2.]
     """
     x, windows = _checked("relu_max_pool", x, window, stride, padding, ceil_mode, channel_axis)
-    return _maxima(x, windows=windows, relu=True)
+    return _relu_max_pool(x, windows=windows, relu=True)
 
 
 def avg_pool(
@@ -191,42 +190,24 @@ def _checked_gradient(op: str, x: Array, g: ArrayLike, windows: Windows) -> Arra
     return cast(g, float_result_type(x, g))
 
 
-def _maxima(x: Array, *, windows: Windows, relu: bool) -> Array:
-    if is_plain():
-        return (_plain_relu_max_pool if relu else _plain_max_pool)(x, windows=windows, relu=relu)
-    return _pooled(x, windows, relu)[0]
-
-
-def _pooled(x: Array, windows: Windows, relu: bool) -> tuple[Array, Array]:
-    return (_relu_max_pool if relu else _max_pool)(x, windows=windows, relu=relu)
-
-
-def _max_forward(x: Array, **options: Any) -> tuple[tuple[Array, Array], Array]:
+def _search_forward(x: Array, **options: Any) -> tuple[tuple[Array, Array], Array]:
     # Through the op, so that higher derivatives break ties as the first one does.
-    y, position = _pooled(x, **options)
+    y, position = _search(x, **options)
     return (y, position), position
 
 
 def _max_backward(position: Array, g: Array, *, windows: Windows, **_: Any) -> tuple[Array]:
-    return (cast(route(position, g, windows), g.dtype),)
+    return (route(position, g, windows),)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _find_and_route(x: Array, g: Array, windows: Windows, relu: bool) -> Array:
-    return _max_backward(_pooled(x, windows, relu)[1], g, windows=windows)[0]
+    return route(_search(x, windows=windows, relu=relu)[1], g, windows)
 
 
-def _plain_forward(x: Array, **options: Any) -> tuple[Array, Array]:
-    return _maxima(x, **options), maxima(lax.stop_gradient(x), **options)[1]
-
-
+_search = differentiable(maxima, _max_backward, forward=_search_forward, has_aux=True)
 _max_pool, _relu_max_pool = (
-    differentiable(maxima, _max_backward, forward=_max_forward, has_aux=True, name=name)
-    for name in ("max_pool", "relu_max_pool")
-)
-# These give no positions, which a converter would find as dead code.
-_plain_max_pool, _plain_relu_max_pool = (
-    differentiable(plain_maxima, _max_backward, forward=_plain_forward, name=name)
+    differentiable(maxima_alone, _max_backward, forward=_search, name=name)
     for name in ("max_pool", "relu_max_pool")
 )
 _avg_pool = differentiable(

@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jaxops._dtypes import cast, is_float, widen
 from jaxops._sweep.default import is_plain
+from jaxops._windows.cpu.storing import unfused
 from jaxops._windows.geometry import Windows
 from jaxops._windows.shifts import Blocks, add_up, fold, take
 
@@ -39,15 +40,15 @@ def maxima(x: Array, *, windows: Windows, relu: bool) -> tuple[Array, Array]:
             default=functools.partial(_in_two_passes, windows=windows),
         )
     if relu:
-        return cast(jnp.where(y <= 0, 0, y), x.dtype), jnp.where(y <= 0, windows.cells, position)
-    return _finished(y, x.dtype, windows), position
+        position = jnp.where(y <= 0, windows.cells, position)
+    return _finished(y, x.dtype, windows, relu), position
 
 
-def plain_maxima(x: Array, *, windows: Windows, relu: bool) -> Array:
-    """Return the maxima alone, from one `reduce_window`."""
+def maxima_alone(x: Array, *, windows: Windows, relu: bool) -> Array:
+    """Return the maxima without their positions, which XLA cannot drop from a joint search."""
     wide = _with_infinity(x)
-    y = windows.reduce(wide, _lowest(wide), lax.max)
-    return cast(jnp.maximum(y, 0), x.dtype) if relu else _finished(y, x.dtype, windows)
+    y = windows.reduce(wide, _lowest(wide), lax.max) if is_plain() else _largest(wide, windows)
+    return _finished(y, x.dtype, windows, relu)
 
 
 def _with_infinity(x: Array) -> Array:
@@ -55,9 +56,11 @@ def _with_infinity(x: Array) -> Array:
     return widen(x) if is_float(x.dtype) and x.dtype.itemsize < 2 else x
 
 
-def _finished(y: Array, dtype: Any, windows: Windows) -> Array:
+def _finished(y: Array, dtype: Any, windows: Windows, relu: bool) -> Array:
     """Return `y` in `dtype`, with its lowest finite number for the windows that are all padding."""
-    if is_float(dtype) and any(max(s.before, s.after) >= s.window for s in windows.slides):
+    if relu:
+        y = jnp.maximum(y, 0) if is_plain() else jnp.where(y <= 0, 0, y)
+    elif is_float(dtype) and any(max(s.before, s.after) >= s.window for s in windows.slides):
         y = jnp.where(_first_in_image(windows) < windows.cells, y, float(jnp.finfo(dtype).min))
     return cast(y, dtype)
 
@@ -97,10 +100,9 @@ def _in_two_passes(x: Array, windows: Windows) -> tuple[Array, Array]:
 
 
 def _in_two_separate_passes(x: Array, windows: Windows) -> tuple[Array, Array]:
-    # XLA's CPU backend would repeat the search for every cell of the gradient. It fuses across a
-    # barrier, but not across a conditional.
-    y, always = _largest(x, windows), lax.optimization_barrier(True)
-    return y, lax.cond(always, lambda: _search(x, y, windows), lambda: _nowhere(y, windows))
+    # XLA's CPU backend would repeat the search for every cell of the gradient.
+    y = _largest(x, windows)
+    return y, unfused(functools.partial(_search, windows=windows), x, y)
 
 
 def _in_one_pass(x: Array, windows: Windows) -> tuple[Array, Array]:
@@ -124,10 +126,17 @@ def _in_one_pass(x: Array, windows: Windows) -> tuple[Array, Array]:
 
 
 def route(position: Array, g: Array, windows: Windows) -> Array:
-    """Send each `g` to the cell at `position` in its window, adding where windows overlap.
+    """Send each `g` to the cell at `position` in its window, adding where windows overlap."""
+    gathered = functools.partial(_gathered, windows=windows)
+    if is_plain() or all(slide.window <= slide.stride for slide in windows.slides):
+        return gathered(position, g)
+    # On a CPU, a sum over several windows is far slower if XLA fuses it with its neighbours.
+    on_cpu = functools.partial(unfused, gathered)
+    return lax.platform_dependent(position, g, cpu=on_cpu, default=gathered)
 
-    Each cell gathers from the windows that it lies in, so nothing is scattered.
-    """
+
+def _gathered(position: Array, g: Array, windows: Windows) -> Array:
+    """Let each cell gather from the windows that it lies in, so that nothing is scattered."""
     blocks = [Blocks.of(slide) for slide in windows.slides]
     # Each spatial axis becomes two: its blocks, and then a block's cells.
     cell_axes = [axis + i + 1 for i, axis in enumerate(windows.axes)]
@@ -148,7 +157,7 @@ def route(position: Array, g: Array, windows: Windows) -> Array:
     total = add_up(share, math.prod(choices))
     for block, axis in zip(blocks[::-1], cell_axes[::-1], strict=True):
         total = block.joined(total, axis)
-    return total
+    return cast(total, g.dtype)
 
 
 def _unravel(index: Any, sizes: Sequence[int]) -> list[Any]:

@@ -126,15 +126,3 @@ def fold(step: Callable[[Any, Any], Any], carry: Any, count: int, unroll: int = 
 def add_up(term: Callable[[Any], Array], count: int, unroll: int = 1) -> Array:
     """Return the sum of `term(index)` over one index or more."""
     return fold(lambda index, total: total + term(index + 1), term(0), count - 1, unroll)
-
-
-def unfused(function: Callable[..., Array], *arrays: Array) -> Array:
-    """Call `function` so that XLA's CPU backend stores both its arguments and its result.
-
-    Left alone, it computes an argument again for every slice of it, and the result again for every
-    use. It fuses across a barrier, but not across a conditional.
-    """
-    jitted = jax.jit(function)
-    return lax.cond(
-        lax.optimization_barrier(True), jitted, lambda *args: jnp.zeros_like(jitted(*args)), *arrays
-    )
