@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -13,21 +14,57 @@ from custom_kernels.activation_table import ACTIVATIONS, Activation
 from custom_kernels.elementwise import NotElementwiseError
 from custom_kernels.user_activation import from_function
 from jaxops import _checks
-from jaxops._sweep.default import default_implementation
+from jaxops._sweep.default import default_implementation, is_plain
 
-ActivationLike = str | Callable[[Array], Array]
+ActivationName = Literal[
+    "abs",
+    "gelu",
+    "gelu_exact",
+    "hard_sigmoid",
+    "hard_swish",
+    "hard_tanh",
+    "leaky_relu",
+    "relu",
+    "relu6",
+    "sigmoid",
+    "silu",
+    "softplus",
+    "tanh",
+]
+ActivationLike = ActivationName | Callable[[Array], Array]
 """An activation's name, or an elementwise function of one array."""
+
+USUAL_FORMS: dict[str, Callable[[Array], Array]] = {
+    "abs": jnp.abs,
+    "gelu": jax.nn.gelu,
+    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+    "hard_sigmoid": jax.nn.hard_sigmoid,
+    "hard_swish": jax.nn.hard_swish,
+    "hard_tanh": lambda z: jnp.clip(z, -1, 1),
+    "relu": jax.nn.relu,
+    "relu6": jax.nn.relu6,
+    "sigmoid": jax.nn.sigmoid,
+    "silu": jax.nn.silu,
+    "softplus": jax.nn.softplus,
+}
+"""The formulas that converters recognise. The table's own are guarded against the extremes."""
+_PLAIN_ROWS = {ACTIVATIONS[n]: ACTIVATIONS[n]._replace(value=f) for n, f in USUAL_FORMS.items()}
+
+
+def as_traced(row: Activation) -> Activation:
+    """Return the row, with its usual formula under the "plain" implementation."""
+    return _PLAIN_ROWS.get(row, row) if is_plain() else row
 
 
 def lookup(op: str, activation: ActivationLike) -> Activation:
     if isinstance(activation, str) and activation in ACTIVATIONS:
-        return ACTIVATIONS[activation]
+        return as_traced(ACTIVATIONS[activation])
     if not callable(activation):
         raise ValueError(
             f"{op}: activation must be one of {', '.join(ACTIVATIONS)}, or an elementwise "
             f"function, got {activation!r}"
         )
-    return _row_of_our_own(activation) or _row_of_function(op, activation)
+    return as_traced(_row_of_our_own(activation) or _row_of_function(op, activation))
 
 
 def is_number(value: Any) -> bool:
@@ -59,7 +96,7 @@ def _row_of_function(op: str, function: Callable[[Array], Array]) -> Activation:
     name = getattr(function, "__name__", type(function).__name__)
     try:
         # Ops that the function calls become part of the formula, not kernels of their own.
-        with default_implementation("xla"):
+        with default_implementation("plain" if is_plain() else "xla"):
             return from_function(function, dtypes)
     except NotElementwiseError as error:
         raise ValueError(

@@ -12,7 +12,7 @@ from custom_kernels import activation_table
 from custom_kernels import activations as kernels
 from custom_kernels.activation_table import ACTIVATIONS, Activation
 from jaxops import _checks
-from jaxops._activation_lookup import ActivationLike, is_number, lookup
+from jaxops._activation_lookup import ActivationLike, as_traced, is_number, lookup
 from jaxops._autodiff.rule import differentiable
 from jaxops._dtypes import cast, compute_dtype, float_result_type, is_float, widen
 from jaxops._sweep.choice import Implementation, choose
@@ -260,7 +260,7 @@ def activate(
     row: Activation | None = None,
 ) -> Array:
     """Apply `row`, or else the activation named `op`, with no bias."""
-    row = row or ACTIVATIONS[op]
+    row = as_traced(row or ACTIVATIONS[op])
     x = _checks.array(op, "x", x)
     if not keeps_integers and not is_float(x.dtype):
         x = x * 1.0 if x.weak_type else cast(x, float_result_type(x))
