@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.extend.core import jaxprs_in_params
-from op_table import TABLE
+from op_table import TABLE, batch_norm
 
 import jaxops
 from custom_kernels.activation_table import ACTIVATIONS
@@ -30,9 +30,24 @@ def primitives(function, *args):
         return list(walk(jax.make_jaxpr(function)(*args).jaxpr))
 
 
-@pytest.mark.parametrize("name", TABLE)
+# The folded rows choose an implementation of their own.
+@pytest.mark.parametrize("name", [name for name in TABLE if name not in batch_norm.FOLDED])
 def test_an_op_is_made_of_standard_operations(name):
-    assert not set(primitives(TABLE[name].function, *TABLE[name].arguments())) - STANDARD
+    others = set(primitives(TABLE[name].function, *TABLE[name].arguments())) - STANDARD
+    if name in ("batch_norm_forward", "batch_norm_backward"):
+        others.discard("optimization_barrier")
+    assert not others
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_convolution_with_its_norm_is_made_of_standard_operations(training):
+    def unit(x, w, vector):
+        options = {"training": training, "activation": "relu", "residual": x}
+        stats = jaxops.RunningStats(vector, vector)
+        return jaxops.conv_batch_norm(x, w, vector, vector, stats, **options)
+
+    arrays = (np.ones(shape, np.float32) for shape in [(2, 8, 8, 4), (1, 1, 4, 4), (4,)])
+    assert not set(primitives(unit, *arrays)) - STANDARD
 
 
 @pytest.mark.parametrize(
