@@ -1,7 +1,7 @@
 """Every differentiable op under every JAX transformation.
 
 Finite differences anchor the op's gradient in float64. Each transformation must then give, in
-float32, what that one program gives.
+float32, what that one program gives. The checks are those that `jaxops.testing.assert_op` runs.
 """
 
 import itertools
@@ -19,9 +19,7 @@ from derivatives import (
     SLOW,
     InFloat64,
     assert_same,
-    assert_vmaps_agree,
-    dot,
-    every_derivative,
+    check_of,
     nested,
     with_grad,
 )
@@ -31,6 +29,7 @@ from support import assert_close, x64
 
 import jaxops
 from custom_kernels.activation_table import ACTIVATIONS
+from jaxops._verification.comparison import Tolerance
 
 pytestmark = pytest.mark.usefixtures("quick_compiles", "strict_promotion")
 
@@ -42,8 +41,8 @@ def op(request, quick_compiles):
     row = TABLE[request.param]
     with jax.numpy_dtype_promotion("strict"):
         exact = InFloat64(row)
-    name = request.param.split(":")[0]
-    return SimpleNamespace(name=name, row=row, args=row.arguments(), exact=exact)
+    name, check = request.param.split(":")[0], check_of(row.function, row, exact)
+    return SimpleNamespace(name=name, row=row, args=row.arguments(), exact=exact, check=check)
 
 
 def test_the_table_has_every_public_op():
@@ -62,35 +61,18 @@ def test_each_element_of_the_gradient_matches_finite_differences(op):
             args, jitted = [*map(np.float64, op.args)], jax.jit(derivatives, static_argnums=0)
             assert_close(jitted(op.row.function, *args), jitted(op.row.stand_in, *args), 1e-12)
         return
-    for position, grad in enumerate(op.exact(*op.args)[1]):
-        for index, got in np.ndenumerate(grad):
-            direction = [np.zeros(a.shape) for a in op.args]
-            direction[position][index] = 1
-            want, _ = op.exact.differences(op.args, direction)
-            assert got == pytest.approx(want, rel=1e-6, abs=1e-6), (position, index)
+    for position, array in enumerate(op.args):
+        elements = np.eye(array.size).reshape(array.size, *array.shape)
+        op.check.gradient(position, elements, Tolerance(5e-7, 5e-7))
 
 
 def test_both_modes_and_orders_scan_and_checkpoint(op):
-    tangents = op.row.arguments(1)
-    run = jax.jit(lambda args, tangents: every_derivative(op.row.function, args, tangents))
-    gradients, slopes, products, curvature, hessian = jax.device_get(run(op.args, tangents))
-    _, gradient = op.exact(*op.args)
-    assert_same(gradients, dict.fromkeys(gradients, gradient))
-    assert_same(slopes, dict.fromkeys(slopes, dot(gradient, tangents)))
-
-    product = products["jvp of grad"]
-    if not op.row.stand_in:
-        _, product = op.exact.differences(op.args, tangents)
-        first_alone = [tangents[0], *map(np.zeros_like, tangents[1:])]
-        _, (want, *_) = op.exact.differences(op.args, first_alone)
-        assert_same(np.tensordot(hessian, tangents[0], tangents[0].ndim), want)
-    assert_same(products, dict.fromkeys(products, product))
-    assert_same(curvature, dot(product, tangents))
+    op.check.derivatives(op.row.arguments(1), smooth=not op.row.stand_in)
 
 
 def test_vmap_over_any_subset_inside_and_outside_grad(op):
     subsets = [s for s in itertools.product([False, True], repeat=len(op.args)) if any(s)]
-    assert_vmaps_agree(op.row.function, op.row, op.exact, subsets)
+    op.check.vmaps(subsets)
 
 
 def test_nested_vmap_and_export_with_a_symbolic_batch(op):

@@ -1,0 +1,169 @@
+"""Running a recognised norm as jaxops' op, with the original's statistics and gradients."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.lax import stop_gradient
+
+from jaxops._autodiff.collectives import pooled
+from jaxops._dtypes import cast, compute_dtype, widen
+from jaxops._sharding import replicated
+from jaxops.normalization import arguments
+from jaxops.normalization.folding import calls as folding
+from jaxops.normalization.folding.unit import Unit as ConvUnit
+from jaxops.normalization.moments import Moments
+from jaxops.normalization.running_stats import RunningStats
+from jaxops.rewriting.convolutions import Geometry
+from jaxops.rewriting.graph import Arrays, Copies
+from jaxops.rewriting.statistics import Names
+from jaxops.rewriting.units import Unit
+from jaxops.rewriting.views import View, arranged, typed_as
+
+
+class _Unaveraged(arguments.Norm):
+    """Hands back the batch's own statistics, finite or not, for the library to average."""
+
+    def stats_after(self, moments: Moments) -> RunningStats:
+        return RunningStats(moments.shift + moments.correction, moments.variance)
+
+
+def run(unit: Unit, with_statistics: bool, arrays: Arrays) -> list[Any]:
+    """Return the unit's result, and then perhaps the values of `unit.statistics`."""
+    main = _Call(unit, arrays)
+    calls, labels = [main], unit.norm.labels
+    if unit.shortcut:
+        calls.append(_Call(unit.shortcut, arrays))
+        y, *stats = folding.with_shortcut(main.convolved(), calls[1].convolved())
+    elif unit.pool:
+        assert unit.conv
+        axes, axis = unit.conv.geometry.layouts[0][2:], unit.conv.geometry.channel_axis
+        pool = functools.partial(unit.pool.along, axes, channel_axis=axis)
+        y, *stats = folding.max_pooled(main.convolved(), pool)
+    else:
+        residual = unit.residual and main.image(View(unit.residual, labels))
+        y, *stats = folding.apply(main.convolved(), residual) if unit.conv else main.alone(residual)
+    copies = [
+        typed_as(arranged(copy, unit.labels, labels, unit.result.aval.shape), unit.result)
+        for copy in jax.tree.leaves(y)
+    ]
+    results: list[Any] = [Copies(copies) if unit.forks else copies[0]]
+    for call, own in zip(calls, stats, strict=True):
+        results += call.statistics(own) if with_statistics else []
+    return results
+
+
+class _Call:
+    """One norm's arguments, as arrays in the op's layout."""
+
+    def __init__(self, unit: Unit, arrays: Arrays) -> None:
+        self.unit, self.norm, self.arrays = unit, unit.norm, arrays
+        self.channels = unit.norm.y.aval.shape[unit.norm.channel_axis]
+        self.dtype = compute_dtype(unit.result.aval.dtype)
+        self.axis = unit.conv.geometry.channel_axis % 4 if unit.conv else unit.norm.channel_axis
+        self.operands: tuple[Array, ...] = (
+            unit.conv.operands(arrays)
+            if unit.conv
+            else (cast(self.image(unit.norm.formula.x), unit.result.aval.dtype),)
+        )
+
+    def image(self, view: View) -> Array:
+        sizes = dict(zip(self.norm.labels, self.norm.y.aval.shape, strict=True))
+        return view.read(self.arrays, self.unit.labels, [sizes.get(i, 1) for i in self.unit.labels])
+
+    def vector(self, view: View | None, default: float = 0.0) -> Array:
+        if view is None:
+            return jnp.full(self.channels, default, self.dtype)
+        vector = view.read(self.arrays, (self.norm.channel,), (self.channels,))
+        return replicated(cast(vector, self.dtype))
+
+    def parameters(self) -> tuple[Array, Array, RunningStats]:
+        formula, conv_bias = self.norm.formula, self.unit.conv_bias
+        scale, bias = self.vector(formula.scale, 1.0), self.vector(formula.bias)
+        unit_stats = RunningStats.init(self.channels, self.dtype)
+        if self.norm.batch:
+            # Subtracting the mean takes the convolution's bias out again, unless it is not finite.
+            return scale, bias + 0 * self.vector(conv_bias) if conv_bias else bias, unit_stats
+        mean = self.vector(formula.mean) - (self.vector(conv_bias) if conv_bias else 0)
+        gain = scale * lax.rsqrt(self.vector(formula.spread))
+        # The op gives its statistics no gradient, so they get theirs through its scale and bias.
+        return gain, bias - (mean - stop_gradient(mean)) * gain, unit_stats._replace(mean=mean)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        batch, activation = self.norm.batch, self.unit.activation
+        return {
+            "training": batch is not None,
+            "axis_name": (batch and batch.names) or None,
+            "activation": activation and activation.argument,
+            "implementation": None,
+            "fork": self.unit.forks,
+        }
+
+    @property
+    def eps(self) -> float:
+        return self.norm.batch.eps if self.norm.batch else 0.0
+
+    def convolved(self) -> ConvUnit:
+        assert self.unit.conv
+        (x, w), options = self.operands, self.options | dataclasses.asdict(self.unit.conv.geometry)
+        w = w if w.dtype == self.dtype else cast(w, x.dtype)
+        checked = ConvUnit.checked(x, w, *self.parameters(), eps=self.eps, **options)
+        return checked._replace(norm=_Unaveraged(*checked.norm))
+
+    def alone(self, residual: Array | None) -> tuple[Any, RunningStats]:
+        (x,) = self.operands
+        mode = arguments.checked_mode("batch_norm", x, channel_axis=self.axis, **self.options)
+        norm = _Unaveraged.checked(x, mode, *self.parameters(), 0.0, self.eps, False)
+        y, moments = norm.apply(x, residual)
+        return y, norm.stats_after(moments)
+
+    def statistics(self, stats: RunningStats) -> list[Array]:
+        batch, conv = self.norm.batch, self.unit.conv
+        if batch is None:
+            return []
+        recipe = _Recipe(conv and conv.geometry, self.axis, batch.names, batch.count)
+        mean, variance = _with_gradients(recipe, stop_gradient(tuple(stats)), self.operands)
+        mean = mean + self.vector(self.unit.conv_bias) if self.unit.conv_bias else mean
+        return [
+            typed_as(array.reshape(view.value.aval.shape), view.value)
+            for array, view in zip((mean, variance), self.norm.statistics, strict=True)
+        ]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recipe:
+    """How a norm's statistics follow from its operands."""
+
+    geometry: Geometry | None
+    channel_axis: int
+    names: Names
+    count: int
+
+    def mean(self, x: Array) -> Array:
+        total = x.sum([i for i in range(x.ndim) if i != self.channel_axis], keepdims=True)
+        return pooled(total, self.names or None) / float(self.count)
+
+    def statistics(self, *operands: Array) -> tuple[Array, Array]:
+        x = widen(self.geometry.plainly(*operands) if self.geometry else operands[0])
+        mean = self.mean(x)
+        return mean.ravel(), self.mean(jnp.square(x - mean)).ravel()
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_gradients(recipe: _Recipe, stats: Any, operands: tuple[Array, ...]) -> Any:
+    """Give the statistics the gradients that the op denies them. Unless used, they cost nothing."""
+    return stats
+
+
+@_with_gradients.defjvp
+def _tangents_of_the_plain_formula(recipe: _Recipe, primals: Any, tangents: Any) -> Any:
+    return _with_gradients(recipe, *primals), _slopes(recipe, primals[1], tangents[1])
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _slopes(recipe: _Recipe, operands: Any, tangents: Any) -> Any:
+    return jax.jvp(recipe.statistics, operands, tangents)[1]

@@ -1,0 +1,119 @@
+"""Growing a batch norm into one op, with the convolution before it and what comes after."""
+
+import contextlib
+import dataclasses
+
+from jaxops.rewriting.activations import Activation, activation_after
+from jaxops.rewriting.convolutions import Conv
+from jaxops.rewriting.graph import Graph, Value
+from jaxops.rewriting.norms import Norm
+from jaxops.rewriting.pools import Pool
+from jaxops.rewriting.report import Mismatch
+from jaxops.rewriting.views import Labels, View, holds
+
+
+@dataclasses.dataclass
+class Unit:
+    """`pool(activation(norm(conv(x) + conv_bias) + residual))`, where only the norm must be."""
+
+    norm: Norm
+    result: Value
+    labels: Labels
+    """The layout in which the op runs, in terms of the axes of the norm's result."""
+    conv: Conv | None = None
+    conv_bias: View | None = None
+    residual: Value | None = None
+    shortcut: "Unit | None" = None
+    """A convolution and norm that make the residual."""
+    activation: Activation | None = None
+    pool: Pool | None = None
+    forks: bool = False
+
+    @property
+    def name(self) -> str:
+        parts = [
+            "conv_batch_norm" if self.conv else "batch_norm",
+            "shortcut" if self.shortcut else self.residual and "residual",
+            self.activation and self.activation.name,
+            self.pool and self.pool.name,
+        ]
+        return " + ".join(filter(None, parts)) + ("" if self.norm.batch else ", fixed statistics")
+
+    @property
+    def inputs(self) -> list[Value]:
+        formula = self.norm.formula
+        views = [formula.scale, formula.bias, self.conv_bias]
+        views += [] if self.norm.batch else [formula.mean, formula.spread]
+        return [
+            *(self.conv.inputs if self.conv else [formula.x.value]),
+            *(view.value for view in views if view),
+            *(self.shortcut.inputs if self.shortcut else filter(None, [self.residual])),
+        ]
+
+    @property
+    def statistics(self) -> list[View]:
+        return self.norm.statistics + (self.shortcut.statistics if self.shortcut else [])
+
+
+def grown(graph: Graph, norms: list[Norm]) -> list[Unit]:
+    units = [_with_convolution(graph, norm) for norm in norms]
+    waiting = {unit.result: unit for unit in units}
+    finished = []
+    # Where two norms are added up, the one at the end of the longer path takes in the other.
+    for unit in sorted(units, key=lambda unit: -_depth(unit.result)):
+        if waiting.pop(unit.result, None):
+            _add_residual(graph, unit, waiting)
+            unit.activation = activation_after(graph, unit.result)
+            unit.result = unit.activation.result if unit.activation else unit.result
+            _add_pool(graph, unit)
+            finished.append(unit)
+    return finished[::-1]
+
+
+def _depth(value: Value) -> int:
+    return value.node.depth if value.node else 0
+
+
+def _with_convolution(graph: Graph, norm: Norm) -> Unit:
+    x, result = norm.formula.x, norm.y
+    rounding = graph.sole_reader(result)
+    if rounding and rounding.name == "convert_element_type":
+        (rounded,) = rounding.outputs
+        if rounded.aval.dtype == x.value.aval.dtype and not rounded.aval.weak_type:
+            result = rounded
+    unit, bias = Unit(norm, result, norm.labels), None
+    for product, vector in x.either("add"):
+        if product.axes == x.axes and vector.axes <= {norm.channel}:
+            x, bias = product, vector
+    node = x.made_by("conv_general_dilated")
+    if node and holds(x.value.aval.dtype, result.aval.dtype):
+        with contextlib.suppress(Mismatch):
+            conv = Conv.of(node)
+            labels = tuple(x.labels[i] for i in conv.result_axes)
+            fits = conv.name == "conv2d" and labels[conv.geometry.channel_axis] == norm.channel
+            if fits and not graph.escapes(x.value, norm.exits):
+                unit.conv, unit.conv_bias, unit.labels = conv, bias, labels
+    return unit
+
+
+def _add_residual(graph: Graph, unit: Unit, others: dict[Value, Unit]) -> None:
+    node = graph.sole_reader(unit.result)
+    if node is None or node.name != "add":
+        return
+    rest = [value for value in node.inputs if value is not unit.result]
+    if len(rest) != 1 or not rest[0].aval == node.outputs[0].aval == unit.result.aval:
+        return
+    unit.residual, unit.result, other = rest[0], node.outputs[0], others.get(rest[0])
+    if other and unit.conv and other.conv and graph.sole_reader(other.result):
+        axes = [(u.labels, u.conv and u.conv.geometry.channel_axis) for u in (unit, other)]
+        if axes[0] == axes[1]:
+            unit.shortcut = others.pop(other.result)
+
+
+def _add_pool(graph: Graph, unit: Unit) -> None:
+    node = graph.sole_reader(unit.result)
+    if node and node.name == "reduce_window_max" and unit.conv and not unit.residual:
+        with contextlib.suppress(Mismatch):
+            pool, spatial = Pool.of(graph, node), unit.conv.geometry.layouts[0][2:]
+            if unit.labels == unit.norm.labels and set(pool.axes) <= set(spatial):
+                unit.pool, unit.result = pool, node.outputs[0]
