@@ -169,7 +169,7 @@ OTHER_ENDINGS = [
 def test_activations_at_their_kinks(endings):
     def function(x, scale, bias):
         # With these statistics the norm is exact, so whole numbers land on the kinks.
-        return jax.tree.map(lambda f: f((x - bias) * lax.rsqrt(scale)), endings)
+        return jax.tree.map(lambda f: f((x - bias) * lax.rsqrt(scale) + bias), endings)
 
     x, ones = np.arange(-7, 9, dtype=np.float32).reshape(8, 2), np.ones((1, 2), np.float32)
     names = [f" + {name}" for name in endings] if endings is ENDINGS else [""] * len(endings)
