@@ -38,11 +38,12 @@ class Call:
         self.rivals: list[str] = steps if len(steps) > 1 else parent.rivals if parent else []
         if parent:
             self._derive_key(parent)
-        self.layer, self.steps = layer, _steps(layer)
-        if len(self.steps) < len(parts(layer)):
+        placed = parts(layer)
+        if len({id(part) for _, part in placed}) < len(placed):
             # One object stands at two places. It comes apart here, as it does under jit.
-            self.layer = jax.tree.map(lambda leaf: leaf, layer)
-            self.steps = _steps(self.layer)
+            placed = parts(layer := jax.tree.map(lambda leaf: leaf, layer))
+        self.layer = layer
+        self.steps = {id(part): jax.tree_util.keystr(place)[1:] for place, part in placed}
 
     def steps_to(self, layer: Any, has_key: bool, trace: Any) -> list[str]:
         """Return where `layer` may stand in this call's layer: nowhere if it was just made."""
@@ -149,10 +150,6 @@ def own_key() -> Array:
             "runs several times, give each run jax.random.fold_in(key, i)"
         )
     raise ValueError(f"{name}: training needs one PRNG key, got {got!r}; {fix}")
-
-
-def _steps(layer: Any) -> dict[int, str]:
-    return {id(part): jax.tree_util.keystr(place)[1:] for place, part in parts(layer)}
 
 
 def _form(layer: Any) -> Any:

@@ -1,6 +1,6 @@
 """Normalisation layers."""
 
-from dataclasses import KW_ONLY
+from dataclasses import field
 from typing import Any, Self, TypedDict, Unpack
 
 import jax.numpy as jnp
@@ -52,8 +52,7 @@ class BatchNorm(Layer):
     eps: float = static(1e-5)
     unbiased: bool = static(False)
     implementation: Implementation | None = static(None)
-    _: KW_ONLY
-    _origin: Origin = static(Origin())
+    _origin: Origin = field(default=Origin(), repr=False, kw_only=True, metadata={"static": True})
 
     def __check_init__(self) -> None:
         check.activation(self)
