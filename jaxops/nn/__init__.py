@@ -45,6 +45,7 @@ from jaxops.nn.transforms.inference import for_inference
 from jaxops.nn.transforms.recalibration import recalibrate
 from jaxops.nn.transforms.summary import summary
 from jaxops.nn.transforms.surgery import carry_state
+from jaxops.onnx import export_onnx
 
 __all__ = [
     "Activation",
@@ -85,6 +86,7 @@ __all__ = [
     "Upsample",
     "carry_state",
     "efficientnet_b0",
+    "export_onnx",
     "for_inference",
     "freeze",
     "load_class_names",
