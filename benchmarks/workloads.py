@@ -75,7 +75,7 @@ def batch_norm(shape: Shape, dtype: Any, implementation: Any, residual: bool = F
     return norm_work(function, shape, dtype, residual)
 
 
-def bias_activation(shape: Shape, dtype: Any, implementation: Any, activation: str) -> Work:
+def bias_activation(shape: Shape, dtype: Any, implementation: Any, activation: Any) -> Work:
     function = functools.partial(
         jaxops.bias_activation, activation=activation, implementation=implementation
     )
