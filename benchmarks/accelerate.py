@@ -15,11 +15,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from benchmarks import cpu_models, flax_mobilenet, flax_peer, offline, timing, traffic, workloads
+from benchmarks import cpu, flax_mobilenet, flax_peer, offline, timing, traffic, workloads
 from benchmarks.workloads import Function, Shape
-from jaxops.rewriting import accelerate
+from jaxops import accelerate
 
-REPEATS = 5
+REPEATS, PHOTOS = 5, (16, 128, 128, 3)
 
 
 def keras_mobilenet_v2() -> tuple[Function, Function]:
@@ -28,9 +28,7 @@ def keras_mobilenet_v2() -> tuple[Function, Function]:
 
     # Only the weights' shapes are needed, and drawing them would take longer than the timing.
     with keras.StatelessScope(initialize_variables=False):
-        model = keras.applications.MobileNetV2(
-            cpu_models.PHOTOS[1:], weights=None, classifier_activation=None
-        )
+        model = keras.applications.MobileNetV2(PHOTOS[1:], weights=None, classifier_activation=None)
 
     def init(key: Any) -> Any:
         parts = model.trainable_variables, model.non_trainable_variables
@@ -56,20 +54,22 @@ def equinox_block(channels: int = 96) -> tuple[Function, Function]:
 
 
 MODELS: dict[str, tuple[Callable[[], tuple[Function, Function]], Shape]] = {
-    "flax-mobilenet": (flax_mobilenet.mobilenet_v2, cpu_models.PHOTOS),
-    "flax-resnet": (flax_peer.resnet50, cpu_models.PHOTOS),
-    "keras-mobilenet": (keras_mobilenet_v2, cpu_models.PHOTOS),
+    "flax-mobilenet": (flax_mobilenet.mobilenet_v2, PHOTOS),
+    "flax-resnet": (flax_peer.resnet50, PHOTOS),
+    "keras-mobilenet": (keras_mobilenet_v2, PHOTOS),
     "equinox-block": (equinox_block, (16, 96, 32, 32)),
 }
+
+
+def both(apply: Function) -> dict[str, Function]:
+    return {"unchanged": apply, "accelerated": accelerate(apply)}
 
 
 def timed(name: str) -> list[Any]:
     make, shape = MODELS[name]
     init, apply = make()
-    versions = {"unchanged": apply, "accelerated": accelerate(apply)}
-    calls = {
-        key: timing.runner(*cpu_models.step_work(init, f, shape)) for key, f in versions.items()
-    }
+    versions = both(apply)
+    calls = {key: timing.runner(*cpu.step_work(init, f, shape)) for key, f in versions.items()}
     before, after = timing.race(calls, REPEATS).values()
     return [name, shape, f"{1e3 * before:.0f}", f"{1e3 * after:.0f}", f"{before / after:.1f}"]
 
@@ -78,7 +78,7 @@ def counted() -> Iterator[list[Any]]:
     """Flax's ResNet-50, on 256 images of 224 pixels in bfloat16."""
     init, apply = flax_peer.resnet50()
     unchanged: list[int] = []
-    for name, function in {"unchanged": apply, "accelerated": accelerate(apply)}.items():
+    for name, function in both(apply).items():
         work = workloads.step_work(init, function)
         compiled = offline.compile_for("h100", work.function, *work.args)
         memory: Any = compiled.memory_analysis()

@@ -51,7 +51,7 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
 def on_post_build(config: Any) -> None:
     public = {
         f"{module.__name__}.{name}"
-        for module in (jaxops, jaxops.nn)
+        for module in (jaxops, jaxops.nn, jaxops.testing)
         for name in module.__all__
         if not inspect.ismodule(getattr(module, name))
     }

@@ -1,6 +1,6 @@
 """Pure, differentiable JAX ops with written-out gradients and Pallas GPU kernels."""
 
-from jaxops import nn
+from jaxops import nn, testing
 from jaxops._activation_lookup import ActivationLike
 from jaxops._autodiff.rule import differentiable
 from jaxops._sweep.default import Implementation, default_implementation
@@ -68,6 +68,8 @@ from jaxops.pooling import (
 )
 from jaxops.reductions import Axis, equals, max, min, sum
 from jaxops.resampling import ResizeMethod, adaptive_avg_pool, resize
+from jaxops.rewriting.function import accelerate
+from jaxops.rewriting.report import Report
 from jaxops.scale_factor import multiply_scale_factor
 from jaxops.tuning.autotune import autotune
 from jaxops.tuning.step import TunedStep
@@ -84,10 +86,12 @@ __all__ = [
     "PaddingMode",
     "Pair",
     "Quantized",
+    "Report",
     "ResizeMethod",
     "RunningStats",
     "TunedStep",
     "abs",
+    "accelerate",
     "adaptive_avg_pool",
     "add",
     "autotune",
@@ -152,6 +156,7 @@ __all__ = [
     "subtract",
     "sum",
     "tanh",
+    "testing",
     "transform",
     "transpose",
 ]

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,6 +38,8 @@ def assert_same(
     ...     return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 2, 1), (1, 2, 1), "VALID")
     >>> jaxops.testing.assert_same(jaxops.accelerate(pool), pool, jnp.arange(8.0).reshape(1, 4, 2))
     """
+    import chex  # Here, so that `import jaxops` does not wait for it.
+
     floats, names = _floats(args, kwargs)
     reference, candidate = (_Evaluation(f, floats) for f in (function, fast))
     with named("comparing the results' types"):
@@ -126,7 +127,7 @@ def assert_op(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         for position, array in enumerate(arrays):
             check.gradient(position, directions(array), Tolerance(fine))
         check.jit_and_nested_vmap()
-        check.vmaps([*np.eye(len(arrays), dtype=bool), np.ones(len(arrays), bool)])
+        check.vmaps([*np.eye(len(arrays), dtype=bool).tolist(), [True] * len(arrays)])
         is_small = sum(array.size for array in arrays) <= _MOST_ONE_BY_ONE
         check.derivatives([*map(direction, arrays)], dense=is_small)
 

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +18,8 @@ class Tolerance(NamedTuple):
 
     def check(self, what: str, got: Any, want: Any, size: float | None = None) -> None:
         """`size` is that of the terms that `want` is a sum of, if they are larger than it."""
+        import chex  # Here, so that `import jaxops` does not wait for it.
+
         got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
         size = max(size or 0.0, largest(want))
         absolute = self.relative * size if self.absolute is None else self.absolute

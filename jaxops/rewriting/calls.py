@@ -44,7 +44,7 @@ def run(unit: Unit, with_statistics: bool, arrays: Arrays) -> list[Any]:
         pool = functools.partial(unit.pool.along, axes, channel_axis=axis)
         y, *stats = folding.max_pooled(main.convolved(), pool)
     else:
-        residual = unit.residual and main.image(View(unit.residual, labels))
+        residual = main.image(View(unit.residual, labels)) if unit.residual else None
         y, *stats = folding.apply(main.convolved(), residual) if unit.conv else main.alone(residual)
     copies = [
         typed_as(arranged(copy, unit.labels, labels, unit.result.aval.shape), unit.result)
@@ -125,7 +125,7 @@ class _Call:
         batch, conv = self.norm.batch, self.unit.conv
         if batch is None:
             return []
-        recipe = _Recipe(conv and conv.geometry, self.axis, batch.names, batch.count)
+        recipe = _Recipe(conv.geometry if conv else None, self.axis, batch.names, batch.n_values)
         mean, variance = _with_gradients(recipe, stop_gradient(tuple(stats)), self.operands)
         mean = mean + self.vector(self.unit.conv_bias) if self.unit.conv_bias else mean
         return [

@@ -13,12 +13,13 @@ _ADVICE = "make the function return what it changes"
 
 class Snapshot:
     def __init__(self, pytree: Any) -> None:
-        self.pytree, self.tree = pytree, jax.tree.structure(pytree)
+        self.pytree = pytree
+        self.tree: Any = jax.tree.structure(pytree)
         self.places = [*_places(pytree)]
 
     def changes(self) -> dict[int, Any]:
         """Return the leaves that have been assigned since, by their position."""
-        if jax.tree.structure(self.pytree) != self.tree:
+        if self.tree != jax.tree.structure(self.pytree):
             raise TypeError(f"accelerate: the function changed an argument's structure; {_ADVICE}")
         changes = {}
         for i, (old, new) in enumerate(zip(self.places, _places(self.pytree), strict=True)):

@@ -34,7 +34,7 @@ class BatchStatistics(NamedTuple):
     variance: View
     eps: float
     names: Names
-    count: int
+    n_values: int
 
 
 class Norm(NamedTuple):

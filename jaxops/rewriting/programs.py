@@ -92,8 +92,8 @@ def _replace_alone(graph: Graph, node: Node, findings: list[Finding]) -> None:
             if is_gradient:
                 raise Mismatch(_OF_A_GRADIENT)
             op = Pool.of(graph, node) if _WINDOWED[node.name] == "pool" else Conv.of(node)
-        except Mismatch as why:
-            findings.append(node.finding(_WINDOWED[node.name], str(why)))
+        except Mismatch as mismatch:
+            findings.append(node.finding(_WINDOWED[node.name], str(mismatch)))
         else:
             graph.replace(node.replacement(op.inputs, node.outputs, op.run))
             findings.append(node.finding(op.name))
@@ -138,9 +138,10 @@ def _run_call(graph: Graph, node: Node, findings: list[Finding], arrays: Arrays)
     jaxprs = jax.tree.leaves(params[key])
     bodies = {jaxpr: _bodies.setdefault(jaxpr, _Body(jaxpr)) for jaxpr in jaxprs}
     function = bodies[jaxprs[0]].function
+    results: Sequence[Any]
     if node.name == "shard_map":
         options = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
-        axes = params.get("newly_manual_axes", params.get("manual_axes"))
+        axes: Any = params.get("newly_manual_axes", params.get("manual_axes"))  # As JAX 0.7 has it.
         results = jax.shard_map(lambda *a: tuple(function(*a)), axis_names=axes, **options)(
             *operands
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from typing import Any
 
 from jaxops.rewriting.activations import Activation, activation_after
 from jaxops.rewriting.convolutions import Conv
@@ -31,7 +32,7 @@ class Unit:
 
     @property
     def name(self) -> str:
-        parts = [
+        parts: list[Any] = [
             "conv_batch_norm" if self.conv else "batch_norm",
             "shortcut" if self.shortcut else self.residual and "residual",
             self.activation and self.activation.name,

@@ -10,5 +10,5 @@ WITH_KERNELS = activations.ROWS | batch_norm.ROWS
 TABLE = WITH_KERNELS | batch_norm.FOLDED | arrays.ROWS
 
 NOT_DIFFERENTIABLE = {"equals", "rand", "no_grad", "save", "load"}
-TOOLS = {"nn", "autotune", "default_implementation", "differentiable"}
+TOOLS = {"nn", "testing", "accelerate", "autotune", "default_implementation", "differentiable"}
 NOT_OPS = TOOLS | {name for name in jaxops.__all__ if name[0].isupper()}

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxops.rewriting import accelerate
+from jaxops import accelerate
 from jaxops.testing import assert_same
 
 

@@ -12,7 +12,7 @@ from rewriting_support import check, conv, drawn, max_pool, norm, outcome
 from support import assert_close
 
 import jaxops
-from jaxops.rewriting import accelerate
+from jaxops import accelerate
 from jaxops.testing import assert_op, assert_same
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")

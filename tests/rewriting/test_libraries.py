@@ -14,7 +14,7 @@ from support import assert_close, x64
 
 import jaxops
 from benchmarks import flax_mobilenet, flax_peer
-from jaxops.rewriting import accelerate
+from jaxops import accelerate
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

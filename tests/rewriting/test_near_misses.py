@@ -11,7 +11,7 @@ from jax import lax
 from jax.lax import stop_gradient
 from rewriting_support import check, conv, drawn, max_pool, norm, outcome
 
-from jaxops.rewriting import accelerate
+from jaxops import accelerate
 from jaxops.testing import assert_same
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")

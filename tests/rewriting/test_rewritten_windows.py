@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 from rewriting_support import check, conv, drawn, norm, outcome
 
-from jaxops.rewriting import accelerate
+from jaxops import accelerate
 from jaxops.testing import assert_same
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
