@@ -87,10 +87,9 @@ def _operation(graph: Graph, node: Node) -> tuple[str, Hashable] | None:
 
 def _clip_name(graph: Graph, node: Node) -> str | None:
     """Anyone can call a function relu, so its value and its gradient rule are both compared."""
-    aval = node.inputs[0].aval
-    if len(node.inputs) != 1 or node.outputs[0].aval != aval:
+    if len(node.inputs) != 1:
         return None
-    value = _result_terms(node.params["call_jaxpr"])
+    aval, value = node.inputs[0].aval, _result_terms(node.params["call_jaxpr"])
     for name, function in _CLIPS.items():
         own_value, own_rule = _clip_terms(function, aval.dtype)
         if value == own_value:

@@ -15,6 +15,7 @@ from support import assert_close, x64
 import jaxops
 from benchmarks import flax_mobilenet, flax_peer
 from jaxops import accelerate
+from jaxops.rewriting import activations
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -165,6 +166,7 @@ def test_a_named_axis(mapping, where):
         return accelerate(apply)(*args)
 
     args = variables_of(model, X), X
+    activations._template.cache_clear()  # So that relu's formula is first traced under the mapping.
     if where == "inside":
         jaxops.testing.assert_same(mapped(inside), mapped(apply), *args)
     else:
