@@ -13,6 +13,7 @@ from jaxops.nn.layers.dense import Dense, DenseOptions
 from jaxops.nn.layers.dropout import Dropout, DropPath
 from jaxops.nn.layers.frozen import Frozen, FrozenState
 from jaxops.nn.layers.functions import Activation, Lambda
+from jaxops.nn.layers.layer_scale import LayerScale
 from jaxops.nn.layers.normalization import (
     BatchNorm,
     BatchNormOptions,
@@ -76,6 +77,7 @@ __all__ = [
     "Lambda",
     "Layer",
     "LayerNorm",
+    "LayerScale",
     "MaxPool",
     "Preprocess",
     "ResNet",

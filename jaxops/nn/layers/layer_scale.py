@@ -1,0 +1,36 @@
+"""A learned factor for each channel."""
+
+from typing import Self
+
+from jax import Array
+
+from jaxops.nn.layers import checks as check
+from jaxops.nn.layers import initial
+from jaxops.nn.layers.base import Stateless
+
+
+class LayerScale(Stateless):
+    """Multiply each channel, on the last axis, by a learned factor, as ConvNeXt's blocks do.
+
+    >>> print(jaxops.nn.LayerScale.init(2, 0.5)(jnp.array([[2.0, 6.0]]))[0])
+    [[1. 3.]]
+    """
+
+    _is_made_by_init = True
+
+    scale: Array
+
+    @classmethod
+    def init(cls, channels: int, value: float = 1e-5) -> Self:
+        """Start with `value` for every channel. A small one makes a new block nearly a shortcut."""
+        check.sizes(cls, channels=channels)
+        return cls(initial.full(channels, value))
+
+    def apply(self, x: Array) -> Array:
+        scale = check.like_input(self, x, self.scale)
+        if x.shape[-1:] != scale.shape:
+            raise ValueError(
+                f"{check.name(self)}: x must have {scale.shape[-1]} channels on its last axis, "
+                f"got shape {x.shape}"
+            )
+        return x * scale
