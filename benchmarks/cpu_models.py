@@ -89,7 +89,7 @@ def digits(*_: Any) -> Rows:
 
     work, args = our_step(lambda key: network.build(key, DIGITS[1:], 10), DIGITS)
     module = flax_peer.SmallNetwork(network.STAGES, network.HIDDEN)
-    calls = {
+    calls: dict[str, Callable[[], Any]] = {
         "jaxops": functools.partial(jaxops.autotune(work.function, *args), *args),
         "PyTorch": torch_peer.small_network_step(network.STAGES, network.HIDDEN, DIGITS),
         "Flax": timing.runner(*step_work(*flax_peer.init_and_apply(module, DIGITS[1:]), DIGITS)),
