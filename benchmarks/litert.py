@@ -50,7 +50,12 @@ def row(name: str) -> tuple[str, ...]:
     interpreter.invoke()
     got = interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
     operators = ", ".join(f"{count} {op}" for op, count in counts.most_common())
-    return name, f"{len(file) / 1e6:.1f}", f"{np.abs(got - jax.jit(predict)(x)).max():.1e}", operators
+    return (
+        name,
+        f"{len(file) / 1e6:.1f}",
+        f"{np.abs(got - jax.jit(predict)(x)).max():.1e}",
+        operators,
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -109,6 +109,7 @@ PRODUCTS = {
         {"stride": (1, 2), "dilation": (1, 2), "padding": ((1, 1), (3, 1))},
     ),
     "patches": ((4, 29, 30, 3), (3, 4, 3, 20), {"stride": (2, 2), "padding": ((1, 0), (2, 1))}),
+    "groups": ((4, 14, 12, 12), (3, 3, 4, 18), {"padding": ((1, 1), (0, 2))}),
     "rows and columns": (
         (4, 14, 25, 12),
         (3, 4, 12, 10),
@@ -122,7 +123,8 @@ def test_products(name):
     x_shape, w_shape, options = PRODUCTS[name]
     op, args, want = case(x_shape, w_shape, **options)
     assert_close(value_and_pullback(op, *args), want)
-    assert convolutions_for("cpu", op, *args) == {"patches": 1, "rows and columns": 2}.get(name, 0)
+    left_to_xla = {"patches": 1, "groups": 2, "rows and columns": 2}.get(name, 0)
+    assert convolutions_for("cpu", op, *args) == left_to_xla
     assert convolutions_for("cuda", op, *args) == 3
 
 
@@ -179,7 +181,7 @@ def test_only_the_cpu_goes_without_a_depthwise_convolution():
 @pytest.mark.oldest_jax
 @pytest.mark.parametrize(
     "name",
-    ["1 x 1, in pieces", "a small image", "patches", "rows and columns", "depthwise", "winograd"],
+    [*sorted(PRODUCTS.keys() - {"1 x 1, whole"}), "depthwise", "winograd"],
 )
 def test_transformations_at_sizes_that_the_op_table_does_not_reach(name):
     x_shape, w_shape, options = {

@@ -32,15 +32,17 @@ def best_on_cpu(conv: "Convolution", arrays: list[Array]) -> Form:
     # Explicit sharding refuses to slice or merge a sharded axis, unless it is the batch.
     if any(any(jax.typeof(a).sharding.spec[int(a.shape in images) :]) for a in arrays):
         return general
-    if conv.groups > 1:
-        is_depthwise = conv.groups == inputs and depthwise.pays(windows, outputs // inputs)
-        return depthwise.Depthwise if is_depthwise else general
+    if 1 < conv.groups == inputs and depthwise.pays(windows, outputs // inputs):
+        return depthwise.Depthwise
     batch = 1 if export.is_symbolic_dim(conv.x_shape[0]) else conv.x_shape[0]
+    may_round_more = conv.groups == 1 and conv.precision in _FASTEST_PRECISIONS
+    # Products still leave some passes to XLA, unless the window is one cell.
+    is_sound = not needs_patches or (windows.is_pointwise and conv.groups == 1)
     form: type[Native]
-    if conv.precision in _FASTEST_PRECISIONS and winograd.pays(windows, batch, inputs, outputs):
+    if may_round_more and winograd.pays(windows, batch, inputs, outputs):
         form = winograd.Winograd
-    elif (windows.is_pointwise or not needs_patches) and products.pays(windows, inputs, outputs):
-        form = products.Products
+    elif is_sound and products.pays(windows, inputs, outputs):
+        form = products.Products if conv.groups == 1 else products.Grouped
     else:
         return general
     return form if windows.channel_axis == 3 else functools.partial(_ChannelsFirst, form=form)

@@ -1,4 +1,4 @@
-"""An ungrouped convolution's passes as matrix products, where the CPU runs those faster.
+"""A convolution's passes as matrix products, where the CPU runs those faster.
 
 XLA's own filter gradient takes several times as long as the forward pass, since it is a convolution
 whose window is a whole image. Images here are channels-last.
@@ -120,6 +120,19 @@ class Products(Native):
             mode="promise_in_bounds",
         )
         return patches
+
+
+class Grouped(Native):
+    """XLA's own filter gradient takes a hundred times as long as the other passes with groups."""
+
+    def filter_gradient(self, x: Array, g: Array) -> Array:
+        one = Products(self.windows, 1, self.precision)
+        groups = [
+            jnp.moveaxis(a.reshape(*a.shape[:3], self.groups, a.shape[3] // self.groups), 3, 0)
+            for a in (x, g)
+        ]
+        dw = lax.map(lambda group: one.filter_gradient(*group), groups)
+        return lax.collapse(jnp.moveaxis(dw, 0, 3), 3, 5)
 
 
 def _side_by_side(x: Array, starts: Iterable[Any], counts: Any, strides: Any) -> Array:
