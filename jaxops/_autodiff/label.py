@@ -6,25 +6,26 @@ from typing import Any
 import jax
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 _label_p = Primitive("label")
 _label_p.def_impl(lambda x, note: x)
 _label_p.def_abstract_eval(lambda x, note: x)
 mlir.register_lowering(_label_p, lambda ctx, x, note: [x])
 batching.defvectorized(_label_p)
+ad.primitive_jvps[_label_p] = lambda x, tangent, note: (label(x[0], note), tangent[0])
 
 
 def label(x: Array, note: Hashable) -> Array:
-    """Attach `note` to `x`. It has no derivative, so use it inside a custom rule."""
+    """Attach `note` to `x`, and not to its tangent."""
     return _label_p.bind(x, note=note)
 
 
-def labels(jaxpr: Any) -> Iterator[tuple[Any, tuple[int, ...]]]:
-    """Yield each note in a program, with the shape that its array has after every vmap."""
+def labels(jaxpr: Any, kind: type) -> Iterator[tuple[Any, tuple[int, ...]]]:
+    """Yield each note of a kind in a program, with its array's shape after every vmap."""
     for equation in jaxpr.eqns:
-        if equation.primitive is _label_p:
+        if equation.primitive is _label_p and isinstance(equation.params["note"], kind):
             yield equation.params["note"], equation.outvars[0].aval.shape
         for value in jax.tree.leaves(equation.params):
             if hasattr(value, "eqns"):
-                yield from labels(value)
+                yield from labels(value, kind)

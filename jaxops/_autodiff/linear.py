@@ -39,12 +39,8 @@ def _traced(
 ) -> tuple[list[Array], ClosedJaxpr]:
     """Return the arrays in the pullback's closure that it really reads, and its program."""
     traced = jax.make_jaxpr(pullback)(*cotangents)
-    consts = list(traced.consts)
-
-    def explicit(*args: Array) -> list[Array]:
-        return jax.core.eval_jaxpr(traced.jaxpr, args[: len(consts)], *args[len(consts) :])
-
-    jaxpr = jax.make_jaxpr(explicit)(*consts, *cotangents).jaxpr
+    consts, jaxpr = traced.consts, traced.jaxpr
+    jaxpr = jaxpr.replace(constvars=(), invars=[*jaxpr.constvars, *jaxpr.invars])
     keep = [False] * len(consts) + [True] * len(cotangents)
     jaxpr, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=keep)
     residuals = [const for const, is_used in zip(consts, used, strict=False) if is_used]

@@ -74,6 +74,9 @@ def differentiable(
         def primal(*args: Array | None) -> Any:
             return checked(value(*args, **settings))
 
+        if forward is None:
+            primal = jax.jit(primal, inline=True)  # Or the forward rule would trace it again.
+
         def forward_rule(*args: Array | None) -> tuple[Any, Any]:
             if forward is None:
                 return primal(*args), args

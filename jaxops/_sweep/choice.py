@@ -8,7 +8,7 @@ from jax import Array, export
 from custom_kernels import MAX_ELEMENTS
 from custom_kernels.activation_table import Activation
 from jaxops import _compat
-from jaxops._sweep.default import Implementation, current_default
+from jaxops._sweep.default import Implementation, current_default, is_plain
 
 Choice = Implementation | Literal["pallas_on_cuda"]
 """The extra choice is a kernel that gives way to XLA if the program is not compiled for CUDA."""
@@ -31,6 +31,8 @@ def choose(
     `saves_passes` says that the kernels of this call move fewer bytes than XLA would.
     """
     check_name(op, requested)
+    if is_plain():
+        return "xla"
     dtype = x.dtype if dtype is None else dtype
     if requested is not None:
         if requested != "xla" and (obstacle := _obstacle(x, dtype, activation)):

@@ -67,9 +67,9 @@ def default_implementation(name: str) -> AbstractContextManager[None]:
     | `"interpret"` | as `"pallas"`, under the interpreter, on any machine; for tests |
     | `"plain"` | standard `lax` operations only, for converters to other formats; no forward mode |
 
-    The first four may end in `-folded`, for `conv_batch_norm` to fold wherever it can, or in
-    `-unfolded`, for it never to. An op's own `implementation=` comes first. `autotune` picks a name
-    by timing.
+    The first four may end in `-folded`, for `conv_batch_norm` to fold wherever that is accurate,
+    even if it does not pay, or in `-unfolded`, for it never to. An op's own `implementation=` comes
+    first, except under `"plain"`. `autotune` picks a name by timing.
 
     >>> with jaxops.default_implementation("pallas"):
     ...     print(jaxops.relu(jnp.array([-1, 2])))  # There is no kernel for integers, so XLA runs.

@@ -61,7 +61,7 @@ class Kernel:
             second=self.second,
             interpret=self.implementation == "interpret",
         )
-        outputs = jax.tree.map(lambda a: label(a, (self, a.size)), outputs)
+        outputs = jax.tree.map(lambda a: label(a, _Output(self, a.size)), outputs)
         return vary(mapped_with(outputs, operands), varying_axes(operands))
 
     def twin(self, elements: Any, *others: Named) -> Any:
@@ -90,6 +90,11 @@ class Kernel:
         }
 
 
+class _Output(NamedTuple):
+    kernel: Kernel
+    size: int
+
+
 class Launch(NamedTuple):
     kernel: Kernel
     examples: int
@@ -101,7 +106,8 @@ class Launch(NamedTuple):
 
 def launches_in(jaxpr: Any) -> list[Launch]:
     """List the distinct kernel launches of a traced program, in order."""
-    found = (Launch(kernel, math.prod(shape) // size) for (kernel, size), shape in labels(jaxpr))
+    outputs = labels(jaxpr, _Output)
+    found = (Launch(kernel, math.prod(shape) // size) for (kernel, size), shape in outputs)
     return [launch for launch in dict.fromkeys(found) if launch.examples]
 
 

@@ -14,17 +14,24 @@ from jaxops._sweep.default import is_plain
 _RUN_LENGTHS = (8, 7, 6, 5, 4, *range(9, 257), 3, 2)
 
 
-def sum_together(terms: dict[str, Array], axes: tuple[int, ...]) -> dict[str, Array]:
+def sum_together(
+    terms: dict[str, Array], axes: tuple[int, ...], *, costly: bool = False
+) -> dict[str, Array]:
     """Return `{name: term.sum(axes)}` for terms of one shape.
 
     XLA's CPU backend stores each term before it sums it, unless they are reduced jointly. That
-    is fast over short runs of an axis, with contiguous lanes behind it.
+    is fast over short runs of an axis, with contiguous lanes behind it. `costly` is for two terms
+    that share so much work that XLA would store it on a GPU too.
     """
     run = _run(jax.typeof(next(iter(terms.values()))), axes) if terms else None
-    if run is None or is_plain():
-        return _plain(axes, terms)
-    staged = functools.partial(_in_runs, axes, *run)
-    return lax.platform_dependent(terms, cpu=staged, default=functools.partial(_plain, axes))
+    plain, special = functools.partial(_plain, axes), {}
+    if run is not None:
+        special["cpu"] = functools.partial(_in_runs, axes, *run)
+    if costly and axes:
+        special["cuda"] = functools.partial(_as_complex, axes)
+    if not special or is_plain():
+        return plain(terms)
+    return lax.platform_dependent(terms, default=plain, **special)
 
 
 def _run(like: Any, axes: tuple[int, ...]) -> tuple[int, int] | None:
@@ -42,6 +49,11 @@ def _run(like: Any, axes: tuple[int, ...]) -> tuple[int, int] | None:
 
 def _plain(axes: tuple[int, ...], terms: dict[str, Array]) -> dict[str, Array]:
     return {name: term.sum(axes) for name, term in terms.items()}
+
+
+def _as_complex(axes: tuple[int, ...], terms: dict[str, Array]) -> dict[str, Array]:
+    total = lax.complex(*terms.values()).sum(axes)
+    return dict(zip(terms, (total.real, total.imag), strict=True))
 
 
 def _in_runs(

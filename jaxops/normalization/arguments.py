@@ -1,5 +1,6 @@
 """Batch norm's arguments, checked, for the calls that share them."""
 
+import dataclasses
 import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -64,7 +65,7 @@ class Norm(NamedTuple):
         self, x: Array, residual: Array | None = None, mask: Array | None = None
     ) -> tuple[Output, Moments]:
         arrays = (x, self.scale, self.bias, residual, self.eps, mask, *self.stats)
-        return normalize(*arrays, mode=self.mode)
+        return normalize(*arrays, mode=self.mode if residual is None else _adding(self.mode, x))
 
     def stats_after(self, moments: Moments) -> RunningStats:
         if not self.mode.training:
@@ -94,8 +95,16 @@ def checked_mode(
                 f"with channels on axis {axis}; use a larger batch, axis_name, or training=False"
             )
     row = None if activation is None else lookup(op, activation)
-    choice = choose(op, implementation, x, activation=row, saves_passes=axis == x.ndim - 1)
-    return Mode(Sweeper(op, choice, axis), training, axis_name, row, _checks.flag(op, "fork", fork))
+    sweep = Sweeper(op, choose(op, implementation, x, activation=row), axis)
+    return Mode(sweep, training, axis_name, row, _checks.flag(op, "fork", fork), implementation)
+
+
+def _adding(mode: Mode, x: Array) -> Mode:
+    """Choose again for a norm with a residual, whose kernels save passes by keeping a gate."""
+    sweep, row = mode.sweep, mode.activation
+    saves_passes = mode.channel_axis == x.ndim - 1 and row is not None and row.gate is not None
+    choice = choose(sweep.op, mode.requested, x, activation=row, saves_passes=saves_passes)
+    return dataclasses.replace(mode, sweep=dataclasses.replace(sweep, implementation=choice))
 
 
 def _parts(op: str, axis_name: Hashable | None) -> int:

@@ -14,6 +14,7 @@ from jaxops._activation_lookup import ActivationLike
 from jaxops._compat import varying_axes
 from jaxops._dtypes import cast, compute_dtype, float_result_type
 from jaxops._sweep.choice import Implementation
+from jaxops._sweep.default import is_plain
 from jaxops.normalization.arguments import Norm, checked_mask, checked_mode, checked_residual
 from jaxops.normalization.moments import tied_to_input
 from jaxops.normalization.passes import Kept, gradients, inverse_std
@@ -191,9 +192,10 @@ def batch_norm_forward(
         shift, variance = (cast(a, compute_dtype(x.dtype)) for a in norm.stats)
         correction = jnp.zeros_like(shift)
     # The barrier keeps XLA from simplifying the rounding error of the sum to zero.
-    mean = lax.optimization_barrier(shift + correction)
+    settled = (lambda a: a) if is_plain() else lax.optimization_barrier
+    mean = settled(shift + correction)
     inv_std = inverse_std(variance, jnp.asarray(eps))
-    remainder = correction - lax.optimization_barrier(mean - shift)
+    remainder = correction - settled(mean - shift)
     saved = BatchNormSaved(mean, inv_std, remainder, count, mask, mode.training, mode.axis_name)
     return y, norm.stats_after(moments), saved
 

@@ -92,8 +92,8 @@ def conv_batch_norm(
 ) -> tuple[Any, RunningStats]:
     """`batch_norm(conv2d(x, w.astype(x.dtype)), ...)`, with the keywords and shapes of both.
 
-    Where that pays and is as accurate, the norm is folded into the filter, and the convolution's
-    own output is never written to memory. Keep `w` in float32 beside a half-precision `x`: a
+    In half precision on a GPU, where that pays, the norm is folded into the filter, and the
+    convolution's own output is never written to memory. Keep `w` in float32 beside such an `x`: a
     half-precision filter is not folded, since it would be rounded a second time.
 
     Gradient: that of the two ops, with `dw` in w's dtype. When folded, it comes from the products

@@ -12,15 +12,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, export
+from jax import Array, export, lax
 from jax.lax import stop_gradient
 
 from custom_kernels.batch_norm import centred, masked, statistics
 from jaxops._autodiff.collectives import pooled, pooled_max
 from jaxops._dtypes import compute_dtype, widen
+from jaxops._sweep.default import is_plain
 from jaxops._sweep.sweeper import Sweeper, along
-
-_SAMPLE_SIZE = 128
 
 
 class Moments(NamedTuple):
@@ -30,6 +29,11 @@ class Moments(NamedTuple):
     correction: Array
     variance: Array
     n_values: Array
+
+    @classmethod
+    def fixed(cls, mean: Array, variance: Array, dtype: Any) -> "Moments":
+        mean = mean.astype(dtype)
+        return cls(mean, jnp.zeros_like(mean), variance.astype(dtype), jnp.ones((), dtype))
 
 
 class Estimate(NamedTuple):
@@ -96,15 +100,15 @@ def count_values(x: Array, mask: Array | None, channel_axis: int) -> Array:
     return jnp.broadcast_to(mask, x.shape).sum(axes, dtype=jnp.uint32).astype(dtype)
 
 
-def estimate_mean(x: Array, mask: Array | None, channel_axis: int) -> Estimate:
+def estimate_mean(x: Array, mask: Array | None, channel_axis: int, places: int = 128) -> Estimate:
     x, axes = stop_gradient(x), other_axes(x, channel_axis)
     size = math.prod(x.shape[i] for i in axes)
     # A mask might hide the whole of a sample, so it costs a pass over everything.
-    if mask is None and (export.is_symbolic_dim(size) or size > _SAMPLE_SIZE):
-        sample = widen(_sample(x, channel_axis))
-        total, low, high = sample.sum(0), sample.min(0), sample.max(0)
+    if mask is None and (export.is_symbolic_dim(size) or size > places):
+        sample = widen(_sample(x, channel_axis, places))
+        total, low, high = _total_and_extremes(sample)
         # Without its extremes, a sample that hits a rare spike is as good as any other.
-        mean = (total - low - high) / (_SAMPLE_SIZE - 2)
+        mean = (total - low - high) / (places - 2)
     else:
         x, where = widen(x), None if mask is None else jnp.broadcast_to(mask, x.shape)
         low = x.min(axes, where=where, initial=jnp.inf)
@@ -113,18 +117,30 @@ def estimate_mean(x: Array, mask: Array | None, channel_axis: int) -> Estimate:
     return Estimate.clipped(mean, low, high)
 
 
+def _total_and_extremes(sample: Array) -> tuple[Array, Array, Array]:
+    if is_plain():
+        return sample.sum(0), sample.min(0), sample.max(0)
+
+    def merged(a: Any, b: Any) -> tuple[Array, Array, Array]:
+        return lax.add(a[0], b[0]), lax.min(a[1], b[1]), lax.max(a[2], b[2])
+
+    # As one reduction, or XLA compiles and launches two kernels for them on a GPU.
+    starts = tuple(map(sample.dtype.type, (0, np.inf, -np.inf)))
+    return lax.reduce((sample,) * 3, starts, merged, (0,))
+
+
 def _over_devices(estimate: Estimate, share: Array, axis_name: Hashable) -> Estimate:
     """`share` is this device's part of all the values."""
     high, minus_low = pooled_max(jnp.stack([estimate.high, -estimate.low]), axis_name)
     return Estimate.clipped(pooled(estimate.mean * share, axis_name), -minus_low, high)
 
 
-def _sample(x: Array, channel_axis: int) -> Array:
-    """Return `(_SAMPLE_SIZE, C)` values from fixed random places.
+def _sample(x: Array, channel_axis: int, count: int) -> Array:
+    """Return `(count, C)` values from fixed random places.
 
     Any regular grid would line up with some pattern of stripes or borders.
     """
-    draws = np.random.default_rng(0).integers(2**31, size=(x.ndim, _SAMPLE_SIZE), dtype=np.int32)
+    draws = np.random.default_rng(0).integers(2**31, size=(x.ndim, count), dtype=np.int32)
     sizes = (jnp.asarray(n, jnp.int32) if export.is_symbolic_dim(n) else n for n in x.shape)
     places = tuple(slice(None) if i == channel_axis else draws[i] % n for i, n in enumerate(sizes))
     # Indexing leaves a leading channel axis where it is, and moves any other to the end.

@@ -18,6 +18,7 @@ from jaxops._autodiff.mapping import mapped_with
 from jaxops._autodiff.rule import differentiable
 from jaxops._autodiff.tangents import jvp_of_perturbed
 from jaxops._dtypes import cast, compute_dtype, widen
+from jaxops._sweep.default import Implementation, is_plain
 from jaxops._sweep.sweeper import Sweeper
 from jaxops.normalization.clips import CLIPS
 from jaxops.normalization.moments import Moments, batch_moments
@@ -33,6 +34,8 @@ class Mode:
     axis_name: Hashable | None
     activation: Activation | None = None
     fork: bool = False
+    requested: Implementation | None = dataclasses.field(default=None, compare=False)
+    """The call's own `implementation`."""
 
     @property
     def channel_axis(self) -> int:
@@ -75,7 +78,9 @@ def both_gradients(g: Output) -> tuple[Array, Array | None]:
     return g if isinstance(g, tuple) else (g, None)
 
 
-def _forward(
+# Under jit, so that the value and the forward rule share one trace.
+@functools.partial(jax.jit, static_argnames=("mode", "keep_gate"))
+def _forward_pass(
     x: Array,
     scale: Array,
     bias: Array,
@@ -86,14 +91,13 @@ def _forward(
     running_var: Array,
     *,
     mode: Mode,
-    keep_gate: bool = True,
+    keep_gate: bool,
 ) -> tuple[tuple[Output, Moments], Kept]:
     dtype = compute_dtype(x.dtype)
     if mode.training:
         moments = batch_moments(x, mask, mode.sweep, mode.axis_name)
     else:
-        mean, variance = running_mean.astype(dtype), running_var.astype(dtype)
-        moments = Moments(mean, jnp.zeros_like(mean), variance, jnp.ones((), dtype))
+        moments = Moments.fixed(running_mean, running_var, dtype)
     shift, correction, variance, count = moments
     scale, inv_std = scale.astype(dtype), inverse_std(variance, eps)
     gain = scale * inv_std
@@ -105,8 +109,7 @@ def _forward(
         residual,
         mask,
         mode.activation,
-        # Without a residual, the backward pass gets the gate from x, which it reads anyway.
-        keep_gate=keep_gate and residual is not None,
+        keep_gate=keep_gate,
         after_statistics=mode.training,
     )
     if gate is not None and _output_shows_gate(y, mode):
@@ -155,21 +158,22 @@ def _reducing_pass(
     mode: Mode, kept: Kept, plan: _Plan
 ) -> tuple[Array | None, Array, Array, Array | None]:
     """`dbias = sum(dz)` and `dscale = sum(dz * x_hat)`. In evaluation, also `dx = dz * gain`."""
-    upstream = plan.upstream
-    if mode.sweep.implementation == "xla" and upstream.gate is None and mode.activation in CLIPS:
+    upstream, sweep = plan.upstream, mode.sweep
+    clips = sweep.implementation == "xla" and upstream.gate is None and mode.activation in CLIPS
+    if clips:
         upstream = upstream._replace(activation=CLIPS[mode.activation])
-    sums = kernels.gradient_sums(
-        mode.sweep,
-        mode.sweep.stored(kept.x),
-        plan.affine,
-        upstream,
-        kept.mask,
-        dz_dtype=plan.dz_dtype,
-        with_dx=not mode.training,
-    )
+    x = sweep.stored(kept.x)
+    options: dict[str, Any] = {"mask": kept.mask, "dz_dtype": plan.dz_dtype}
+    with_dx = not mode.training and not clips
+    sums = kernels.gradient_sums(sweep, x, plan.affine, upstream, **options, with_dx=with_dx)
+    dx = sums.dx
+    if clips and not mode.training:
+        # In a pass of its own, or XLA would store the clip's integers for both to read.
+        x = sweep.stored(x)
+        dx = kernels.gradient_sums(sweep, x, plan.affine, plan.upstream, **options, with_dx=True).dx
     dscale = (sums.dz_deviation_sum - kept.correction * sums.dz_sum) * kept.inv_std
     dz = None if sums.dz is None else mode.sweep.stored(sums.dz)
-    return sums.dx, dscale, sums.dz_sum, dz
+    return dx, dscale, sums.dz_sum, dz
 
 
 def _input_pass(
@@ -219,12 +223,21 @@ def _widened_once(mode: Mode, primals: Any, tangents: Any) -> Any:
 
 
 def gradients(kept: Kept, g: Output, mode: Mode) -> Gradients:
-    is_half = both_gradients(g)[0].dtype.itemsize < 4
-    return _half_gradients(mode, kept, g) if is_half else _gradients(mode, kept, g)
+    needs_widening = both_gradients(g)[0].dtype.itemsize < 4 and not is_plain()
+    return _half_gradients(mode, kept, g) if needs_widening else _gradients(mode, kept, g)
 
 
 def _batch_norm(*arrays: Any, mode: Mode) -> tuple[Output, Moments]:
-    return _forward(*arrays, mode=mode, keep_gate=False)[0]
+    return _forward_pass(*arrays, mode=mode, keep_gate=False)[0]
+
+
+def _forward(
+    x: Array, scale: Array, bias: Array, residual: Array | None, *others: Any, mode: Mode
+) -> tuple[tuple[Output, Moments], Kept]:
+    # Without a residual, the backward pass gets the gate from x, which it reads anyway.
+    has_gate = mode.activation is not None and mode.activation.gate is not None
+    keep_gate = has_gate and residual is not None
+    return _forward_pass(x, scale, bias, residual, *others, mode=mode, keep_gate=keep_gate)
 
 
 def _backward(kept: Kept, g: Output, *, mode: Mode) -> tuple[Array | None, ...]:

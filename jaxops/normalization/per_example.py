@@ -5,12 +5,13 @@ the digits of a large mean.
 """
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, export, lax
 from jax.typing import ArrayLike
 
 from custom_kernels.activation_table import Activation
@@ -19,6 +20,10 @@ from jaxops._activation_lookup import ActivationLike, lookup
 from jaxops._autodiff.rule import differentiable
 from jaxops._dtypes import cast, float_result_type, widen
 from jaxops._sweep.sums import sum_together
+from jaxops.normalization.clips import CLIPS
+from jaxops.normalization.moments import estimate_mean
+
+_SAMPLE_SIZE = 8  # For each example, so it is kept small.
 
 
 def layer_norm(
@@ -120,10 +125,10 @@ class _Groups:
     channel_axis: int
     spatial: tuple[int, ...]
 
-    def totals(self, **terms: Array) -> list[Array]:
-        """Sum each term for each channel of each example, in one pass."""
-        sums = sum_together(terms, self.spatial)
-        return [lax.expand_dims(sums[name], self.spatial) for name in terms]
+    def totals(self, first: Array, second: Array, costly: bool = False) -> list[Array]:
+        """Sum both terms for each channel of each example, in one pass."""
+        sums = sum_together({"first": first, "second": second}, self.spatial, costly=costly)
+        return [lax.expand_dims(sums[name], self.spatial) for name in ("first", "second")]
 
     def mean(self, totals: Array, x: Array) -> Array:
         """Return each group's mean, from its channels' `totals` over the places in x."""
@@ -131,11 +136,19 @@ class _Groups:
         means = self._split(totals).mean(self.channel_axis + 1, keepdims=True) / places
         return self._for_each_channel(means, totals)
 
-    def member(self, x: Array) -> Array:
-        """Return one of each group's values."""
-        for axis in self.spatial:
-            x = _one_along(x, axis)
-        return self._for_each_channel(_one_along(self._split(x), self.channel_axis + 1), x)
+    def estimate(self, x: Array) -> Array:
+        """Return roughly each group's mean, and exactly that of a constant group."""
+        if self.spatial:
+            of_example = functools.partial(
+                estimate_mean, mask=None, channel_axis=self.channel_axis - 1, places=_SAMPLE_SIZE
+            )
+            x = lax.expand_dims(jax.vmap(of_example)(x).mean, self.spatial)
+        runs, axis = self._split(widen(lax.stop_gradient(x))), self.channel_axis + 1
+        member, size = _one_along(runs, axis), runs.shape[axis]
+        if jax.typeof(runs).sharding.spec[axis] is None and not export.is_symbolic_dim(size):
+            # The mean of any 36th of the values is within 6 deviations of the mean of all.
+            runs = lax.slice_in_dim(runs, 0, min(size, max(size // 36, _SAMPLE_SIZE)), axis=axis)
+        return self._for_each_channel(member + (runs - member).mean(axis, keepdims=True), x)
 
     def _split(self, x: Array) -> Array:
         axis = self.channel_axis
@@ -180,12 +193,9 @@ def _forward(
 ) -> tuple[Array, _Kept]:
     wide = widen(x)
     scale, bias, eps = (cast(a, wide.dtype) for a in (scale, bias, eps))
-    # Starting from a member makes a constant group's shift exact, so that it normalises to 0.
-    member = groups.member(wide)
-    (total,) = groups.totals(first=wide - member)
-    shift = lax.stop_gradient(member + groups.mean(total, x))
+    shift = groups.estimate(x)
     deviation = wide - shift
-    first, second = groups.totals(first=deviation, second=deviation * deviation)
+    first, second = groups.totals(deviation, deviation * deviation)
     correction = groups.mean(first, x)
     variance = groups.mean(second, x) - correction * correction
     # An overflowed variance would quietly normalise everything to zero, so it becomes NaN.
@@ -199,14 +209,16 @@ def _forward(
 def _backward(
     kept: _Kept, g: Array, *, groups: _Groups, activation: Activation | None
 ) -> tuple[Array, Array, Array, Array]:
+    slope_of = CLIPS.get(activation, activation)
+
     def x_hat_and_dz(x: Array) -> tuple[Array, Array]:
-        x_hat = kept._replace(x=x).x_hat
-        return x_hat, activation.pull_back(g, x_hat * kept.scale + kept.bias) if activation else g
+        x_hat, wide = kept._replace(x=x).x_hat, widen(g)
+        return x_hat, slope_of.pull_back(wide, x_hat * kept.scale + kept.bias) if slope_of else wide
 
     # Behind barriers, each pass reads x afresh. XLA would store what they share in float32.
-    g, x = widen(g), lax.optimization_barrier(kept.x)
+    x = lax.optimization_barrier(kept.x)
     x_hat, dz = x_hat_and_dz(x)
-    dbias, dscale = groups.totals(dbias=dz, dscale=dz * x_hat)
+    dbias, dscale = groups.totals(dz, dz * x_hat, costly=activation is not None)
     intercept, slope = (groups.mean(kept.scale * total, g) for total in (dbias, dscale))
     x_hat, dz = x_hat_and_dz(lax.optimization_barrier(x) if groups.spatial else x)
     dx = (dz * kept.scale - intercept - x_hat * slope) * kept.inv_std

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import jaxlib.version
 
 import jaxops
+from custom_kernels.mosaic.tiling import current_tuning
 from jaxops._compat import has_kernels
-from jaxops._sweep.default import DEFAULTS, named_default
+from jaxops._sweep.default import DEFAULTS, Default, named_default
 from jaxops.tuning import verdict as cache
 from jaxops.tuning.contest import Contest, is_cuda
 from jaxops.tuning.processes import from_any_process
 from jaxops.tuning.step import TunedStep
 from jaxops.tuning.verdict import Verdict
 
-# The plain names fold where that is accurate. "-folded" goes further, so it must be asked for.
 _CUDA_CANDIDATES = (
     "xla",
     "xla-unfolded",
@@ -32,9 +32,10 @@ def autotune(
 ) -> TunedStep:
     """Time `step(*args, **kwargs)` under each candidate, and return it jitted under the fastest.
 
-    Each kernel is first checked against XLA on the device. A candidate that is wrong, does not
-    compile or runs out of memory is rejected, and if all are, the step runs through XLA. A kernel
-    must win by more than the noise. With one candidate nothing is timed.
+    Each kernel is first checked against XLA on the device, and each folded layer against its two
+    ops. A candidate that is wrong, does not compile or runs out of memory is rejected, and if all
+    are, the step runs through XLA, without a wrong fold. A kernel must win by more than the noise.
+    With one candidate nothing is timed.
 
     The choice is kept in `$JAXOPS_CACHE_DIR`, or `~/.cache/jaxops`, so a rerun measures nothing
     and takes the same path. In a distributed run every process must make this call, and all get
@@ -45,8 +46,8 @@ def autotune(
             donated and sharded arguments then hold. It runs many times, callbacks included.
         args: Real arguments for it, placed as they will be later. They are left as they were.
         candidates: Names that `default_implementation` takes. On an NVIDIA GPU the default is XLA,
-            kernels on large arrays and kernels everywhere, each folded and unfolded. On other
-            devices, and with a JAX too old for the kernels, it is `"xla"` alone.
+            kernels on large arrays and kernels everywhere, each folded and unfolded. With a JAX too
+            old for the kernels it is XLA, folded and unfolded, and on other devices `"xla"` alone.
         kwargs: Keyword arguments for the step.
 
     >>> x = jnp.array([-1.0, 2.0])
@@ -61,7 +62,7 @@ def autotune(
     jitted = step if isinstance(step, jax.stages.Wrapped) else jax.jit(step)
     devices = _devices_of((args, kwargs))
     names = _checked_names(_suited_to(devices[0]) if candidates is None else candidates)
-    if len(names) == 1 and DEFAULTS[names[0]].implementation == "xla":
+    if len(names) == 1 and not _needs_checking(DEFAULTS[names[0]], devices[0]):
         return TunedStep(jitted, DEFAULTS[names[0]], Verdict(names[0], {}, {}, {}, []))
 
     contest = Contest(jitted, args, kwargs, devices)
@@ -70,6 +71,7 @@ def autotune(
         [device.device_kind for device in devices],
         jax.process_count(),
         [jax.__version__, jaxlib.version.__version__, jaxops.__version__],
+        [cache.source_digest(), repr(current_tuning.value)],
         names,
         contest.fingerprint("xla"),
     )
@@ -86,7 +88,14 @@ def autotune(
 
 
 def _suited_to(device: jax.Device) -> tuple[str, ...]:
-    return _CUDA_CANDIDATES if has_kernels() and is_cuda(device) else ("xla",)
+    if not is_cuda(device):
+        return ("xla",)
+    return _CUDA_CANDIDATES if has_kernels() else ("xla", "xla-unfolded")
+
+
+def _needs_checking(default: Default, device: jax.Device) -> bool:
+    may_fold = default.folding == "always" or (default.folding != "never" and is_cuda(device))
+    return may_fold or default.implementation != "xla"
 
 
 def _checked_names(candidates: Iterable[str]) -> list[str]:

@@ -34,7 +34,7 @@ def _count_wrong_values(launch: Launch, seed: Array) -> Any:
     shape = kernel.shape
 
     def example(seed: Array) -> Any:
-        operands = lax.optimization_barrier(kernel.make_operands(functools.partial(_noise, seed)))
+        operands = lax.optimization_barrier(kernel.make_operands(functools.partial(noise, seed)))
         results, sums = kernel.launch(*operands)
         right, right_sums = xla_sweep(kernel.formula, shape, len(shape) - 1, *operands)
         typical_sum = math.sqrt(math.prod(shape[:-1]))
@@ -49,7 +49,7 @@ def _count_wrong_values(launch: Launch, seed: Array) -> Any:
     return jax.tree.map(jnp.sum, jax.vmap(example)(seeds))
 
 
-def _noise(seed: Array, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
+def noise(seed: Array, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
     """Return scattered multiples of 1/32 below 4.
 
     Their sums and products are exact, so a kernel and XLA put every value on the same side of an

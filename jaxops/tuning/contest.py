@@ -15,8 +15,10 @@ import numpy as np
 from jaxops._sweep.choice import version_obstacle
 from jaxops._sweep.default import DEFAULTS, Default, using
 from jaxops._sweep.kernel import Launch, launches_in
+from jaxops.normalization.folding.site import Site, sites_in
 from jaxops.tuning import timing
 from jaxops.tuning.checking import fault_in
+from jaxops.tuning.fold_checking import fault_in_fold
 from jaxops.tuning.processes import from_any_process, from_every_process
 from jaxops.tuning.verdict import Verdict
 
@@ -51,7 +53,7 @@ class Contest:
         self.step, self.arguments, self.devices = step, (args, kwargs), devices
         self.device = next(d for d in devices if d.process_index == jax.process_index())
         self.rejected: dict[str, str] = {}
-        self._faults: dict[Launch, str | None] = {}
+        self._faults: dict[Launch | Site, str | None] = {}
         self._lowered: dict[str, jax.stages.Lowered] = {}
 
     def default(self, name: str) -> Default:
@@ -65,6 +67,9 @@ class Contest:
     def launches(self, name: str) -> list[Launch]:
         return launches_in(self.trace(name).jaxpr)
 
+    def folds(self, name: str) -> list[Site]:
+        return sites_in(self.trace(name).jaxpr)
+
     def fingerprint(self, name: str) -> str:
         if name not in self._lowered:
             with using(self.default(name)):
@@ -75,17 +80,28 @@ class Contest:
         names = self._passing(candidates, self._obstacle)
         same_as = self._repeats(names)
         names = self._passing([name for name in names if name not in same_as], self._wrong_kernel)
+        names = self._passing(names, self._wrong_fold)
         samples = {}
         if len(candidates) - len(same_as) > 1:
             samples = self._time(self._passing(names, self._compile))
             names = list(samples)
         # XLA comes first, so that it is a kernel which has to win by more than the noise.
         names.sort(key=lambda name: (DEFAULTS[name].implementation != "xla", name != "xla"))
-        best = timing.winner({n: samples[n] for n in names}) if samples else [*names, "xla"][0]
-        if not names and (fault := from_any_process(self._wrong_kernel(best))):
-            raise ValueError(f"autotune: {fault}; the step asks for it with implementation=")
+        if names:
+            best = timing.winner({name: samples[name] for name in names}) if samples else names[0]
+        else:
+            best = self._last_resort()
         seconds = {name: statistics.median(times) for name, times in samples.items()}
         return Verdict(best, seconds, self.rejected, same_as, list(map(str, self.launches(best))))
+
+    def _last_resort(self) -> str:
+        if fault := from_any_process(self._wrong_kernel("xla")):
+            raise ValueError(f"autotune: {fault}; the step asks for it with implementation=")
+        if not from_any_process(self._wrong_fold("xla")):
+            return "xla"
+        if fault := from_any_process(self._wrong_fold("xla-unfolded")):
+            raise ValueError(f"autotune: {fault}; the step asks for it with default_implementation")
+        return "xla-unfolded"
 
     def _passing(self, names: Sequence[str], stage: Callable[[str], str | None]) -> list[str]:
         for name in names:
@@ -113,13 +129,21 @@ class Contest:
         return from_every_process(repeats)[0]
 
     def _wrong_kernel(self, name: str) -> str | None:
-        for launch in self.launches(name):
-            if launch not in self._faults:
-                fault = self._faults[launch] = _attempt(fault_in, launch, self.device)
+        return self._first_fault("kernel", fault_in, self.launches(name))
+
+    def _wrong_fold(self, name: str) -> str | None:
+        return self._first_fault("fold", fault_in_fold, self.folds(name))
+
+    def _first_fault(
+        self, kind: str, check: Callable[..., str | None], parts: Sequence[Launch | Site]
+    ) -> str | None:
+        for part in parts:
+            if part not in self._faults:
+                fault = self._faults[part] = _attempt(check, part, self.device)
                 if fault:
-                    _log.warning("autotune: not using the kernel %s: %s", launch, fault)
-            if fault := self._faults[launch]:
-                return f"the kernel {launch} failed its check: {fault}"
+                    _log.warning("autotune: not using the %s %s: %s", kind, part, fault)
+            if fault := self._faults[part]:
+                return f"the {kind} {part} failed its check: {fault}"
         return None
 
     def _compile(self, name: str) -> None:

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import tempfile
+from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,15 @@ class Verdict(NamedTuple):
 
 def cache_key(*facts: Any) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def source_digest() -> str:
+    """Hash the code of the kernels and the ops, which may be edited without a new version."""
+    digest = hashlib.sha256()
+    for package in ("custom_kernels", "jaxops"):
+        for path in sorted(Path(str(resources.files(package))).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def read(key: str) -> Verdict | None:

@@ -22,7 +22,7 @@ def patterns():
     places += [index[:, :, ::2], index[:, 16, 16], index[16], index[:, 4:-4, 4:-4], index[:3]]
     places += [rng.random(SHAPE) < share for share in (1e-2, 1e-3, 1e-4)]
     # One spike, just where the estimate of the mean looks.
-    sampled = _sample(jnp.arange(np.prod(SHAPE)).reshape(*SHAPE, 1), 3)[0, 0]
+    sampled = _sample(jnp.arange(np.prod(SHAPE)).reshape(*SHAPE, 1), 3, 128)[0, 0]
     places.append(np.unravel_index(int(sampled), SHAPE))
     x = np.zeros((*SHAPE, len(places)), np.float32)
     for channel, place in enumerate(places):

@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from forced_fold import forced_fold
 from support import KERNELS, assert_close, x64
 
 import jaxops
-from jaxops.normalization.folding import products
+from jaxops.normalization.folding import choice, products
+from jaxops.normalization.folding.site import sites_in
 
 RNG = np.random.default_rng(0)
 X, W, SCALE = (np.float32(RNG.normal(size=shape)) for shape in [(4, 3, 3, 2), (1, 1, 2, 5), 5])
@@ -19,38 +21,75 @@ X += 3
 STATS = jaxops.RunningStats(np.zeros(5, np.float32), np.ones(5, np.float32))
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU has other rules")
-@pytest.mark.parametrize(
-    ("setting", "axis", "side", "dtypes", "outputs", "folds"),
-    [
-        ("xla", 1, 112, ("float32", "float32"), 128, True),
-        ("xla", 3, 112, ("float32", "float32"), 128, False),
-        ("xla", 1, 4, ("float32", "float32"), 128, False),
-        ("xla", 1, 112, ("float32", "float32"), 48, False),
-        ("xla-unfolded", 1, 112, ("float32", "float32"), 128, False),
-        ("xla-folded", 3, 4, ("bfloat16", "float32"), 128, True),
-        ("xla-folded", 3, 4, ("bfloat16", "bfloat16"), 128, False),
-    ],
-)
-def test_where_the_wide_output_is_not_kept(setting, axis, side, dtypes, outputs, folds):
-    shapes = {
-        1: [(16, 32, side, side), (outputs, 32, 1, 1)],
-        3: [(16, side, side, 32), (1, 1, 32, outputs)],
-    }
-    (x, w), one = map(jax.ShapeDtypeStruct, shapes[axis], dtypes), np.ones(outputs, np.float32)
+def folds(x="bfloat16", w="float32", shape=(64, 14, 14, 64), window=1, outputs=128, **options):
+    one, options = np.ones(outputs, np.float32), {"training": True} | options
+    filter_shape = (window, window, shape[-1] // options.get("groups", 1), outputs)
 
     def op(x, w):
-        options = {"training": True, "channel_axis": axis}
         return jaxops.conv_batch_norm(x, w, one, one, (one, one), **options)[0]
 
-    with jaxops.default_implementation(setting):
+    types = map(jax.ShapeDtypeStruct, (shape, filter_shape), (x, w))
+    return bool(sites_in(jax.jit(op).trace(*types).jaxpr))
+
+
+FIXED = {"training": False}
+
+
+@pytest.mark.parametrize(
+    ("call", "where"),
+    [
+        ({}, "asked h100"),
+        ({"x": "float16"}, "asked h100 t4"),
+        ({"x": "float32"}, ""),
+        ({"w": "bfloat16"}, ""),
+        ({"window": 3}, ""),
+        ({"shape": (64, 14, 14, 3)}, ""),
+        ({"outputs": 64}, "asked"),
+        ({"shape": (2, 14, 14, 64)}, "asked"),
+        ({"shape": (2, 53, 53, 64)}, "asked"),  # Its pieces would have 53 rows.
+        (FIXED | {"window": 3, "activation": "relu"}, "asked h100"),
+        (FIXED | {"activation": "relu6"}, "asked"),
+        (FIXED | {"groups": 64}, "asked"),
+        (FIXED | {"shape": (64, 14, 14, 32)}, ""),
+        (FIXED | {"x": "float16"}, ""),
+        (FIXED | {"x": "float32"}, ""),
+    ],
+)
+def test_where_it_folds(call, where, monkeypatch):
+    found = []
+    for name, setting, capability in [
+        ("asked", "xla-folded", 0),
+        ("h100", "xla", 9.0),
+        ("t4", "xla", 7.5),
+        ("cpu", "xla", 0),
+        ("refused", "xla-unfolded", 9.0),
+        ("plain", "plain", 9.0),
+    ]:
+        monkeypatch.setattr(choice, "_compute_capability", lambda known=capability: known)
+        with jaxops.default_implementation(setting):
+            found += [name] * folds(**call)
+    assert found == where.split()
+
+
+def test_a_cpu_does_not_fold():
+    with jax.default_device("cpu"):
+        assert not folds()
+
+
+def test_the_wide_output_is_not_kept():
+    def op(x, w):
+        return jaxops.conv_batch_norm(x, w, one, one, (one, one), training=True)[0]
+
+    x, w = jnp.ones((4, 4, 4, 16), "bfloat16"), np.ones((1, 1, 16, 32), np.float32)
+    one = w[0, 0, 0]
+    with jaxops.default_implementation("xla-folded"):
         kept = jax.tree.leaves(jax.eval_shape(lambda *args: jax.vjp(op, *args)[1], x, w))
-    assert (max(a.size for a in kept) < 16 * side * side * outputs) == folds
+    assert max(a.size for a in kept) < 2 * x.size
 
 
 def one_op_and_two(**options):
     def one(x, w, scale):
-        with jaxops.default_implementation("xla-folded"):
+        with forced_fold():
             return jaxops.conv_batch_norm(x, w, scale, scale, STATS, **options)
 
     def two(x, w, scale):
@@ -69,12 +108,6 @@ def assert_agree(functions, args=(X, W, SCALE)):
         return jax.jit(jax.value_and_grad(loss, (0, 1, 2), has_aux=True))(*args)
 
     assert_close(*map(results, functions), 2e-5)
-
-
-def test_vmap_keeps_the_slow_path_behind_its_condition():
-    mapped = jax.vmap(one_op_and_two(training=True)[0], (0, None, None))
-    compiled = jax.jit(mapped).lower(np.stack([X, X]), W, SCALE).compile()
-    assert re.search(r" conditional\(.*conv_batch_norm\)*/cond\"", compiled.as_text())
 
 
 @pytest.mark.every_jax
@@ -125,7 +158,7 @@ def test_explicitly_sharded_channels_beside_a_whole_filter(sharded, training):
     explicit, one = (jax.sharding.AxisType.Explicit,), np.ones(4, np.float32)
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("channels",), axis_types=explicit)
     vectors = {"stats": one, "residual": one.astype("bfloat16")}
-    with jax.set_mesh(mesh), jaxops.default_implementation("xla-folded"):
+    with jax.set_mesh(mesh), forced_fold():
         vectors[sharded] = jax.device_put(vectors[sharded], jax.P("channels"))
         gradient = jax.make_jaxpr(jax.grad(loss, (0, 1), has_aux=True))
         *_, variance = gradient(X.astype("bfloat16"), W[..., :4], **vectors).out_avals

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from forced_fold import forced_fold
 from sharded_steps import MODES, mesh_for, sharded_step, step
 from support import assert_close, normal
 
@@ -49,7 +50,7 @@ def test_a_folded_step_on_four_devices(unfolded_step, mode):
     args, want = unfolded_step
     mesh = mesh_for(mode, jax.devices("cpu"))
     function, shardings = sharded_step(mode, mesh)
-    with jax.set_mesh(mesh), jaxops.default_implementation("xla-folded"):
+    with jax.set_mesh(mesh), forced_fold():
         got = jax.device_get(function(*map(jax.device_put, args, shardings)))
     chex.assert_trees_all_close(got, want, rtol=1e-4, atol=1e-5)
 
@@ -63,8 +64,8 @@ def test_gradients_with_frozen_statistics(unfolded_step):
         return jnp.sin(model(x, state, training=False)[0]).sum()
 
     results = []
-    for setting in ("xla-folded", "xla-unfolded"):
-        with jaxops.default_implementation(setting):
+    for setting in (forced_fold(), jaxops.default_implementation("xla-unfolded")):
+        with setting:
             results.append(loss(model))
     assert_close(*results, 1e-4)
 
@@ -109,7 +110,7 @@ def test_training_in_bfloat16_ends_as_well_folded_as_unfolded():
     score = jax.jit(lambda m, s: m(images[held_out], s, training=False)[0].argmax(-1))
     accuracies = []
     for setting in ("xla-folded", "xla-unfolded"):
-        model = bottleneck_network(1, 8, 10, blocks=2)
+        model = bottleneck_network(1, 16, 10, blocks=2)
         carried = model, model.init_state(), jax.jit(optimizer.init)(model)
         with jaxops.default_implementation(setting):
             for batch in batches:

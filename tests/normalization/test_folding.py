@@ -12,7 +12,7 @@ from benchmarks import reference
 from benchmarks.reference import f64, relative_error
 from jaxops import nn
 
-SHAPE, OUTPUTS = (4, 16, 16, 16), 48
+SHAPE, OUTPUTS = (4, 16, 16, 64), 96
 NAMES = ("y", "mean", "var", "dx", "dw", "dscale", "dbias", "dresidual")
 
 
@@ -21,7 +21,7 @@ def ordinary(rng):
     return {
         "g": rng.normal(size=y_shape),
         "x": np.maximum(rng.normal(size=SHAPE), 0),
-        "w": rng.normal(size=(1, 1, SHAPE[-1], OUTPUTS)) / 4,
+        "w": rng.normal(size=(1, 1, SHAPE[-1], OUTPUTS)) / 8,
         "scale": rng.uniform(0.5, 1.5, OUTPUTS),
         "bias": rng.normal(size=OUTPUTS) / 2,
         "residual": rng.normal(size=y_shape),
@@ -43,10 +43,6 @@ def outliers(a, rng):
 def correlated_channels(a, rng):
     shared = 100 * rng.normal(size=(*SHAPE[:-1], 1))
     return {"x": a["x"] + shared, "w": a["w"] - a["w"].mean(2, keepdims=True)}
-
-
-def strongly_correlated_channels(a, rng):
-    return correlated_channels(a, rng) | {"x": a["x"] + 1e3 * rng.normal(size=(*SHAPE[:-1], 1))}
 
 
 def large_mean_with_a_border(a, rng):
@@ -72,6 +68,24 @@ def small_gradients_of_large_inputs(a, rng):
     return {"g": a["g"] / 8, "x": a["x"] * 200}
 
 
+def small_scales_of_wide_inputs(a, rng):
+    quiet = {"bias": 0 * a["bias"], "residual": 0 * a["residual"], "g": 100 * a["g"]}
+    return quiet | {"x": 30 * rng.normal(size=SHAPE), "scale": 1e-3 * a["scale"]}
+
+
+def tiny_scales(a, rng):
+    return small_scales_of_wide_inputs(a, rng) | {"x": a["x"], "scale": 1e-5 * a["scale"]}
+
+
+def inputs_of_many_sizes(a, rng):
+    sizes = 10 ** rng.uniform(-2, 3, SHAPE[-1])
+    return {"x": a["x"] * sizes, "w": a["w"] / sizes[:, None]}
+
+
+def all_scales_zero(a, rng):
+    return {"scale": 0 * a["scale"]}
+
+
 def nothing_special(a, rng):
     return {}
 
@@ -86,6 +100,10 @@ CASES = [
     dead_filters_and_inputs,
     a_gradient_with_a_mean,
     small_gradients_of_large_inputs,
+    small_scales_of_wide_inputs,
+    tiny_scales,
+    inputs_of_many_sizes,
+    all_scales_zero,
 ]
 
 
@@ -151,11 +169,10 @@ def losses_of_accuracy(args, dtype, training, activation):
 @pytest.mark.parametrize(
     ("dtype", "training", "activation"),
     [
-        ("float32", True, "relu"),
         pytest.param("bfloat16", True, "relu", marks=pytest.mark.oldest_jax),
         ("bfloat16", True, "silu"),
         ("float16", True, "silu"),
-        ("bfloat16", False, "relu6"),
+        ("bfloat16", False, "relu"),
     ],
 )
 def test_as_accurate_as_the_two_ops(dtype, training, activation):
@@ -166,25 +183,49 @@ def test_as_accurate_as_the_two_ops(dtype, training, activation):
     assert not {name: loss for name, loss in losses.items() if loss}
 
 
+def test_a_variance_that_is_far_below_that_of_the_inputs():
+    args = arguments(large_mean_with_a_border, "bfloat16")
+    assert "var" not in losses_of_accuracy(args, "bfloat16", True, "relu")
+
+
+def test_grey_photos_in_three_channels():
+    from sklearn.datasets import load_sample_image
+
+    grey = load_sample_image("china.jpg")[None, :128, :128, 1:2]
+    x, w = np.tile(grey, 3).astype("bfloat16"), np.asarray(normal("w", (1, 1, 3, 64)))
+    one = np.ones(64, np.float32)
+    with jaxops.default_implementation("xla-folded"):
+        y, _ = jaxops.conv_batch_norm(x, w, one, 0 * one, (one, one), training=True)
+    want = f64(x) @ f64(w.astype(x.dtype))[0, 0]
+    assert abs(f64(y) - (want - want.mean((0, 1, 2))) / want.std((0, 1, 2))).max() < 0.04
+    assert abs(f64(y).std((0, 1, 2)) - 1).max() < 0.005
+
+
 @pytest.mark.parametrize(
-    ("case", "dtype"),
-    [(strongly_correlated_channels, "float32"), (large_mean_with_a_border, "bfloat16")],
+    ("inputs", "window", "means", "most"),
+    [
+        (3, 3, (228, 228), 0.01),
+        (64, 3, (288, 288), 0.02),
+        (64, 3, (-288, 288), 0.02),
+        (64, 1, (288, 288), 0.07),
+        (16, 1, (-288, 288), 0.01),
+    ],
 )
-def test_a_variance_that_is_far_below_that_of_the_inputs(case, dtype):
-    assert "var" not in losses_of_accuracy(arguments(case, dtype), dtype, True, "relu")
+def test_evaluation_leaves_each_mean_where_training_put_it(inputs, window, means, most):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(*means, inputs) + 10 * rng.normal(size=(4, 24, 24, inputs))
+    w, one = np.float32(rng.normal(size=(window, window, inputs, 96)) / 8), np.ones(96, "f")
 
+    @jax.jit
+    def both_modes(x, w):
+        op = functools.partial(jaxops.conv_batch_norm, x, w, one, one / 4)
+        trained, stats = op((one, one), training=True, decay=0.0)
+        return trained, op(stats, training=False)[0]
 
-def test_sums_over_many_rows_keep_float32_accurate():
-    rng, shape = np.random.default_rng(0), (16, 128, 128)
-    arrays = {
-        "g": rng.normal(1, size=(*shape, 16)),
-        "x": np.maximum(rng.normal(-1, size=(*shape, 4)), 0),
-        "w": rng.normal(size=(1, 1, 4, 16)),
-        "scale": np.ones(16),
-        "bias": np.ones(16),
-        "residual": np.zeros((*shape, 16)),
-    }
-    assert not losses_of_accuracy(typed(arrays, "float32"), "float32", True, None)
+    with jaxops.default_implementation("xla-folded"):
+        trained, evaluated = map(f64, both_modes(x.astype("bfloat16"), w))
+    assert abs((trained - evaluated).mean((0, 1, 2))).max() < most
+    assert abs(evaluated.std((0, 1, 2)) - 1).max() < 0.02
 
 
 @pytest.mark.slow
@@ -208,5 +249,5 @@ def test_as_accurate_on_timm_weights_and_photos():
     for x, residual, unit in last_inputs(model, state, photos):
         arrays = {"g": normal("g", residual.shape), "x": x, "w": unit.conv.weight}
         arrays |= {"scale": unit.norm.scale, "bias": unit.norm.bias, "residual": residual}
-        for dtype in ("float32", "bfloat16", "float16"):
+        for dtype in ("bfloat16", "float16"):
             assert not losses_of_accuracy(typed(arrays, dtype), dtype, True, "relu"), dtype

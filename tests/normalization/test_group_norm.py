@@ -1,6 +1,7 @@
 """Group norm and layer norm against NumPy in float64."""
 
 import functools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from support import assert_close, normal, value_and_pullback
 import jaxops
 from benchmarks import reference
 from benchmarks.reference import f64
+from jaxops._sweep import sums
 
 SHAPE = (2, 9, 7, 6)
 
@@ -117,3 +119,33 @@ def test_scale_and_bias_may_be_left_out_and_eps_has_a_gradient():
 def test_empty_arrays(shape):
     y, grads = value_and_pullback(functools.partial(jaxops.group_norm, groups=2), *arguments(shape))
     assert y.shape == shape and not any(np.any(grad) for grad in grads)
+
+
+@pytest.mark.oldest_jax
+@pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.parametrize(
+    "spec", [jax.P("parts"), jax.P(None, "parts"), jax.P(*[None] * 3, "parts")]
+)
+def test_images_large_enough_to_be_sampled_may_be_sharded(spec):
+    g, x, scale, bias = map(np.asarray, arguments((2, 4, 5, 4)))
+    explicit = (jax.sharding.AxisType.Explicit,)
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu")[:2], ("parts",), axis_types=explicit)):
+        op = functools.partial(jaxops.group_norm, groups=2, activation="silu")
+        got = value_and_pullback(op, *jax.device_put((g, x), spec), scale, bias)
+    assert_close(got, truth(g, x, scale, bias, 2, "silu"))
+
+
+def test_the_sums_for_a_gpu_in_both_modes(monkeypatch):
+    def results(g, *args):
+        op = functools.partial(jaxops.group_norm, groups=3, activation="silu")
+        return value_and_pullback(op, g, *args), jax.jvp(op, args, (g, *args[1:]))[1]
+
+    args = arguments(SHAPE)
+    want = jax.jit(lambda *a: results(*a))(*args)
+    on_cuda = {"platform_dependent": lambda x, default, cuda=None, cpu=None: (cuda or default)(x)}
+    monkeypatch.setattr(sums, "lax", SimpleNamespace(**vars(jax.lax) | on_cuda))
+    jax.clear_caches()
+    lowered = jax.jit(results).lower(*args)
+    jax.clear_caches()
+    assert "complex" in lowered.as_text()
+    assert_close(lowered.compile()(*args), want)

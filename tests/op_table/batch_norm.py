@@ -1,6 +1,7 @@
 import functools
 
 import numpy as np
+from forced_fold import forced_fold
 
 import jaxops
 from op_table.row import IMAGE, MATRIX, VECTOR, Row
@@ -27,7 +28,7 @@ def both_batch_norm_passes(x, g, scale, axis_name=None, **options):
 
 
 def folded(x, w, scale, residual=None, **options):
-    with jaxops.default_implementation("xla-folded"):
+    with forced_fold():
         return jaxops.conv_batch_norm(x, w, scale, scale, STATS, residual=residual, **options)[0]
 
 

@@ -12,6 +12,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+from forced_fold import forced_fold
 from jax import lax
 
 import jaxops
@@ -141,7 +142,7 @@ def main(card, pattern=""):
     chosen = (cases.to_execute if card in EXECUTED else cases.to_compile)(turn)
     chosen, report = [case for case in chosen if re.search(pattern, label(case))], {}
     # It plans as "pallas-folded" does, which would give way to XLA in a program for the CPU.
-    with emulate(card) as emulator, jaxops.default_implementation("interpret-folded"):
+    with emulate(card) as emulator, forced_fold("interpret"):
         if card not in EXECUTED:
             for check in (case() for case in chosen):
                 jax.eval_shape(check.function, *check.args)

@@ -186,6 +186,18 @@ class TestDefault:
             assert not kernels((1024, 2048), channel_axis=0)
             assert not kernels_in(jaxops.tanh, ShapeDtypeStruct((1 << 24,), jnp.float32))
 
+    def test_of_the_norms_only_one_with_a_residual_and_a_gate_has_passes_to_save(self):
+        def kernels(activation, adds):
+            def norm(x):
+                options = {"activation": activation, "residual": x if adds else None}
+                return jaxops.batch_norm(x, X, X, (X, X), training=True, **options)
+
+            return kernels_in(norm, ShapeDtypeStruct((2048, 1024), jnp.bfloat16))
+
+        with jaxops.default_implementation("pallas-large"):
+            assert kernels("relu", True)
+            assert not (kernels("relu", False) or kernels("silu", True) or kernels(None, True))
+
     @pytest.mark.parametrize("name", ["pallas", "interpret"])
     def test_it_gives_way_wherever_a_kernel_cannot_run(self, name):
         with jaxops.default_implementation(name):

@@ -3,19 +3,21 @@
 import dataclasses
 import functools
 import json
+import shutil
 import socket
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, needs_kernels, normal, output_of, python_process
+from support import ROOT, assert_close, needs_kernels, normal, output_of, python_process
 
+import custom_kernels
 import jaxops
 from jaxops._sweep.default import current_default
 from jaxops._sweep.kernel import Kernel, launches_in
 from jaxops.tuning import autotune as entry
-from jaxops.tuning import contest, timing
+from jaxops.tuning import contest, timing, verdict
 from jaxops.tuning.checking import fault_in
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -95,14 +97,9 @@ def test_candidates_with_one_program_are_one(runs):
     assert step.implementation == "xla" and not step.seconds and not runs
 
 
-def test_a_fold_is_tried_both_ways():
-    def step(x, w):
-        stats, one = jaxops.RunningStats.init(8), jnp.ones(8)
-        return jaxops.conv_batch_norm(x, w, one, one, stats, training=True)
-
-    args = X.reshape(2, 16, 16, 2), X[::64].reshape(1, 1, 2, 8)
-    tuned = jaxops.autotune(step, *args, candidates=["xla-folded", "xla-unfolded"])
-    assert list(tuned.seconds) == ["xla-folded", "xla-unfolded"]
+def test_plain_may_be_a_candidate():
+    assert jaxops.autotune(shows_folding, X, candidates=["xla", "plain"]).implementation == "plain"
+    assert jaxops.autotune(relu, X, candidates=["plain"]).implementation == "plain"
 
 
 @pytest.mark.oldest_jax
@@ -230,7 +227,7 @@ class TestRejection:
         assert step.same_as["xla-unfolded"] == "xla"
         assert step.same_as["pallas-unfolded"] == "pallas"
         monkeypatch.setattr(entry, "has_kernels", lambda: False)
-        assert str(jaxops.autotune(relu, X)) == "xla  chosen; nothing was timed"
+        assert jaxops.autotune(relu, X).same_as == {"xla-unfolded": "xla"}
 
 
 def plant(monkeypatch, kernel_name, spoil):
@@ -384,6 +381,16 @@ class TestCache:
         path.write_bytes(damage(path.read_bytes()))
         step = self.tune()
         assert step.implementation == "xla-unfolded" and not step.cached and self.tune().cached
+
+    def test_a_kernel_that_is_edited_without_a_new_version(self, monkeypatch, tmp_path):
+        copy = shutil.copytree(ROOT / "custom_kernels", tmp_path / "custom_kernels")
+        monkeypatch.setattr(verdict.resources, "files", lambda package: tmp_path / package)
+        assert not self.tune().cached and self.tune().cached
+        engine = copy / "mosaic" / "block.py"
+        engine.write_text(engine.read_text().replace("total + term", "total - term"))
+        assert not self.tune().cached and self.tune().cached
+        with custom_kernels.tuned(custom_kernels.Tuning(min_blocks=1)):
+            assert not self.tune().cached
 
     def test_a_folder_that_cannot_be_written(self, cache):
         cache.parent.write_text("A file is in the way, which stops root too.")

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.lax import stop_gradient
 
+from jaxops._autodiff.label import label
 from jaxops._dtypes import cast, compute_dtype
 from jaxops._sweep.xla import along
 from jaxops.normalization.arguments import checked_residual
-from jaxops.normalization.clips import CLIPS
 from jaxops.normalization.folding import choice
-from jaxops.normalization.folding.evaluation import convolve_and_finish
+from jaxops.normalization.folding.evaluation import normalize_convolution
+from jaxops.normalization.folding.site import Site
 from jaxops.normalization.folding.training import Fold, normalize_products
 from jaxops.normalization.folding.unit import OP, Unit
 from jaxops.normalization.moments import Moments, batch_moments, pooled_moments, tied_to_input
@@ -31,10 +32,9 @@ def apply(
     if unit.norm.mode.training:
         y, (stats,) = _one_product((unit,), residual)
         return y, stats
-    gain, offset = _fixed_affine(unit)
-    w = cast(unit.w, gain.dtype) * along(gain, 0 if unit.norm.mode.channel_axis == 1 else 3, 4)
-    options = {"conv": unit.conv, "mode": unit.norm.mode}
-    return convolve_and_finish(unit.x, w, offset, residual, **options), unit.norm.stats
+    x, norm = label(unit.x, Site.of((unit,), residual)), unit.norm
+    arrays = (x, unit.w, norm.scale, norm.bias, residual, norm.eps, *norm.stats)
+    return normalize_convolution(*arrays, conv=unit.conv, mode=norm.mode), norm.stats
 
 
 def with_shortcut(unit: Unit, shortcut: Unit) -> tuple[Output, RunningStats, RunningStats]:
@@ -64,18 +64,17 @@ def max_pooled(unit: Unit, pool: Callable[[Any], Array]) -> tuple[Array, Running
         y, stats = apply(unit)
         return pool(y), stats
     norm, mode, axis = unit.norm, unit.norm.mode, unit.norm.mode.channel_axis
-    if not mode.training:
-        linear = norm._replace(mode=dataclasses.replace(mode, activation=None))
-        z, clip = pool(apply(unit._replace(norm=linear))[0]), CLIPS.get(mode.activation)
-        return clip.value(z) if clip else z, norm.stats
     sign = cast(jnp.where(norm.scale < 0, -1, 1), compute_dtype(unit.x.dtype))
     w = cast(unit.w, sign.dtype) * along(sign, 0 if axis == 1 else 3, 4)
     x = unit._replace(w=w).convolved()
-    flipped = batch_moments(stop_gradient(x), None, mode.sweep, None)
-    correction, variance = tied_to_input(x, None, flipped, axis, None)
-    # Pooled with the signs taken out again, since parts with their own scales differ in them.
-    own = Moments(sign * flipped.shift, sign * correction, variance, flipped.n_values)
-    moments, _ = pooled_moments(own, mode.axis_name)
+    if mode.training:
+        flipped = batch_moments(stop_gradient(x), None, mode.sweep, None)
+        correction, variance = tied_to_input(x, None, flipped, axis, None)
+        # Pooled with the signs taken out again, since parts with their own scales differ in them.
+        own = Moments(sign * flipped.shift, sign * correction, variance, flipped.n_values)
+        moments, _ = pooled_moments(own, mode.axis_name)
+    else:
+        moments = Moments.fixed(*norm.stats, sign.dtype)
 
     gain = cast(norm.scale, sign.dtype) * inverse_std(moments.variance, norm.eps)
     offset = cast(norm.bias, sign.dtype) - moments.correction * gain
@@ -91,7 +90,7 @@ def _one_product(
     """Train pointwise units whose results are added up, with their inputs side by side."""
     first, axis = units[0], units[0].norm.mode.channel_axis
     mode, dtype = _channels_last(first.norm.mode), compute_dtype(first.x.dtype)
-    x = jnp.concatenate([unit.rows() for unit in units], axis=-1)
+    x = label(jnp.concatenate([unit.rows() for unit in units], -1), Site.of(units, residual))
     if residual is not None:
         residual = jnp.moveaxis(lax.broadcast_to_rank(residual, 4), axis, -1)
     w = jnp.concatenate([cast(unit.matrix(), dtype) for unit in units])
@@ -106,11 +105,3 @@ def _one_product(
 
 def _channels_last(mode: Mode) -> Mode:
     return dataclasses.replace(mode, sweep=dataclasses.replace(mode.sweep, channel_axis=3))
-
-
-def _fixed_affine(unit: Unit) -> tuple[Array, Array]:
-    """Return the gain and offset that the norm comes to in evaluation."""
-    norm, dtype = unit.norm, compute_dtype(unit.x.dtype)
-    scale, bias, mean, variance = (cast(a, dtype) for a in (norm.scale, norm.bias, *norm.stats))
-    gain = scale * inverse_std(variance, norm.eps)
-    return gain, bias - mean * gain

@@ -1,6 +1,6 @@
-"""Matrix products over the pixels of channels-last images, in the forms that XLA fuses on a GPU.
+"""Matrix products over the channels of channels-last images, in the forms that XLA fuses on a GPU.
 
-A half-precision input is given extra channels of ones. Its products then hold its sums and the
+The input is given extra channels of ones. Its products then hold its sums and the
 other factor's as well, and can add an offset with more digits than half precision has.
 """
 
@@ -15,31 +15,22 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxops._dtypes import cast, compute_dtype
-from jaxops._sharding import explicit_sharding, replicated
-from jaxops._windows.convolving import Convolution
-from jaxops._windows.cpu.products import times
 from jaxops.normalization.clips import Clip
-from jaxops.normalization.folding.unit import OP
 
 Function = Callable[..., Array]
 _ALIGNMENT = 8  # Tensor cores load this many half-precision channels at a time.
 
 
 def with_ones(x: Array) -> Array:
-    if x.dtype.itemsize >= 4:
-        return x
     extra = 2 + -(x.shape[-1] + 2) % _ALIGNMENT
     return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, extra)), constant_values=1)
 
 
-def with_offset(x: Array, matrix: Array, offset: Array) -> tuple[Array, Array | None]:
-    """Return the matrix and the bias whose product with x is `x @ matrix + offset`."""
-    extra = x.shape[-1] - len(matrix)
-    if not extra:
-        return matrix, offset
+def with_offset(x: Array, matrix: Array, offset: Array) -> Array:
+    """Return the matrix whose product with x, which is `with_ones`, is `x @ matrix + offset`."""
     coarse = rounded(offset, x.dtype)
     rows = jnp.concatenate([matrix, coarse[None], (offset - coarse)[None]])
-    return jnp.pad(rows, ((0, extra - 2), (0, 0))), None
+    return jnp.pad(rows, ((0, x.shape[-1] - len(rows)), (0, 0)))
 
 
 def rounded(values: Array, dtype: Any) -> Array:
@@ -66,7 +57,7 @@ def product(
         return cast(clip.value(z) if clip else z, x.dtype)
 
     def as_matrices(x: Array, matrix: Array, *terms: Array | None) -> Array:
-        return finished(wide_product(x, matrix, precision), *terms)
+        return finished(_wide_product(x, matrix, precision), *terms)
 
     def as_convolution(x: Array, matrix: Array, *terms: Array | None) -> Array:
         z = _convolved(x, lax.optimization_barrier(matrix.T), precision)
@@ -116,34 +107,7 @@ def _unless_transformed(usual: Function, otherwise: Function) -> Function:
     return function
 
 
-def wide_product(x: Array, matrix: Array, precision: Any) -> Array:
+def _wide_product(x: Array, matrix: Array, precision: Any) -> Array:
     """Return `x @ matrix` before it is rounded to x's dtype."""
-    if x.dtype.itemsize >= 4:
-        return times(x, cast(matrix, x.dtype), precision)
-    return lax.dot_general(
-        x,
-        cast(matrix, x.dtype),
-        (((3,), (0,)), ((), ())),
-        precision=precision,
-        preferred_element_type=compute_dtype(x.dtype),
-    )
-
-
-def outer_sum(x: Array, other: Array, channels: int, precision: Any) -> tuple[Array, Array]:
-    """Return `x.T @ other` for x's first `channels`, and the sums of `other` for each channel."""
-    pixels, dtype = (0, 1, 2), compute_dtype(x.dtype)
-    if x.dtype == dtype:
-        # Float32 folds on a CPU, where a convolution's own products are faster than XLA's.
-        shape = (1, 1, x.shape[-1], other.shape[-1])
-        pointwise = Convolution.checked(OP, x.shape, shape, 1, 0, 1, 1, -1, precision)
-        return replicated(pointwise.filter_gradient(x, other))[0, 0, :channels], other.sum(pixels)
-    result = jax.core.ShapedArray((x.shape[-1], other.shape[-1]), dtype)
-    outer = lax.dot_general(
-        x,
-        other,
-        ((pixels, pixels), ((), ())),
-        precision=precision,
-        preferred_element_type=dtype,
-        out_sharding=explicit_sharding(result, x, other),
-    )
-    return outer[:channels], outer[channels]
+    channels, dtype = (((3,), (0,)), ((), ())), compute_dtype(x.dtype)
+    return lax.dot_general(x, matrix, channels, precision=precision, preferred_element_type=dtype)
