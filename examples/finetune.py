@@ -1,6 +1,7 @@
 """Fine-tune a pretrained model on a folder of images, with one subfolder for each class."""
 
 import argparse
+import itertools
 import json
 import math
 from collections.abc import Sequence
@@ -47,6 +48,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         help="a model on Hugging Face, a model's folder, or a safetensors file",
     )
     add("--export", type=user_path, metavar="FOLDER", help="for predict.py, jaxops and timm")
+    add("--onnx", type=user_path, metavar="FILE", help="for ONNX Runtime, without JAX")
     add("--int8", action="store_true", help="export int8 weights, in about a quarter of the size")
     add("--epochs", type=int, default=5)
     add("--batch-size", type=int, default=32, help="over all devices together")
@@ -82,21 +84,33 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--epochs, --batch-size and --size must be at least 1")
     if not 0 <= args.learning_rate < math.inf:
         parser.error(f"--learning-rate must be finite and at least 0, got {args.learning_rate}")
-    if args.int8 and not args.export:
-        parser.error("--int8 needs --export")
+    if args.int8 and not (args.export or args.onnx):
+        parser.error("--int8 needs --export or --onnx")
+    if args.onnx:
+        check_writable(parser, "--onnx", args.onnx)
     if args.save:
         check_writable(parser, "--save", args.save)
         check_writable(parser, "--save", Path(f"{args.save}.classes.json"))
-    if args.save and args.export:
-        export = args.export.resolve()
-        needed = (export / "model.safetensors", export / "config.json", export, *export.parents)
-        if args.save.resolve() in needed:
-            parser.error(f"--save must be a file that --export does not need, got {args.save}")
-    source = user_path(args.weights).resolve()
-    written = [args.save, args.export, args.export and args.export / "model.safetensors"]
-    if {source, source / "model.safetensors"} & {path.resolve() for path in written if path}:
-        parser.error(f"--save and --export must not replace the weights in {args.weights}")
+    refuse_clashes(parser, args)
     return args
+
+
+def refuse_clashes(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """No output may take the place of another, or of the weights that the run starts from."""
+    files = {
+        "--export": args.export
+        and [args.export / "model.safetensors", args.export / "config.json"],
+        "--save": args.save and [args.save, Path(f"{args.save}.classes.json")],
+        "--onnx": args.onnx and [args.onnx],
+    }
+    written = [(option, path.resolve()) for option, paths in files.items() for path in paths or ()]
+    for (first, a), (second, b) in itertools.combinations(written, 2):
+        if a.is_relative_to(b) or b.is_relative_to(a):
+            parser.error(f"{second} must be a file that {first} does not need, got {b}")
+    source = user_path(args.weights).resolve()
+    for option, path in written:
+        if path in (source, source / "model.safetensors", (source / "model.safetensors").resolve()):
+            parser.error(f"{option} must not replace the weights in {args.weights}")
 
 
 def bare_weights(name: str) -> str | None:
@@ -191,6 +205,23 @@ def recalibrated(learner: Learner, photos: Photos, batch: int, mesh: jax.shardin
     return nn.recalibrate(learner.model, learner.state, images)
 
 
+def export(
+    args: argparse.Namespace,
+    model: Any,
+    state: Any,
+    preprocess: nn.Preprocess,
+    classes: list[str],
+    dry_run: bool = False,
+) -> None:
+    if args.export:
+        nn.save_pretrained(args.export, model, state, preprocess, classes, dry_run=dry_run)
+    if args.onnx:
+        x = jax.ShapeDtypeStruct((1, *preprocess.size, len(preprocess.mean)), np.float32)
+        nn.export_onnx(
+            args.onnx, model, state, x, preprocess=preprocess, class_names=classes, dry_run=dry_run
+        )
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_arguments(argv)
     command_line.print_any_name()
@@ -204,8 +235,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     network, state, preprocess = load_weights(args)
     network, state = adapted(args, network, state, len(classes))
-    if args.export:
-        nn.save_pretrained(args.export, network, state, preprocess, classes, dry_run=True)
+    export(args, network, state, preprocess, classes, dry_run=True)
     image_folder.check_photos(photos)
 
     standardize = Standardize(preprocess, "bfloat16" if args.bfloat16 else "float32")
@@ -228,8 +258,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             jaxops.save(args.save, trained)
             Path(f"{args.save}.classes.json").write_text(json.dumps(classes))
         shipped = nn.for_inference(*trained, int8=True) if args.int8 else trained
-        if args.export:
-            nn.save_pretrained(args.export, *shipped, preprocess, classes)
+        export(args, shipped[0], shipped[1], preprocess, classes)
         return trained, shipped
 
     with command_line.implementation(args.implementation, step, learner, *first_batch) as step:

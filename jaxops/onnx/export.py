@@ -30,6 +30,7 @@ def export_onnx(
     *,
     preprocess: Any = None,
     class_names: Iterable[str] | None = None,
+    dry_run: bool = False,
 ) -> None:
     """Write what `model(x, state, training=False)` computes as an ONNX file, for any batch size.
 
@@ -45,6 +46,7 @@ def export_onnx(
         x: A batch, or a `jax.ShapeDtypeStruct`. Only its shape and dtype matter.
         preprocess: An `nn.Preprocess`, whose settings become the metadata `preprocess`, as JSON.
         class_names: One for each logit. They become the metadata `class_names`, as JSON.
+        dry_run: Make every check and write nothing, to find a mistake before training.
 
     >>> model = jaxops.nn.Dense.init(jax.random.key(0), 4, 2)
     >>> jaxops.nn.export_onnx(folder / "tiny.onnx", model, None, jnp.ones((1, 4)))
@@ -68,7 +70,11 @@ def export_onnx(
     use_standard_nodes(tracer, list(results.values()))
     merge_constants(tracer.graph, list(results.values()))
     data = write(source, results, metadata)
+    if not dry_run:
+        _replace(target, data)
 
+
+def _replace(target: Path, data: bytes) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".unfinished-onnx.", dir=target.parent) as scratch:
         (draft := Path(scratch, "draft")).write_bytes(data)

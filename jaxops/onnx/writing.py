@@ -240,9 +240,9 @@ class _Writer:
         return _Stored(self.file.add("LayerNormalization", *names, epsilon=epsilon), order)
 
     def _resize(self, node: Node, x: Node, **options: Any) -> _Stored:
-        operands = self.as_it_is(x), "", "", self.file.sizes(node.shape[2:])
-        name = self.file.add("Resize", *operands, axes=list(range(2, x.ndim)), **options)
-        return _Stored(name, range(x.ndim))
+        # All sizes, since ONNX Runtime's optimiser breaks a Resize that names its axes.
+        operands = self.as_it_is(x), "", "", self.file.sizes(node.shape)
+        return _Stored(self.file.add("Resize", *operands, **options), range(x.ndim))
 
 
 def _runs(old: Node, new: Node) -> Iterator[tuple[list[int], list[int]]]:

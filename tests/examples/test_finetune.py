@@ -8,6 +8,7 @@ import tracemalloc
 import huggingface_hub
 import jax
 import numpy as np
+import onnxruntime
 import pytest
 from PIL import Image
 from pretrained_support import hub_folder, pretrained
@@ -181,6 +182,8 @@ def test_what_would_fail_later_is_refused_before_the_first_step(folder, monkeypa
     refused("--save out --export out", "that --export does not need")
     refused("--export .", "has a config.json, but not a saved model")
     refused("--export config.json/out", "cannot be written")
+    refused("--onnx config.json", "config.json is not an ONNX file")
+    refused("--save out --onnx out/model.onnx", "--onnx must be a file that --save does not need")
     refused("--int8", "needs --export")
     refused("--weights mine --export mine", "must not replace the weights")
     refused("--freeze-stages 5", "from 0 to this model's 4")
@@ -236,7 +239,7 @@ def tune(folder, capsys, name, *options):
 def test_photos_become_a_small_file_that_predicts(folder, capsys):
     export, saved = folder.parent / "export", folder.parent / "tuned.safetensors"
     options = ["--epochs", 10, "--freeze-stages", 3, "--export", export, "--int8", "--save", saved]
-    tune(folder, capsys, "resnet18", *options)
+    tune(folder, capsys, "resnet18", *options, "--onnx", onnx := folder.parent / "tuned.onnx")
     assert (export / "model.safetensors").stat().st_size < 12e6
     assert nn.load_pretrained(export)[2].size == (32, 32)
     assert (folder.parent / "tuned.safetensors.classes.json").read_text() == '["flower", "temple"]'
@@ -255,6 +258,12 @@ def test_photos_become_a_small_file_that_predicts(folder, capsys):
     assert [row[0] for row in rows] == list(map(str, images))
     assert np.mean([f"/{name}/" in path for path, name, *_ in rows]) >= 0.9
     np.testing.assert_allclose([float(a) + float(b) for *_, a, b in rows], 1, atol=2e-3)
+
+    session, preprocess = onnxruntime.InferenceSession(onnx), nn.load_pretrained(export)[2]
+    names = json.loads(session.get_modelmeta().custom_metadata_map["class_names"])
+    (logits,) = session.run(None, {"input": np.stack([preprocess(path) for path in images])})
+    assert [names[i] for i in logits.argmax(1)] == [row[1] for row in rows]
+    assert onnx.stat().st_size < 12e6
 
 
 @pytest.mark.slow

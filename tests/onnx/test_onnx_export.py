@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ import onnx
 import pytest
 from jax import lax
 from onnx_support import as_model, exported, normal, operators, run
+from PIL import Image
 from pretrained_support import IMAGES, logits_of, pretrained
 from support import ROOT
 
@@ -116,7 +118,7 @@ def test_a_u_net_is_transposed_only_on_its_way_in(tmp_path):
         )
     )
     counts = exported(tmp_path, model, state, normal(3, 8, 6, 3))
-    assert (counts["Transpose"], counts["Resize"], counts["Concat"]) == (1, 2, 1)
+    assert (counts["Transpose"], counts["Resize"]) == (1, 2)
     outputs = onnx.load(tmp_path / "model.onnx").graph.output
     assert [y.name for y in outputs] == ["output_code", "output_mask"]
     assert run(tmp_path / "model.onnx", normal(1, 8, 6, 3))[1].shape == (1, 8, 6, 1)
@@ -157,6 +159,32 @@ def test_the_preprocessing_and_the_names_are_in_the_metadata(tmp_path):
     metadata = {entry.key: json.loads(entry.value) for entry in onnx.load(path).metadata_props}
     assert nn.Preprocess(**metadata["preprocess"]) == preprocess
     assert metadata["class_names"] == names
+
+
+@pytest.mark.parametrize(
+    "preprocess",
+    [
+        nn.Preprocess(16),
+        nn.Preprocess((12, 20), mean=0.5, interpolation="bilinear"),
+        nn.Preprocess(15, crop_mode="squash", crop_pct=1.15),
+    ],
+)
+def test_the_manuals_script_predicts_as_jaxops_does(tmp_path, monkeypatch, capsys, preprocess):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("photos")
+    for i, shape in enumerate([(37, 61, 3), (50, 23, 4), (30, 30)]):
+        pixels = np.random.default_rng(i).integers(256, size=shape, dtype=np.uint8)
+        Image.fromarray(pixels).save(f"photos/{i}.png")
+    x = np.stack([preprocess(f"photos/{i}.png") for i in range(3)])
+    model = nn.Sequential([nn.Flatten(), nn.Dense(weight := normal(x[0].size, 3) / 20)])
+    options = {"preprocess": preprocess, "class_names": list("abc")}
+    export_onnx("model.onnx", model, model.init_state(), x, **options)
+    page = (ROOT / "docs/export.md").read_text(encoding="utf-8")
+    exec(re.search(r"without JAX\n.*?```python\n(.*?)```", page, re.S)[1], script := {})
+    got = [script["prepared"](f"photos/{i}.png") for i in range(3)]
+    np.testing.assert_allclose(got, x, atol=1e-6)
+    best = (x.reshape(3, -1) @ weight).argmax(1)
+    assert re.findall(r": (\w)", capsys.readouterr().out) == ["abc"[i] for i in best]
 
 
 @pytest.mark.parametrize(
@@ -208,6 +236,7 @@ def test_bad_arguments_are_refused(tmp_path):
     refused("in the order of the logits, got a set", class_names={"a", "b"})
     refused("must be an nn.Preprocess, got dict", preprocess={})
     refused(r"floats of shape \(224, 224, 3\)", preprocess=nn.Preprocess())
+    export_onnx(tmp_path / "model.onnx", DENSE, None, normal(2, 4), dry_run=True)
     assert os.listdir(tmp_path) == ["notes.txt"] and (tmp_path / "notes.txt").read_text() == "mine"
 
 

@@ -44,12 +44,14 @@ def batch_norm(x, **options):
 
 
 def nodes_of(folder, function, rank=2, x=None):
-    """Name the nodes that `function` adds to a convolution, between the file's two transposes."""
+    """Name the nodes that `function` adds to a convolution, but for mere reshapes."""
     convolve, w = getattr(jaxops, f"conv{rank}d"), normal(*[1] * rank, 3, 4)
     x = 2 * normal(2, *(6, 7, 5)[:rank], 3) if x is None else x
     counts = exported(folder, as_model(lambda x: function(convolve(x, w))), None, x)
     assert counts.pop("Transpose") <= 2
     counts["Conv"] -= 1
+    for of_sizes in ("Shape", "Concat", "Reshape"):
+        counts.pop(of_sizes, None)
     return sorted(name for name, count in counts.items() for _ in range(count))
 
 
@@ -72,7 +74,7 @@ def test_windows_are_one_node_each_at_any_rank(tmp_path, rank):
         return jaxops.resize(jaxops.relu_max_pool(x, 2), 5)
 
     want = "AveragePool Conv ConvTranspose MaxPool MaxPool Relu Resize".split()  # noqa: SIM905
-    assert [node for node in nodes_of(tmp_path, chain, rank) if node != "Reshape"] == want
+    assert nodes_of(tmp_path, chain, rank) == want
 
 
 @pytest.mark.parametrize(
@@ -97,7 +99,7 @@ def test_windows_are_one_node_each_at_any_rank(tmp_path, rank):
         (op("layer_norm", None, None), "LayerNormalization"),
         (
             op("group_norm", SCALE, BIAS, groups=2, activation="relu"),
-            "BatchNormalization InstanceNormalization Relu Reshape Reshape",
+            "BatchNormalization InstanceNormalization Relu",
         ),
         (op("group_norm", SCALE, None, groups=4, eps=0.1), "InstanceNormalization"),
         (op("leaky_relu", SCALE[None, None, None]), "PRelu"),
@@ -108,7 +110,7 @@ def test_windows_are_one_node_each_at_any_rank(tmp_path, rank):
             "GlobalAveragePool Mul Sigmoid",
         ),
         (lambda x: jaxops.bias_add(jaxops.matmul(x, normal(4, 4)), BIAS), "Conv"),
-        (lambda x: jnp.repeat(x, 2, 1), "Expand Reshape Reshape"),
+        (lambda x: jnp.repeat(x, 2, 1), "Expand"),
     ],
 )
 def test_an_op_becomes_its_standard_nodes(tmp_path, function, nodes):
@@ -123,7 +125,14 @@ def test_channels_first_ops_need_no_transpose(tmp_path):
         return jaxops.resize(jaxops.max_pool(x, 2, channel_axis=1), 3, channel_axis=1)
 
     counts = exported(tmp_path, as_model(chain), None, normal(2, 3, 5, 5))
-    assert counts == dict.fromkeys(["Conv", "InstanceNormalization", "MaxPool", "Resize"], 1)
+    nodes = ["Conv", "InstanceNormalization", "MaxPool", "Shape", "Concat", "Resize"]
+    assert counts == dict.fromkeys(nodes, 1)
+
+
+def test_a_resize_between_transposes_survives_the_runtimes_optimiser(tmp_path):
+    exported(
+        tmp_path, as_model(lambda x: jaxops.resize(jnp.sin(x), (5, 4))), None, normal(2, 5, 2, 2)
+    )
 
 
 def test_norms_keep_their_digits_at_a_large_mean(tmp_path):
