@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.extend.core import jaxprs_in_params
 from op_table import TABLE, batch_norm
 
 import jaxops
@@ -23,8 +22,9 @@ def primitives(function, *args):
     def walk(jaxpr):
         for equation in jaxpr.eqns:
             yield equation.primitive.name
-            for inner in jaxprs_in_params(equation.params):
-                yield from walk(inner)
+            for inner in jax.tree.leaves(equation.params):
+                if hasattr(inner, "eqns"):
+                    yield from walk(inner)
 
     with jaxops.default_implementation("plain"):
         return list(walk(jax.make_jaxpr(function)(*args).jaxpr))

@@ -118,7 +118,7 @@ def test_a_u_net_is_transposed_only_on_its_way_in(tmp_path):
         )
     )
     counts = exported(tmp_path, model, state, normal(3, 8, 6, 3))
-    assert (counts["Transpose"], counts["Resize"]) == (1, 2)
+    assert counts["Transpose"] == 1 and "Gather" not in counts
     outputs = onnx.load(tmp_path / "model.onnx").graph.output
     assert [y.name for y in outputs] == ["output_code", "output_mask"]
     assert run(tmp_path / "model.onnx", normal(1, 8, 6, 3))[1].shape == (1, 8, 6, 1)
