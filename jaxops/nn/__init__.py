@@ -5,8 +5,11 @@ from jaxops.nn.layers.conv_norm import ConvNorm
 from jaxops.nn.layers.convolution import (
     Conv1d,
     Conv2d,
+    Conv3d,
     ConvOptions,
+    ConvTranspose1d,
     ConvTranspose2d,
+    ConvTranspose3d,
     ConvTransposeOptions,
 )
 from jaxops.nn.layers.dense import Dense, DenseOptions
@@ -21,7 +24,14 @@ from jaxops.nn.layers.normalization import (
     GroupNorm,
     LayerNorm,
 )
-from jaxops.nn.layers.resampling import AvgPool, Flatten, GlobalAvgPool, MaxPool, Upsample
+from jaxops.nn.layers.resampling import (
+    AdaptiveAvgPool,
+    AvgPool,
+    Flatten,
+    GlobalAvgPool,
+    MaxPool,
+    Upsample,
+)
 from jaxops.nn.layers.residual import ResidualBlock
 from jaxops.nn.layers.sequential import Sequential
 from jaxops.nn.layers.squeeze_excite import SqueezeExcite
@@ -50,6 +60,7 @@ from jaxops.onnx import export_onnx
 
 __all__ = [
     "Activation",
+    "AdaptiveAvgPool",
     "AvgPool",
     "AxisName",
     "BatchNorm",
@@ -58,9 +69,12 @@ __all__ = [
     "Classifier",
     "Conv1d",
     "Conv2d",
+    "Conv3d",
     "ConvNorm",
     "ConvOptions",
+    "ConvTranspose1d",
     "ConvTranspose2d",
+    "ConvTranspose3d",
     "ConvTransposeOptions",
     "Dense",
     "DenseOptions",

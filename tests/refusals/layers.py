@@ -44,7 +44,19 @@ WHEN_MADE = {
     "LayerNorm: eps must be at least 0": lambda: nn.LayerNorm.init(6, eps=-1.0),
     "MaxPool: window must be at least 1, got 0": lambda: nn.MaxPool(0),
     "Upsample: scale must be a Python int, got 1.5": lambda: nn.Upsample(1.5),
-    'Upsample: method must be "nearest" or "bilinear"': lambda: nn.Upsample(2, "cubic"),
+    'Upsample: method must be "nearest", "bilinear" or': lambda: nn.Upsample(2, "cubic"),
+    "Upsample: scale must be None if there is a size, got 2 and 7": lambda: nn.Upsample(2, size=7),
+    "Upsample: align_corners must be False with": lambda: nn.Upsample(size=7, align_corners=True),
+    "AdaptiveAvgPool: size must be at least 1, got 0": lambda: nn.AdaptiveAvgPool((2, 0)),
+    "AvgPool: stride must be an int or a (depth, height, width) triple": lambda: nn.AvgPool(
+        (2, 2, 2), (2, 2)
+    ),
+    'Conv3d: padding_mode must be "zeros", "reflect"': lambda: nn.Conv3d.init(
+        KEY, 3, 4, 1, padding_mode="wrap"
+    ),
+    "ConvTranspose1d.init: got the unknown keyword 'padding_mode'": lambda: nn.ConvTranspose1d.init(
+        KEY, 3, 4, 1, padding_mode="reflect"
+    ),
     "Dropout: rate must be between 0 and 1, got 20": lambda: nn.Dropout(20),
     "Activation: activation must be one of relu": lambda: nn.Activation("gelü"),
     "Lambda: function must not belong to a layer": lambda: nn.Lambda(unit().conv.apply),
@@ -81,7 +93,9 @@ WHEN_CALLED = {
     "Dense: weight must be an array, got a scalar; make the layer with Dense.init": lambda: (
         nn.Dense(weight=3, bias=2)(M)
     ),
-    "GlobalAvgPool: x must have rank 4, got shape (5, 5, 3)": lambda: nn.GlobalAvgPool()(IMAGE[0]),
+    "GlobalAvgPool: x must have rank 3, 4 or 5": lambda: nn.GlobalAvgPool()(M),
+    "Upsample: scale must be an int, got (2, 2)": lambda: nn.Upsample((2, 2))(IMAGE[0]),
+    "LayerScale: x must have 1 channels on its last axis": lambda: nn.LayerScale.init(1)(IMAGE),
     "Dropout: training needs one PRNG key, got None": lambda: nn.Dropout(0.5)(M, training=True),
     "Dropout: training needs one PRNG key, got 42": lambda: nn.Sequential([nn.Dropout(0.5)])(
         M, (None,), training=True, key=42

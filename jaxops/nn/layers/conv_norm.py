@@ -20,8 +20,9 @@ from jaxops.normalization.folding.unit import Unit
 class ConvNorm(Layer):
     """A convolution and its batch norm, whose state and extra keywords it takes.
 
-    A `Conv2d` without a bias and a `BatchNorm` run as one `conv_batch_norm`. Any other two layers,
-    subclasses of those included, run one after the other.
+    A `Conv2d` that has no bias and pads with zeros runs with a `BatchNorm` as one
+    `conv_batch_norm`. Any other two layers, such as a `Conv1d`, a `Conv3d` or a subclass, run one
+    after the other.
 
     >>> conv = jaxops.nn.Conv2d.init(jax.random.key(0), 3, 8, 1)
     >>> layer = jaxops.nn.ConvNorm(conv, jaxops.nn.BatchNorm.init(8, activation="relu"))
@@ -123,4 +124,6 @@ def _fused(layer: Any, state: Any, training: bool) -> Fused | None:
     norm, stats, training = layer.norm._opened(states["norm"], training)
     if conv.bias is not None or isinstance(conv.weight, Quantized) or not jnp.ndim(conv.weight):
         return None
-    return None if isinstance(stats, StandIn) else Fused(layer, state, conv, norm, stats, training)
+    if conv.padding_mode != "zeros" or isinstance(stats, StandIn):
+        return None
+    return Fused(layer, state, conv, norm, stats, training)

@@ -1,37 +1,40 @@
 """Convolution layers."""
 
 import math
-from collections.abc import Sequence
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Self, TypedDict, Unpack
 
 import numpy as np
 from jax import Array
 
-from jaxops import _checks
-from jaxops._windows.convolving import Convolution
-from jaxops._windows.geometry import Padding, Pair
-from jaxops.convolution import conv1d, conv2d, conv_transpose2d
+from jaxops import _checks, convolution
+from jaxops._windows.borders import PaddingMode, checked_mode
+from jaxops._windows.geometry import Padding, Pair, Windows, per_axis
 from jaxops.int8 import Quantized
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers import initial
 from jaxops.nn.layers.base import Stateless, static
 
 
-class ConvOptions(TypedDict, total=False):
-    """The settings that the `init` of `Conv1d` and `Conv2d` passes on to the layer.
+class _Geometry(TypedDict, total=False):
+    stride: Pair
+    padding: Padding
+    dilation: Pair
+
+
+class ConvOptions(_Geometry, total=False):
+    """`stride`, `padding`, `dilation` and `padding_mode`, which a convolution's `init` passes on.
 
     >>> options = jaxops.nn.ConvOptions(stride=2, padding=1)
     >>> print(jaxops.nn.Conv2d.init(jax.random.key(0), 3, 8, 3, **options))
     Conv2d(weight=f32[3,3,3,8], stride=2, padding=1)
     """
 
-    stride: Pair
-    padding: Padding
-    dilation: Pair
+    padding_mode: PaddingMode
 
 
-class ConvTransposeOptions(ConvOptions, total=False):
-    """The settings that `ConvTranspose2d.init` passes on to the layer.
+class ConvTransposeOptions(_Geometry, total=False):
+    """`stride`, `padding`, `dilation` and `output_padding`, for a transposed convolution's `init`.
 
     >>> options = jaxops.nn.ConvTransposeOptions(stride=2, output_padding=1)
     >>> print(jaxops.nn.ConvTranspose2d.init(jax.random.key(0), 3, 8, 3, **options))
@@ -42,7 +45,10 @@ class ConvTransposeOptions(ConvOptions, total=False):
 
 
 class ConvLayer(Stateless):
-    _axes: ClassVar[int] = 2
+    """What all six share. Each states its op and its number of spatial axes."""
+
+    _axes: ClassVar[int]
+    _op: ClassVar[Any]
     _is_made_by_init = True
 
     weight: Array | Quantized
@@ -61,30 +67,36 @@ class ConvLayer(Stateless):
         """The keywords of the op."""
         return {name: getattr(self, name) for name in ("stride", "padding", "dilation", "groups")}
 
-    def _parameters(self, x: Array) -> tuple[Array, Array | None]:
+    def apply(self, x: Array) -> Array:
         weight = check.like_input(self, x, self.weight)
-        return weight, None if self.bias is None else check.like_input(self, x, self.bias)
+        bias = None if self.bias is None else check.like_input(self, x, self.bias)
+        return type(self)._op(x, weight, bias, **self.options)
 
     @classmethod
-    def _checked_window(cls, inputs: int, outputs: int, window: Any, groups: int) -> list[int]:
-        check.sizes(cls, in_channels=inputs, out_channels=outputs)
-        if (
-            _checks.integer(cls.__name__, "groups", groups) < 1
-            or inputs % groups
-            or outputs % groups
-        ):
+    def _checked_window(cls, inputs: int, outputs: int, window: Pair, groups: int) -> list[int]:
+        check.sizes(cls, in_channels=inputs, out_channels=outputs, groups=groups)
+        if inputs % groups or outputs % groups:
             raise ValueError(
                 f"{cls.__name__}: groups must divide {inputs} input and {outputs} output "
                 f"channels, got {groups}"
             )
-        sizes = window if isinstance(window, Sequence) else [window] * cls._axes
-        if len(sizes) != cls._axes:
-            wanted = "an int or a (height, width) pair" if cls._axes == 2 else "an int"
-            raise ValueError(f"{cls.__name__}: window must be {wanted}, got {window!r}")
-        return [_checks.integer(cls.__name__, "window", size, 1) for size in sizes]
+        return per_axis(cls.__name__, "window", window, 1, cls._axes)
 
 
 class _Correlation(ConvLayer):
+    _: KW_ONLY
+    padding_mode: PaddingMode = static("zeros")
+
+    def __check_init__(self) -> None:
+        super().__check_init__()
+        checked_mode(check.name(self), self.padding_mode)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords of the op. With zeros for padding, they suit `conv_batch_norm` too."""
+        mode = {} if self.padding_mode == "zeros" else {"padding_mode": self.padding_mode}
+        return super().options | mode
+
     @classmethod
     def init(
         cls,
@@ -110,15 +122,15 @@ class Conv2d(_Correlation):
     """`conv2d` with an HWIO `weight`, which may be `Quantized`.
 
     Make one with `init(key, in_channels, out_channels, window, *, use_bias=False, groups=1,
-    stride=1, padding=0, dilation=1)`, which draws the weight from He's normal distribution.
+    stride=1, padding=0, dilation=1, padding_mode="zeros")`, which draws the weight from He's normal
+    distribution.
 
-    >>> layer = jaxops.nn.Conv2d.init(jax.random.key(0), 3, 8, 3, padding=1)
+    >>> layer = jaxops.nn.Conv2d.init(jax.random.key(0), 3, 8, 3, padding=1, padding_mode="reflect")
     >>> print(layer(jnp.ones((2, 5, 5, 3)))[0].shape)
     (2, 5, 5, 8)
     """
 
-    def apply(self, x: Array) -> Array:
-        return conv2d(x, *self._parameters(x), **self.options)
+    _axes, _op = 2, convolution.conv2d
 
 
 class Conv1d(_Correlation):
@@ -129,27 +141,33 @@ class Conv1d(_Correlation):
     (2, 5, 8)
     """
 
-    _axes: ClassVar[int] = 1
-
-    def apply(self, x: Array) -> Array:
-        return conv1d(x, *self._parameters(x), **self.options)
+    _axes, _op = 1, convolution.conv1d
 
 
-class ConvTranspose2d(ConvLayer):
-    """`conv_transpose2d`, with a `weight` of `(R, S, out_channels / groups, in_channels)`.
+class Conv3d(_Correlation):
+    """`conv3d` on `(N, D, H, W, C)`, with a DHWIO `weight`. `init` is `Conv2d`'s.
 
-    >>> layer = jaxops.nn.ConvTranspose2d.init(jax.random.key(0), 3, 8, 2, stride=2)
-    >>> print(layer(jnp.ones((2, 5, 5, 3)))[0].shape)
-    (2, 10, 10, 8)
+    >>> layer = jaxops.nn.Conv3d.init(jax.random.key(0), 3, 8, (1, 3, 3))
+    >>> print(layer(jnp.ones((2, 4, 5, 5, 3)))[0].shape)
+    (2, 4, 3, 3, 8)
     """
 
+    _axes, _op = 3, convolution.conv3d
+
+
+class Transposed(ConvLayer):
     output_padding: Pair = static(0)
 
     def __check_init__(self) -> None:
         super().__check_init__()
-        geometry = (self.stride, self.padding, self.output_padding, self.dilation)
-        x_shape, w_shape = (1, 1 << 20, 1 << 20, 1), (1, 1, 1, 1)
-        Convolution.checked_transposed(check.name(self), x_shape, w_shape, *geometry, 1, -1, None)
+        shape = (1, *[1 << 20] * self._axes, 1)
+        geometry = (self.stride, self.padding, self.dilation, self.output_padding)
+        Windows.leading_to(check.name(self), shape, self._axes + 1, 1, *geometry)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords of the op."""
+        return super().options | {"output_padding": self.output_padding}
 
     @classmethod
     def init(
@@ -173,7 +191,37 @@ class ConvTranspose2d(ConvLayer):
         shape = (*sizes, out_channels // groups, in_channels)
         return layer.replace(weight=initial.normal(key, shape, deviation))
 
-    def apply(self, x: Array) -> Array:
-        return conv_transpose2d(
-            x, *self._parameters(x), output_padding=self.output_padding, **self.options
-        )
+
+class ConvTranspose2d(Transposed):
+    """`conv_transpose2d`, with a `weight` of `(R, S, out_channels / groups, in_channels)`.
+
+    `init` is `Conv2d`'s, with `output_padding=0` in place of `padding_mode`.
+
+    >>> layer = jaxops.nn.ConvTranspose2d.init(jax.random.key(0), 3, 8, 2, stride=2)
+    >>> print(layer(jnp.ones((2, 5, 5, 3)))[0].shape)
+    (2, 10, 10, 8)
+    """
+
+    _axes, _op = 2, convolution.conv_transpose2d
+
+
+class ConvTranspose1d(Transposed):
+    """`conv_transpose1d` on `(N, W, C)`, and otherwise as `ConvTranspose2d`.
+
+    >>> layer = jaxops.nn.ConvTranspose1d.init(jax.random.key(0), 3, 8, 4, stride=2, padding=1)
+    >>> print(layer(jnp.ones((2, 5, 3)))[0].shape)
+    (2, 10, 8)
+    """
+
+    _axes, _op = 1, convolution.conv_transpose1d
+
+
+class ConvTranspose3d(Transposed):
+    """`conv_transpose3d` on `(N, D, H, W, C)`, and otherwise as `ConvTranspose2d`.
+
+    >>> layer = jaxops.nn.ConvTranspose3d.init(jax.random.key(0), 3, 8, 2, stride=2)
+    >>> print(layer(jnp.ones((2, 2, 3, 3, 3)))[0].shape)
+    (2, 4, 6, 6, 8)
+    """
+
+    _axes, _op = 3, convolution.conv_transpose3d

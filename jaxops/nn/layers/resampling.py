@@ -1,18 +1,21 @@
-"""Layers that change an image's size: the pools, upsampling and flattening."""
+"""Layers that change the size of sequences, images or volumes: pools, resizing, flattening."""
 
 import math
 from dataclasses import KW_ONLY
-from typing import Any, Literal
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.export import is_symbolic_dim
 
 from jaxops import _checks
 from jaxops._dtypes import cast, widen
-from jaxops._windows.geometry import Padding, Pair
+from jaxops._windows.geometry import Padding, Pair, image_channel_axis, per_axis
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import Stateless, static
 from jaxops.pooling import avg_pool, max_pool
+from jaxops.resampling import ResizeMethod, adaptive_avg_pool, checked_method, resize
 
 
 class _Pool(Stateless):
@@ -23,7 +26,8 @@ class _Pool(Stateless):
     ceil_mode: bool = static(False)
 
     def __check_init__(self) -> None:
-        check.windows(self, 2, self.window, self.window if self.stride is None else self.stride)
+        axes = _axes_of(self.window, self.stride, self.padding)
+        check.windows(self, axes, self.window, self.window if self.stride is None else self.stride)
         _checks.flag(check.name(self), "ceil_mode", self.ceil_mode)
 
     @property
@@ -34,6 +38,8 @@ class _Pool(Stateless):
 
 class MaxPool(_Pool):
     """`max_pool` as a layer: `MaxPool(window=2, stride=None, padding=0, *, ceil_mode=False)`.
+
+    Like all the pools, it takes `(N, W, C)`, `(N, H, W, C)` and `(N, D, H, W, C)`.
 
     >>> print(jaxops.nn.MaxPool(2)(jnp.ones((1, 4, 4, 3)))[0].shape)
     (1, 2, 2, 3)
@@ -54,16 +60,31 @@ class AvgPool(_Pool):
         return avg_pool(x, self.window, **self.options)
 
 
+class AdaptiveAvgPool(Stateless):
+    """`adaptive_avg_pool` as a layer: any input gives `size`, an int or one for each spatial axis.
+
+    >>> print(jaxops.nn.AdaptiveAvgPool((2, 3))(jnp.ones((1, 5, 7, 4)))[0].shape)
+    (1, 2, 3, 4)
+    """
+
+    size: Pair = static()
+
+    def __check_init__(self) -> None:
+        per_axis(check.name(self), "size", self.size, 1, _axes_of(self.size))
+
+    def apply(self, x: Array) -> Array:
+        return adaptive_avg_pool(x, self.size)
+
+
 class GlobalAvgPool(Stateless):
-    """The mean over height and width: `(N, H, W, C)` gives `(N, C)`.
+    """The mean over the one, two or three spatial axes: `(N, ..., C)` gives `(N, C)`.
 
     >>> print(jaxops.nn.GlobalAvgPool()(jnp.ones((1, 4, 4, 3)))[0].shape)
     (1, 3)
     """
 
     def apply(self, x: Array) -> Array:
-        _checks.has_rank("GlobalAvgPool", "x", x.shape, 4)
-        return jnp.mean(x, axis=(1, 2))
+        return jnp.mean(x, spatial_axes(self, x))
 
 
 class Flatten(Stateless):
@@ -78,52 +99,72 @@ class Flatten(Stateless):
 
 
 class Upsample(Stateless):
-    """Enlarge images `(N, H, W, C)` or sequences `(N, W, C)` by a whole `scale`, or one per axis.
+    """`resize` as a layer: by a whole `scale`, which is 2 by default, or else to `size`.
 
-    "nearest" repeats each pixel. "bilinear" interpolates between the pixels' centres, as
-    `jax.image.resize` does, and PyTorch with `align_corners=False`.
+    Either is an int, or one for each of the one to three spatial axes. `method` is "nearest",
+    "bilinear" or "bicubic", with PyTorch's values. Only the first two, with a `scale` and without
+    `align_corners`, can be exported with symbolic spatial sizes.
 
     >>> x = jnp.array([0.0, 4.0]).reshape(1, 2, 1)
     >>> print(jaxops.nn.Upsample(2)(x)[0].ravel(), jaxops.nn.Upsample(2, "bilinear")(x)[0].ravel())
     [0. 0. 4. 4.] [0. 1. 3. 4.]
+    >>> print(jaxops.nn.Upsample(size=5, method="bilinear", align_corners=True)(x)[0].ravel())
+    [0. 1. 2. 3. 4.]
     """
 
-    scale: Pair = static(2)
-    method: Literal["nearest", "bilinear"] = static("nearest")
+    scale: Pair | None = static(None)
+    method: ResizeMethod = static("nearest")
+    _: KW_ONLY
+    size: Pair | None = static(None)
+    align_corners: bool = static(False)
+
+    def __post_init__(self) -> None:
+        if self.scale is None and self.size is None:
+            object.__setattr__(self, "scale", 2)
 
     def __check_init__(self) -> None:
-        scales = _checks.shape("Upsample", "scale", self.scale)
-        if len(scales) not in (1, 2) or 0 in scales:
+        if self.scale is not None and self.size is not None:
             raise ValueError(
-                f"Upsample: scale must be a positive int or a pair of them, got {self.scale!r}"
+                f"Upsample: scale must be None if there is a size, got {self.scale} and {self.size}"
             )
-        if self.method not in ("nearest", "bilinear"):
-            raise ValueError(
-                f'Upsample: method must be "nearest" or "bilinear", got {self.method!r}'
-            )
+        name, value = ("scale", self.scale) if self.size is None else ("size", self.size)
+        per_axis("Upsample", name, value, 1, _axes_of(value))
+        checked_method("Upsample", self.method, self.align_corners)
 
     def apply(self, x: Array) -> Array:
-        x, scales = (
-            _checks.array("Upsample", "x", x),
-            _checks.shape("Upsample", "scale", self.scale),
-        )
-        if x.ndim != 3 or len(scales) == 2:
-            _checks.has_rank("Upsample", "x", x.shape, 4)
-        by_axis = list(enumerate(scales * ((x.ndim - 2) // len(scales)), 1))
-        if self.method == "nearest":
-            for axis, scale in by_axis:
-                x = jnp.repeat(x, scale, axis)
-            return x
-        check.floats(self, x)
-        y = widen(x)
-        for axis, scale in by_axis:
-            y = _interpolated(y, scale, axis)
-        return cast(y, x.dtype)
+        x, size = _checks.array("Upsample", "x", x), self.size
+        old = [x.shape[axis] for axis in spatial_axes(self, x)]
+        if self.method != "nearest":
+            check.floats(self, x)
+        if size is None:
+            scales = per_axis("Upsample", "scale", self.scale, 1, len(old))
+            size = [n * scale for n, scale in zip(old, scales, strict=True)]
+            is_periodic = self.method != "bicubic" and not self.align_corners
+            if is_periodic and any(map(is_symbolic_dim, old)):
+                return _enlarged(x, scales, self.method)
+        return resize(x, size, method=self.method, align_corners=self.align_corners)
+
+
+def spatial_axes(layer: Stateless, x: Array) -> tuple[int, ...]:
+    return tuple(range(1, image_channel_axis(check.name(layer), "x", x.shape, -1, rank=None)))
+
+
+def _axes_of(*settings: Any) -> int:
+    """Return how many spatial axes the settings are for. Where any number will do, that is 1."""
+    counts = (len(s) for s in settings if np.iterable(s) and not isinstance(s, str))
+    return min(max(next(counts, 1), 1), 3)
+
+
+def _enlarged(x: Array, scales: list[int], method: ResizeMethod) -> Array:
+    """`resize` works from tables, which a symbolic size cannot give. A whole scale needs none."""
+    y = x
+    for axis, scale in enumerate(scales, 1):
+        is_copied = method == "nearest"
+        y = jnp.repeat(y, scale, axis) if is_copied else _interpolated(widen(y), scale, axis)
+    return cast(y, x.dtype)
 
 
 def _interpolated(x: Array, scale: int, axis: int) -> Array:
-    """Blend neighbours only. `jax.image.resize` multiplies whole rows, which spreads a NaN."""
-
     def part(start: int | None, stop: int | None) -> Array:
         return lax.slice_in_dim(x, start, stop, axis=axis)
 

@@ -6,24 +6,26 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops import _checks
 from jaxops._activation_lookup import ActivationLike
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import Stateless, static
 from jaxops.nn.layers.convolution import Conv2d
 from jaxops.nn.layers.functions import activated
+from jaxops.nn.layers.resampling import spatial_axes
 
 
 class SqueezeExcite(Stateless):
-    """`x * gate(expand(activation(reduce(mean))))`, with each image's mean over height and width.
+    """`x * gate(expand(activation(reduce(mean))))`, with the mean over the spatial axes.
 
-    `reduce` and `expand` are 1 x 1 convolutions, to `hidden` channels and back.
+    `reduce` and `expand` are 1 x 1 convolutions, to `hidden` channels and back. They see the mean
+    as one pixel, so the same layer serves sequences, images and volumes.
 
     >>> layer = jaxops.nn.SqueezeExcite.init(jax.random.key(0), 8, 2)
     >>> print(layer(jnp.ones((2, 4, 4, 8)))[0].shape)
     (2, 4, 4, 8)
     """
 
+    only_calls_parts = True
     _is_made_by_init = True
 
     reduce: Conv2d
@@ -55,10 +57,11 @@ class SqueezeExcite(Stateless):
         )
 
     def apply(self, x: Array) -> Array:
-        _checks.has_rank("SqueezeExcite", "x", x.shape, 4)
+        axes = spatial_axes(self, x)
         check.floats(self, x)
+        mean = jnp.mean(x, axes, keepdims=True)
+        pixel = mean.reshape(x.shape[0], *[1] * getattr(self.reduce, "_axes", 2), x.shape[-1])
         # These arrays have one pixel, which is too little for a kernel.
-        hidden = activated(
-            self.reduce(jnp.mean(x, (1, 2), keepdims=True))[0], self.activation, "xla"
-        )
-        return x * activated(self.expand(hidden)[0], self.gate, "xla")
+        hidden = activated(self.reduce(pixel)[0], self.activation, "xla")
+        gate = activated(self.expand(hidden)[0], self.gate, "xla")
+        return x * gate.reshape(*mean.shape[:-1], gate.shape[-1])

@@ -14,8 +14,7 @@ from jaxops._dtypes import compute_dtype
 from jaxops.int8 import Quantized
 from jaxops.nn.layers.base import Layer
 from jaxops.nn.layers.conv_norm import ConvNorm
-from jaxops.nn.layers.convolution import Conv1d, Conv2d, ConvTranspose2d
-from jaxops.nn.layers.dense import Dense
+from jaxops.nn.layers.convolution import Transposed
 from jaxops.nn.layers.normalization import BatchNorm, FoldedNorm
 from jaxops.nn.layers.residual import ResidualBlock
 from jaxops.nn.layers.sequential import Sequential
@@ -23,14 +22,12 @@ from jaxops.nn.layers.statistics import is_missing
 from jaxops.nn.models.efficientnet import InvertedResidual
 from jaxops.nn.transforms import surgery
 from jaxops.nn.transforms.freezing import thaw_all
-from jaxops.nn.transforms.int8 import with_int8_projection, with_int8_weights
+from jaxops.nn.transforms.int8 import LINEAR, with_int8_projection, with_int8_weights
 from jaxops.normalization.running_stats import checked_stats
 
 Model = TypeVar("Model", bound=Layer)
 
 _OP = "for_inference"
-# Types are matched exactly throughout, since a subclass may compute something else.
-_LINEAR = (Conv1d, Conv2d, ConvTranspose2d, Dense)
 
 
 def for_inference(model: Model, state: Any, int8: bool = False) -> tuple[Model, Any]:
@@ -96,7 +93,7 @@ def _fold_neighbours(layers: Sequence[Any], states: Any) -> tuple[Sequence[Any],
 
 
 def _can_fold(linear: Any, norm: Any) -> bool:
-    is_linear = type(linear) in _LINEAR and getattr(linear, "activation", None) is None
+    is_linear = type(linear) in LINEAR and getattr(linear, "activation", None) is None
     return is_linear and type(norm) is BatchNorm
 
 
@@ -124,7 +121,7 @@ def _folded(linear: Any, norm: Any, stats: Any) -> tuple[Layer, FoldedNorm]:
 
 def _by_output(linear: Any, weight: Any, gain: Any) -> Any:
     """Shape one value per output channel to fit the weight. A scan stacks both in front."""
-    stack, transposed = gain.shape[:-1], isinstance(linear, ConvTranspose2d)
+    stack, transposed = gain.shape[:-1], isinstance(linear, Transposed)
     channels = weight.shape[-2] * linear.groups if transposed else weight.shape[-1]
     _checks.has_shape(
         _OP, f"the scale of the norm after a {type(linear).__name__}", gain, (*stack, channels)

@@ -15,7 +15,14 @@ from jax import Array, lax
 
 from jaxops._dtypes import widen
 from jaxops.int8 import Quantized, dequantize, quantize
-from jaxops.nn.layers.convolution import Conv1d, Conv2d, ConvTranspose2d
+from jaxops.nn.layers.convolution import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+)
 from jaxops.nn.layers.dense import Dense
 from jaxops.nn.layers.functions import activated
 from jaxops.nn.layers.normalization import BatchNorm
@@ -28,8 +35,12 @@ _AXES: dict[Any, tuple[tuple[int, ...], int]] = {
     Dense: ((), -2),
     Conv1d: ((-3,), -2),
     Conv2d: ((-4, -3), -2),
+    Conv3d: ((-5, -4, -3), -2),
+    ConvTranspose1d: ((-3,), -1),
     ConvTranspose2d: ((-4, -3), -1),
+    ConvTranspose3d: ((-5, -4, -3), -1),
 }
+LINEAR = tuple(_AXES)
 _HALVINGS = 16
 _NORMAL_QUANTILES = np.array([statistics.NormalDist().inv_cdf((i + 0.5) / 64) for i in range(64)])
 
