@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from jax import Array
+from jax import Array, lax
 
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers import initial
@@ -33,4 +33,4 @@ class LayerScale(Stateless):
                 f"{check.name(self)}: x must have {scale.shape[-1]} channels on its last axis, "
                 f"got shape {x.shape}"
             )
-        return x * scale
+        return x * lax.broadcast_to_rank(scale, x.ndim)
