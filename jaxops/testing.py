@@ -30,6 +30,7 @@ def assert_same(
     Each array may differ, in norm, by some roundings of the narrowest float type that `function`
     uses, plus a few times what `function` itself changes by when its arguments change in their
     last digits. So a deep network, which amplifies rounding, is allowed more than one layer.
+    On a GPU, float32 counts as float16 unless `jax.default_matmul_precision` is "highest".
 
     Raises:
         AssertionError: It names the result or the argument, and the size of the error.
@@ -47,7 +48,8 @@ def assert_same(
         chex.assert_equal(*(jax.tree.leaves(e.types) for e in (candidate, reference)))
     titles = [f"the call: result{path}" for path in reference.paths]
     titles += [f"grad: the gradient for {name}" for name in names]
-    rounding = max(map(eps, [*(a.dtype for a in floats.arrays), *reference.dtypes]), default=0)
+    dtypes = [*(array.dtype for array in floats.arrays), *reference.dtypes]
+    rounding = max(map(_rounding, dtypes), default=0)
     rng = np.random.default_rng(0)
 
     def nudged(array: Any) -> Any:
@@ -130,6 +132,14 @@ def assert_op(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         check.vmaps([*np.eye(len(arrays), dtype=bool).tolist(), [True] * len(arrays)])
         is_small = sum(array.size for array in arrays) <= _MOST_ONE_BY_ONE
         check.derivatives([*map(direction, arrays)], dense=is_small)
+
+
+def _rounding(dtype: Any) -> float:
+    """By default a GPU's float32 products keep float16's digits, and a TPU's bfloat16's."""
+    is_exact = jax.config.jax_default_matmul_precision in ("highest", "float32")
+    if dtype == jnp.float32 and not is_exact:
+        dtype = {"gpu": jnp.float16, "tpu": jnp.bfloat16}.get(jax.default_backend(), dtype)
+    return eps(dtype)
 
 
 def _is_float_array(leaf: Any) -> bool:

@@ -43,7 +43,8 @@ def test_a_wheel_built_from_git_trains_in_another_folder(checkout, tmp_path):
     assert not re.search(r"Would install.*\bjax(lib)?-\d", plan)
     site = tmp_path / "site"
     run_python("-m", "pip", "install", "--no-deps", "--target", site, wheel, PYTHONPATH="")
-    readme_program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    programs = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    (readme_program,) = (program for program in programs if '"accuracy"' in program)
     output = run_python(
         "-c", f"{readme_program}\nprint(jaxops.__file__)", cwd=tmp_path, PYTHONPATH=str(site)
     )
@@ -126,12 +127,14 @@ def test_the_notebook_runs(checkout, tmp_path, monkeypatch):
     notebook = nbformat.read(NOTEBOOK, as_version=4)
     # Only jaxops itself is installed afresh; the other packages are the test environment's.
     install = notebook.cells[2]
-    install.source = install.source.replace("scikit-learn matplotlib", f"--no-deps --target {site}")
+    others = "flax scikit-learn matplotlib"
+    install.source = install.source.replace(others, f"--no-deps --target {site}")
     notebook.cells.insert(0, nbformat.v4.new_code_cell(MOCK_COLAB.format(archive=str(archive))))
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": content}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     text = "".join(output.get("text", "") for output in outputs)
     assert (site / "jaxops").is_dir()
+    assert "1 x conv_batch_norm + residual + relu\nleft 0" in text
     assert re.search(r"^implementation: (xla|pallas)", text, re.M)
     assert float(re.search(r"test accuracy: (.*)", text)[1]) > 0.95
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 1

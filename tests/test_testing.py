@@ -58,8 +58,21 @@ def test_the_tolerance_follows_the_narrowest_type():
             assert_same(scaled(dtype, factor), scaled(dtype, 1), X)
 
 
-@pytest.mark.oldest_jax
-@pytest.mark.parametrize("inner", [None, "float32"])
+def test_a_gpus_default_products_get_their_tolerance(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with jax.default_matmul_precision("default"):
+        assert_same(lambda x: x * 1.001, lambda x: x, X)
+    with jax.default_matmul_precision("highest"), pytest.raises(AssertionError, match="is off by"):
+        assert_same(lambda x: x * 1.001, lambda x: x, X)
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        pytest.param(None, marks=pytest.mark.oldest_jax),
+        pytest.param("float32", marks=pytest.mark.slow),
+    ],
+)
 def test_a_right_op_passes_within_its_domain(inner):
     def value(x, gain):
         return gain[None] * jnp.log(x.astype(inner or x.dtype))

@@ -21,14 +21,8 @@ from jaxops.rewriting.views import LAYOUT, constant
 _WINDOWED = {"conv_general_dilated": "convolution"} | {
     f"reduce_window{kind}": "pool" for kind in ("", "_max", "_min", "_sum")
 }
-_BODIES = {
-    "jit": "jaxpr",
-    "scan": "jaxpr",
-    "remat2": "jaxpr",
-    "shard_map": "jaxpr",
-    "while": "body_jaxpr",
-    "cond": "branches",
-}
+_CALLS = {"jit", "scan", "remat2", "shard_map", "while", "cond"}
+_BODIES = {"jaxpr", "branches", "body_jaxpr", "cond_jaxpr"}
 _PARTS_OF_PATTERNS = {*LAYOUT, *ELEMENTWISE, "reduce_sum", "pad", "sqrt", "rsqrt"}
 _OF_A_GRADIENT = "it is part of a gradient; accelerate the function before differentiating it"
 
@@ -97,7 +91,7 @@ def _replace_alone(graph: Graph, node: Node, findings: list[Finding]) -> None:
         else:
             graph.replace(node.replacement(op.inputs, node.outputs, op.run))
             findings.append(node.finding(op.name))
-    elif node.name in _BODIES and not is_gradient:
+    elif node.name in _CALLS and not is_gradient:
         if {*_primitives(node.eqn)} & {*_WINDOWED, "sqrt", "rsqrt"}:
             # In place, so that it keeps its turn among the effects.
             node.run = functools.partial(_run_call, graph, node, findings)
@@ -134,8 +128,9 @@ _bodies: weakref.WeakKeyDictionary[Any, _Body] = weakref.WeakKeyDictionary()
 
 
 def _run_call(graph: Graph, node: Node, findings: list[Finding], arrays: Arrays) -> Sequence[Any]:
-    params, key, operands = node.params, _BODIES[node.name], [arrays[v] for v in node.inputs]
-    jaxprs = jax.tree.leaves(params[key])
+    params, operands = node.params, [arrays[value] for value in node.inputs]
+    inner = {key: value for key, value in params.items() if key in _BODIES}
+    jaxprs = jax.tree.leaves(inner)
     bodies = {jaxpr: _bodies.setdefault(jaxpr, _Body(jaxpr)) for jaxpr in jaxprs}
     function = bodies[jaxprs[0]].function
     results: Sequence[Any]
@@ -153,7 +148,7 @@ def _run_call(graph: Graph, node: Node, findings: list[Finding], arrays: Arrays)
         def traced(jaxpr: Any) -> Any:
             return bodies[jaxpr].function.trace(*(v.aval for v in opened(jaxpr)[0].invars)).jaxpr
 
-        eqn = node.eqn.replace(params=params | {key: jax.tree.map(traced, params[key])})
+        eqn = node.eqn.replace(params=params | jax.tree.map(traced, inner))
         results = bind(graph.jaxpr, eqn, operands)
     for finding in (finding for body in bodies.values() for finding in body.findings):
         findings.append(finding._replace(where=f"{node.path}/{finding.where}".lstrip("/")))

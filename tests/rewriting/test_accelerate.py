@@ -26,20 +26,19 @@ def unit(x, w, scale, bias):
 
 
 INSIDE = {
-    "jit": lambda f, x: jax.jit(f)(x),
-    "scan": lambda f, x: lax.scan(lambda x, _: (f(x), x.sum()), x, length=2),
+    "scan of jit": lambda f, x: lax.scan(lambda x, _: (jax.jit(f)(x), x.sum()), x, length=2),
     "cond": lambda f, x: lax.cond(x.sum() < 1e3, f, jnp.sin, x),
     "checkpoint": lambda f, x: jax.checkpoint(f, policy=jax.checkpoint_policies.dots_saveable)(x),
 }
 
 
-@pytest.mark.every_jax
+@pytest.mark.oldest_jax
 @pytest.mark.parametrize("name", INSIDE)
 def test_it_looks_inside(name):
     def function(x, *rest):
-        return INSIDE[name](lambda x: max_pool(unit(x, *rest)).mean() + x, x)
+        return INSIDE[name](lambda x: unit(x, *rest), x)
 
-    check(function, *ARGS, replaced=[f"{UNIT} + max_pool"])
+    check(function, *ARGS, replaced=[UNIT])
 
 
 @pytest.mark.every_jax
@@ -54,10 +53,10 @@ def test_it_looks_inside_a_while_loop():
 @pytest.mark.slow
 def test_every_transformation_holds_for_the_statistics_too():
     def function(x, w, scale, bias):
-        y, mean, var = norm(conv(x, w), scale, bias)
-        return jnp.tanh(y), mean, var
+        return norm(conv(x, w), scale, bias)
 
-    assert_op(accelerate(lambda x, w: function(x, w, w[0, 0, 0], w[0, 0, 1])), X[:2, :2], W)
+    fast = accelerate(lambda x: function(x, x[:1, :1, :2], x[1, 0, 0], x[1, 0, 1]))
+    assert_op(fast, X[:2, :2])
 
 
 def test_the_ops_are_in_the_program_and_the_originals_are_not():

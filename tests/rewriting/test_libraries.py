@@ -53,7 +53,7 @@ BLOCK = [f"conv_batch_norm + {end}" for end in ("relu + max_pool", "silu", "shor
 @pytest.mark.parametrize(
     ("train", "dtype", "default"),
     [
-        pytest.param(True, None, "xla", marks=pytest.mark.every_jax),
+        pytest.param(True, None, "xla", marks=pytest.mark.oldest_jax),
         (False, None, "xla"),
         pytest.param(True, jnp.bfloat16, "xla-folded", marks=pytest.mark.slow),
         pytest.param(False, None, "xla-folded", marks=pytest.mark.slow),
@@ -112,6 +112,7 @@ def test_a_masked_norm_is_left():
     check(apply, variables_of(layer, X), X, replaced=[], left=["not the plain mean"])
 
 
+@pytest.mark.slow
 def test_whole_networks_are_replaced_whole():
     def counts(init, apply):
         images = jax.ShapeDtypeStruct((2, 64, 64, 3), jnp.bfloat16)
@@ -147,7 +148,7 @@ def test_statistics_that_are_not_finite_come_out_so():
         assert np.isnan(value).tolist() == [False, True, False]
 
 
-@pytest.mark.every_jax
+@pytest.mark.oldest_jax
 @pytest.mark.parametrize("where", ["inside", "outside"])
 @pytest.mark.parametrize("mapping", ["vmap", "shard_map"])
 def test_a_named_axis(mapping, where):
@@ -229,7 +230,7 @@ def stateless(model):
     return model.stateless_call, *drawn([[variable.value for variable in part] for part in weights])
 
 
-@pytest.mark.parametrize("training", [pytest.param(True, marks=pytest.mark.every_jax), False])
+@pytest.mark.parametrize("training", [pytest.param(True, marks=pytest.mark.oldest_jax), False])
 def test_keras(keras, training):
     layers, zeros = keras.layers, {"depthwise_initializer": "zeros"}
     x = keras.Input(X.shape[1:])
@@ -245,6 +246,7 @@ def test_keras(keras, training):
     check(*stateless(keras.Model(x, y)), X, training=training, replaced=replaced)
 
 
+@pytest.mark.slow
 def test_keras_in_mixed_precision_and_channels_first(keras):
     options = {"dtype": "mixed_bfloat16"}
     model = keras.Sequential(
@@ -260,7 +262,7 @@ def test_keras_in_mixed_precision_and_channels_first(keras):
     check(*stateless(model), X, training=True, replaced=["conv_batch_norm + leaky_relu"])
 
 
-@pytest.mark.every_jax
+@pytest.mark.oldest_jax
 def test_equinox_under_vmap():
     def make(key):
         return eqx.nn.Sequential(

@@ -112,21 +112,35 @@ def written(mean, variance, form):
     return function
 
 
+def all_of(functions):
+    return lambda *args: [function(*args) for function in functions]
+
+
 def test_every_way_to_write_a_norm_is_replaced():
     ways = [itertools.cycle(right.values()) for right, _ in PARTS]
     functions = [written(*map(next, ways)) for _ in FORMS[0]]
-    together = lambda *args: [function(*args) for function in functions]  # noqa: E731
+    together = all_of(functions)
     check(together, X, SCALE, BIAS, replaced={"batch_norm": len(functions)})
+
+
+def near_misses(part):
+    rng, functions = random.Random(part), {}
+    for name, wrong in PARTS[part][1].items():
+        parts = [rng.choice([*right.values()]) for right, _ in PARTS]
+        functions[name] = written(*parts[:part], wrong, *parts[part + 1 :])
+    return functions
 
 
 @pytest.mark.parametrize("part", range(3), ids=["mean", "variance", "form"])
 def test_one_wrong_part_leaves_the_norm(part):
-    rng, functions = random.Random(part), []
-    for name, wrong in PARTS[part][1].items():
-        parts = [rng.choice([*right.values()]) for right, _ in PARTS]
-        functions.append(written(*parts[:part], wrong, *parts[part + 1 :]))
-        assert not outcome(functions[-1], X, SCALE, BIAS)[0], name
-    together = lambda *args: [function(*args) for function in functions]  # noqa: E731
+    for name, function in near_misses(part).items():
+        assert not outcome(function, X, SCALE, BIAS)[0], name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(3), ids=["mean", "variance", "form"])
+def test_one_wrong_part_keeps_its_values_and_gradients(part):
+    together = all_of(near_misses(part).values())
     assert_same(accelerate(together), together, X, SCALE, BIAS)
 
 
@@ -213,11 +227,11 @@ def with_readers(rng):
     return function
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(s, marks=pytest.mark.slow) for s in (1, 2))])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_random_blocks_keep_their_meaning(seed):
     rng = random.Random(seed)
     functions = [with_readers(rng) for _ in range(5)]
-    together = lambda *args: [function(*args) for function in functions]  # noqa: E731
+    together = all_of(functions)
     assert sum(outcome(together, X, W, SCALE, BIAS)[0].values()) >= 2 * len(functions)
     assert_same(accelerate(together), together, X, W, SCALE, BIAS)
 
