@@ -11,6 +11,7 @@ from jax import Array, ShapeDtypeStruct
 
 import jaxops
 from jaxops.nn.models import resnet
+from jaxops.nn.models.family import Maker, Options
 
 Function = Callable[..., Any]
 Shape = tuple[int, ...]
@@ -150,7 +151,7 @@ def resnet50(
     """Return `init(key)`, which gives the parameters and the state, and `apply`."""
 
     def init(key: Array) -> Any:
-        model = resnet.build(resnet.Row(depths, bottleneck=True), key, 1000, implementation)
+        model = resnet.build(resnet.Row(depths), Maker(key, Options(1000, implementation)))
         return model, model.init_state()
 
     return init, apply_model

@@ -1,7 +1,7 @@
-"""MobileNetV2 and EfficientNet-B0, laid out as in timm."""
+"""MobileNetV2 and EfficientNet, laid out as in timm."""
 
 import functools
-import itertools
+import math
 from typing import Any, NamedTuple
 
 from jax import Array
@@ -13,18 +13,18 @@ from jaxops.nn.layers.base import static
 from jaxops.nn.layers.dropout import Dropout, DropPath
 from jaxops.nn.layers.resampling import GlobalAvgPool
 from jaxops.nn.layers.residual import Block, Plan
-from jaxops.nn.layers.squeeze_excite import SqueezeExcite
 from jaxops.nn.models.classifier import Chain, Classifier, links
-from jaxops.nn.models.family import Maker, Place, Variant
+from jaxops.nn.models.family import Maker, Options, Place, Step, Variant, rounded
 
 _STEM_WIDTH, _NECK_WIDTH = 32, 1280
 
 
 class InvertedResidual(Block):
-    """The block of MobileNetV2 and EfficientNet: `expand`, `depthwise`, `excite` and `project`.
+    """The block of the MobileNets and EfficientNet: `expand`, `depthwise`, `excite` and `project`.
 
-    `expand` and `excite` may be `None`. With `residual`, x is added to the result, which training
-    first drops for a share `drop_path` of the examples. `add` and `fork` are as in `ResidualBlock`.
+    Each is a layer, a tuple of layers or `None`. With `residual`, x is added to the result, which
+    training first drops for a share `drop_path` of the examples. `add` and `fork` are as in
+    `ResidualBlock`.
 
     >>> block = jax.eval_shape(jaxops.nn.mobilenet_v2, jax.random.key(0)).stages[1][1]
     >>> print(block.depthwise.conv, block.residual)
@@ -96,6 +96,8 @@ class Row(NamedTuple):
     stages: tuple[_Stage, ...]
     activation: ActivationLike
     excites: bool
+    width: float = 1.0
+    depth: float = 1.0
 
 
 _MOBILENET_V2 = (
@@ -117,8 +119,14 @@ _EFFICIENTNET = (
     _Stage(320, depth=1, window=3, stride=1),
 )
 ROWS = {
+    "mobilenetv2_050": Row(_MOBILENET_V2, "relu6", excites=False, width=0.5),
     "mobilenetv2_100": Row(_MOBILENET_V2, "relu6", excites=False),
+    "mobilenetv2_140": Row(_MOBILENET_V2, "relu6", excites=False, width=1.4),
     "efficientnet_b0": Row(_EFFICIENTNET, "silu", excites=True),
+    "efficientnet_b1": Row(_EFFICIENTNET, "silu", excites=True, depth=1.1),
+    "efficientnet_b2": Row(_EFFICIENTNET, "silu", excites=True, width=1.1, depth=1.2),
+    "efficientnet_b3": Row(_EFFICIENTNET, "silu", excites=True, width=1.2, depth=1.4),
+    "efficientnet_b4": Row(_EFFICIENTNET, "silu", excites=True, width=1.4, depth=1.8),
 }
 
 
@@ -139,7 +147,8 @@ def mobilenet_v2(
     >>> print(sum(leaf.size for leaf in jax.tree.leaves(model)))
     3504872
     """
-    return build(ROWS["mobilenetv2_100"], key, num_classes, implementation, dropout, drop_path)
+    make = Maker(key, Options(num_classes, implementation, drop_path=drop_path))
+    return build(ROWS["mobilenetv2_100"], make).replace(dropout=dropout)
 
 
 def efficientnet_b0(
@@ -156,46 +165,43 @@ def efficientnet_b0(
     >>> print(sum(leaf.size for leaf in jax.tree.leaves(model)))
     5288548
     """
-    return build(ROWS["efficientnet_b0"], key, num_classes, implementation, dropout, drop_path)
+    make = Maker(key, Options(num_classes, implementation, drop_path=drop_path))
+    return build(ROWS["efficientnet_b0"], make).replace(dropout=dropout)
 
 
-def build(
-    row: Row,
-    key: Array,
-    num_classes: int,
-    implementation: Implementation | None,
-    dropout: float = 0.0,
-    drop_path: float = 0.0,
-) -> EfficientNet:
-    make = Maker(key, implementation)
+def build(row: Row, make: Maker) -> EfficientNet:
     unit = functools.partial(make.unit, activation=row.activation)
-    total = sum(stage.depth for stage in row.stages)
-    drop_rates = (drop_path * i / total for i in itertools.count())
+    depths = [math.ceil(stage.depth * row.depth) for stage in row.stages]
+    drop_rates = make.drop_rates(sum(depths))
 
-    def block(inputs: int, stage: _Stage, stride: int) -> InvertedResidual:
-        wide, excite = inputs * stage.expansion, None
-        if row.excites:
-            excite = SqueezeExcite.init(make.key(), wide, inputs // 4, activation=row.activation)
-        layer = InvertedResidual(
-            expand=unit(inputs, wide) if stage.expansion > 1 else None,
-            depthwise=unit(wide, wide, stage.window, stride, groups=wide),
-            excite=excite,
-            project=make.unit(wide, stage.width),
-            residual=stride == 1 and inputs == stage.width,
+    def block(inputs: int, outputs: int, stage: _Stage, step: Step) -> InvertedResidual:
+        wide, residual = inputs * stage.expansion, step.stride == 1 and inputs == outputs
+        drop_rate = next(drop_rates)
+        return InvertedResidual(
+            unit(inputs, wide) if stage.expansion > 1 else None,
+            unit(wide, wide, stage.window, step.stride, step.first_dilation, groups=wide),
+            make.excite(wide, inputs // 4, activation=row.activation) if row.excites else None,
+            make.unit(wide, outputs),
+            residual,
+            drop_rate if residual else 0.0,
         )
-        rate = next(drop_rates)
-        return layer.replace(drop_path=rate) if rate and layer.residual else layer
 
-    stem, stages, inputs = unit(3, _STEM_WIDTH, 3, 2), [], _STEM_WIDTH
-    for stage in row.stages:
-        first = block(inputs, stage, stage.stride)
-        stages.append((first, *(block(stage.width, stage, 1) for _ in range(stage.depth - 1))))
-        inputs = stage.width
-    neck, head = unit(inputs, _NECK_WIDTH), make.head(_NECK_WIDTH, num_classes)
-    return EfficientNet(stem, tuple(stages), head, neck, dropout=dropout)
+    inputs, stages = rounded(_STEM_WIDTH * row.width), []
+    stem = unit(make.options.in_channels, inputs, 3, 2)
+    steps = make.steps(2, [stage.stride for stage in row.stages])
+    for stage, depth, step in zip(row.stages, depths, steps, strict=True):
+        width = rounded(stage.width * row.width)
+        stages.append(
+            tuple(
+                block(width if i else inputs, width, stage, step.of_block(i)) for i in range(depth)
+            )
+        )
+        inputs = width
+    width = rounded(_NECK_WIDTH * max(row.width, 1))
+    return EfficientNet(stem, tuple(stages), make.head(width), unit(inputs, width))
 
 
-def _timm_name(place: Place) -> str:
+def timm_name(place: Place) -> str:
     is_norm = place[-1] == "norm"
     match place:
         case ("stages", stage, block, "excite", part):
@@ -213,7 +219,7 @@ def _timm_name(place: Place) -> str:
 _TIMM_ACTIVATIONS: dict[Any, tuple[str, ...]] = {"relu6": ("relu6",), "silu": ("silu", "swish")}
 VARIANTS = {
     name: Variant(
-        functools.partial(build, row), _timm_name, {"act_layer": _TIMM_ACTIVATIONS[row.activation]}
+        functools.partial(build, row), timm_name, {"act_layer": _TIMM_ACTIVATIONS[row.activation]}
     )
     for name, row in ROWS.items()
 }

@@ -1,7 +1,10 @@
 """What the file of a family is written with."""
 
+import dataclasses
 import itertools
-from collections.abc import Callable, Mapping
+import math
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,10 +13,12 @@ from jax import Array
 from jaxops import _checks
 from jaxops._activation_lookup import ActivationLike
 from jaxops._sweep.choice import Implementation
+from jaxops.nn.layers import initial
 from jaxops.nn.layers.conv_norm import ConvNorm
 from jaxops.nn.layers.convolution import Conv2d
 from jaxops.nn.layers.dense import Dense
 from jaxops.nn.layers.normalization import BatchNorm
+from jaxops.nn.layers.squeeze_excite import SqueezeExcite
 
 Place = tuple[str, ...]
 """The way to a layer or an array in a model, such as `("stages", "0", "1", "shortcut", "conv")`."""
@@ -23,26 +28,76 @@ class Variant(NamedTuple):
     """All that loading and saving know of a model.
 
     Attributes:
-        build: Takes a key, the number of classes and an implementation. The head is a `Dense`.
+        build: Makes the model. Its head is a `Dense`, and its first weight the stem's filter.
         timm_name: Gives timm's name for the convolution, dense layer or norm at a place. For an
             array of any other layer, it gives the name of the tensor itself.
         timm_options: The values that options of this family may have in a `config.json`.
+        dense_as_conv: Whether timm has 1 x 1 convolutions for the dense layers before the head.
     """
 
-    build: Callable[..., Any]
+    build: Callable[["Maker"], Any]
     timm_name: Callable[[Place], str]
     timm_options: Mapping[str, tuple[Any, ...]]
+    dense_as_conv: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What the caller chooses about a model of any family."""
+
+    num_classes: int = 1000
+    implementation: Implementation | None = None
+    in_channels: int = 3
+    drop_path: float = 0.0
+    output_stride: int = 32
+
+    def __post_init__(self) -> None:
+        _checks.integer("model", "num_classes", self.num_classes, 0)
+        _checks.integer("model", "in_channels", self.in_channels, 1)
+        if not isinstance(self.drop_path, numbers.Real) or not 0 <= self.drop_path <= 1:
+            raise ValueError(f"model: drop_path must be between 0 and 1, got {self.drop_path!r}")
+        if self.output_stride not in (8, 16, 32):
+            raise ValueError(
+                f"model: output_stride must be 8, 16 or 32, got {self.output_stride!r}"
+            )
+
+
+class Step(NamedTuple):
+    """A stage's stride, and the dilations of the layer that has it and of the layers after that."""
+
+    stride: int = 1
+    first_dilation: int = 1
+    dilation: int = 1
+
+    def of_block(self, index: int) -> "Step":
+        return Step(1, self.dilation, self.dilation) if index else self
 
 
 class Maker:
     """Makes a model's layers, each from a key of its own."""
 
-    def __init__(self, key: Array, implementation: Implementation | None) -> None:
+    def __init__(self, key: Any, options: Options) -> None:
         self._keys = (jax.random.fold_in(key, i) for i in itertools.count())
-        self.implementation = implementation
+        self.options = options
 
-    def key(self) -> Array:
-        return next(self._keys)
+    def normal(self, shape: tuple[int, ...], deviation: float) -> Array:
+        return initial.normal(next(self._keys), shape, deviation)
+
+    def uniform(self, shape: tuple[int, ...], bound: float) -> Array:
+        return initial.uniform(next(self._keys), shape, bound)
+
+    def full(self, size: int, value: float) -> Array:
+        return initial.full(size, value)
+
+    def conv(self, inputs: int, outputs: int, window: int = 1, groups: int = 1) -> Array:
+        """Return a filter from He's normal distribution."""
+        shape = (window, window, inputs // groups, outputs)
+        return self.normal(shape, math.sqrt(2 / math.prod(shape[:-1])))
+
+    def norm(self, channels: int, activation: ActivationLike | None) -> BatchNorm:
+        arrays = self.full(channels, 1), self.full(channels, 0)
+        implementation = self.options.implementation
+        return BatchNorm(*arrays, activation, unbiased=True, implementation=implementation)
 
     def unit(
         self,
@@ -50,20 +105,60 @@ class Maker:
         outputs: int,
         window: int = 1,
         stride: int = 1,
-        *,
+        dilation: int = 1,
         groups: int = 1,
+        *,
         activation: ActivationLike | None = None,
     ) -> ConvNorm:
+        weight = self.conv(inputs, outputs, window, groups)
         # Explicit padding, because "SAME" shifts a strided convolution by a pixel.
-        conv = Conv2d.init(
-            self.key(), inputs, outputs, window, stride=stride, padding=window // 2, groups=groups
-        )
-        norm = BatchNorm.init(
-            outputs, activation=activation, unbiased=True, implementation=self.implementation
-        )
-        return ConvNorm(conv, norm)
+        conv = Conv2d(weight, None, stride, window // 2 * dilation, dilation, groups)
+        return ConvNorm(conv, self.norm(outputs, activation))
 
-    def head(self, width: int, num_classes: int) -> Dense | None:
-        if not _checks.integer("model", "num_classes", num_classes, 0):
-            return None
-        return Dense.init(self.key(), width, num_classes, implementation=self.implementation)
+    def excite(self, channels: int, hidden: int, **activations: Any) -> SqueezeExcite:
+        reduce = Conv2d(self.conv(channels, hidden), self.full(hidden, 0))
+        expand = Conv2d(self.conv(hidden, channels), self.full(channels, 0))
+        return SqueezeExcite(reduce, expand, **activations)
+
+    def dense(self, inputs: int, outputs: int, activation: ActivationLike | None = None) -> Dense:
+        weight = self.uniform((inputs, outputs), 1 / math.sqrt(inputs))
+        return Dense(weight, self.full(outputs, 0), activation, self.options.implementation)
+
+    def head(self, width: int) -> Dense | None:
+        return self.dense(width, classes) if (classes := self.options.num_classes) else None
+
+    def drop_rates(self, steps: int) -> Iterator[float]:
+        """Yield each block's rate: 0, and then rising to reach `drop_path` after `steps` blocks."""
+        return (self.options.drop_path * (i / max(steps, 1)) for i in itertools.count())
+
+    def steps(self, reduction: int, strides: Iterable[int]) -> Iterator[Step]:
+        """The stem shrinks by `reduction`. Strides past `output_stride` turn into dilations."""
+        dilation = 1
+        for stride in strides:
+            if reduction * stride > self.options.output_stride:
+                yield Step(1, dilation, dilation := dilation * stride)
+            else:
+                reduction *= stride
+                yield Step(stride, dilation, dilation)
+
+
+class ShapeMaker(Maker):
+    """Makes layers with shapes for leaves, many times faster than `jax.eval_shape` would."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    def normal(self, shape: tuple[int, ...], deviation: float) -> Any:
+        return jax.ShapeDtypeStruct(shape, "float32")
+
+    def uniform(self, shape: tuple[int, ...], bound: float) -> Any:
+        return self.normal(shape, bound)
+
+    def full(self, size: int, value: float) -> Any:
+        return self.normal((size,), value)
+
+
+def rounded(channels: float) -> int:
+    """Return the nearest multiple of 8, or the next one if that would lose over a tenth."""
+    nearest = max(8, int(channels + 4) // 8 * 8)
+    return nearest + 8 if nearest < 0.9 * channels else nearest

@@ -1,18 +1,26 @@
-"""ResNet v1.5, laid out as in timm and torchvision."""
+"""ResNet v1.5 and its D, ResNeXt, wide and squeeze-and-excite forms, laid out as in timm."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxops._sweep.choice import Implementation
+from jaxops.nn.layers.base import Stateless
+from jaxops.nn.layers.dropout import DropPath
+from jaxops.nn.layers.resampling import AvgPool
 from jaxops.nn.layers.residual import ResidualBlock
+from jaxops.nn.layers.sequential import Sequential
 from jaxops.nn.models.classifier import STEM_POOL, Chain, Classifier
-from jaxops.nn.models.family import Maker, Place, Variant
+from jaxops.nn.models.family import Maker, Options, Place, Step, Variant
+from jaxops.pooling import avg_pool
 
 
 class ResNet(Classifier):
     """A `stem`, a max pool, `stages` of residual blocks, an average pool and a `head`.
+
+    The stem is a `ConvNorm`, or in the D forms a tuple of three.
 
     >>> model = jax.eval_shape(jaxops.nn.resnet18, jax.random.key(0))
     >>> print([len(stage) for stage in model.stages], model.head.weight.shape)
@@ -26,15 +34,54 @@ class ResNet(Classifier):
         return super().chain()._replace(levels=[self.stem, [STEM_POOL, first], *rest])
 
 
+class UnstridedAvgPool(Stateless):
+    """The mean of 2 x 2 pixels at every pixel, leaving out those beyond the edge."""
+
+    def apply(self, x: Array) -> Array:
+        return avg_pool(jnp.pad(x, ((0, 0), (0, 1), (0, 1), (0, 0)), "edge"), 2, stride=1)
+
+
 class Row(NamedTuple):
     depths: tuple[int, ...]
-    bottleneck: bool
+    bottleneck: bool = True
+    is_d: bool = False  # A stem of three convolutions, and shortcuts that stride in a pool.
+    excites: bool = False
+    groups: int = 1
+    group_width: int = 64
 
 
+_18, _34, _101, _152 = (2, 2, 2, 2), (3, 4, 6, 3), (3, 4, 23, 3), (3, 8, 36, 3)
 ROWS = {
-    "resnet18": Row((2, 2, 2, 2), bottleneck=False),
-    "resnet34": Row((3, 4, 6, 3), bottleneck=False),
-    "resnet50": Row((3, 4, 6, 3), bottleneck=True),
+    "resnet18": Row(_18, bottleneck=False),
+    "resnet26": Row(_18),
+    "resnet34": Row(_34, bottleneck=False),
+    "resnet50": Row(_34),
+    "resnet101": Row(_101),
+    "resnet152": Row(_152),
+    "resnet18d": Row(_18, bottleneck=False, is_d=True),
+    "resnet26d": Row(_18, is_d=True),
+    "resnet34d": Row(_34, bottleneck=False, is_d=True),
+    "resnet50d": Row(_34, is_d=True),
+    "resnet101d": Row(_101, is_d=True),
+    "resnet152d": Row(_152, is_d=True),
+    "resnext50_32x4d": Row(_34, groups=32, group_width=4),
+    "resnext50d_32x4d": Row(_34, is_d=True, groups=32, group_width=4),
+    "resnext101_32x4d": Row(_101, groups=32, group_width=4),
+    "resnext101_32x8d": Row(_101, groups=32, group_width=8),
+    "resnext101_64x4d": Row(_101, groups=64, group_width=4),
+    "wide_resnet50_2": Row(_34, group_width=128),
+    "wide_resnet101_2": Row(_101, group_width=128),
+    "seresnet18": Row(_18, bottleneck=False, excites=True),
+    "seresnet34": Row(_34, bottleneck=False, excites=True),
+    "seresnet50": Row(_34, excites=True),
+    "seresnet101": Row(_101, excites=True),
+    "seresnet152": Row(_152, excites=True),
+    "seresnet152d": Row(_152, is_d=True, excites=True),
+    "seresnext26d_32x4d": Row(_18, is_d=True, excites=True, groups=32, group_width=4),
+    "seresnext50_32x4d": Row(_34, excites=True, groups=32, group_width=4),
+    "seresnext101_32x4d": Row(_101, excites=True, groups=32, group_width=4),
+    "seresnext101_32x8d": Row(_101, excites=True, groups=32, group_width=8),
+    "seresnext101_64x4d": Row(_101, excites=True, groups=64, group_width=4),
 }
 
 
@@ -47,7 +94,7 @@ def resnet18(
     >>> print(sum(leaf.size for leaf in jax.tree.leaves(model)))
     11689512
     """
-    return build(ROWS["resnet18"], key, num_classes, implementation)
+    return build(ROWS["resnet18"], Maker(key, Options(num_classes, implementation)))
 
 
 def resnet34(
@@ -59,7 +106,7 @@ def resnet34(
     >>> print(sum(leaf.size for leaf in jax.tree.leaves(model)))
     21797672
     """
-    return build(ROWS["resnet34"], key, num_classes, implementation)
+    return build(ROWS["resnet34"], Maker(key, Options(num_classes, implementation)))
 
 
 def resnet50(
@@ -71,42 +118,65 @@ def resnet50(
     >>> print(sum(leaf.size for leaf in jax.tree.leaves(model)))
     25557032
     """
-    return build(ROWS["resnet50"], key, num_classes, implementation)
+    return build(ROWS["resnet50"], Maker(key, Options(num_classes, implementation)))
 
 
-def build(row: Row, key: Array, num_classes: int, implementation: Implementation | None) -> ResNet:
-    make = Maker(key, implementation)
+def build(row: Row, make: Maker) -> ResNet:
+    unit, drop_rates = make.unit, make.drop_rates(sum(row.depths) - 1)
 
-    def block(inputs: int, width: int, outputs: int, stride: int) -> ResidualBlock:
+    def shortcut(inputs: int, outputs: int, step: Step) -> Any:
+        if step.stride == 1 and inputs == outputs:
+            return None
+        if not row.is_d or step == Step():
+            return unit(inputs, outputs, 1, step.stride)
+        pool = AvgPool(2, ceil_mode=True) if step.stride > 1 else UnstridedAvgPool()
+        return Sequential((pool, unit(inputs, outputs)))
+
+    def block(inputs: int, width: int, outputs: int, step: Step) -> ResidualBlock:
+        strided = (3, step.stride, step.first_dilation, row.groups)
         if row.bottleneck:
-            sizes = [(inputs, width, 1, 1), (width, width, 3, stride), (width, outputs, 1, 1)]
+            *first, last = (inputs, width), (width, width, *strided), (width, outputs)
         else:
-            sizes = [(inputs, width, 3, stride), (width, outputs, 3, 1)]
-        reshapes = stride > 1 or inputs != outputs
-        shortcut = make.unit(inputs, outputs, 1, stride) if reshapes else None
-        return ResidualBlock(tuple(make.unit(*size, activation="relu") for size in sizes), shortcut)
+            *first, last = (inputs, width, *strided), (width, outputs, 3, 1, step.dilation)
+        side = shortcut(inputs, outputs, step)
+        path = [unit(*sizes, activation="relu") for sizes in first]
+        tail: list[Any] = [make.excite(outputs, max(8, outputs // 16))] if row.excites else []
+        tail += [DropPath(rate)] if (rate := next(drop_rates)) else []
+        if tail:
+            return ResidualBlock((*path, unit(*last), *tail), side, activation="relu")
+        return ResidualBlock((*path, unit(*last, activation="relu")), side)
 
-    stem, stages, inputs = make.unit(3, 64, 7, 2, activation="relu"), [], 64
-    for i, depth in enumerate(row.depths):
-        width = 64 << i
-        outputs = 4 * width if row.bottleneck else width
-        first = block(inputs, width, outputs, stride=2 if i else 1)
-        stages.append((first, *(block(outputs, width, outputs, 1) for _ in range(depth - 1))))
+    inputs, stages = make.options.in_channels, []
+    sizes = [(inputs, 32, 3, 2), (32, 32, 3), (32, 64, 3)] if row.is_d else [(inputs, 64, 7, 2)]
+    stem, inputs = tuple(unit(*size, activation="relu") for size in sizes), 64
+    for i, step in enumerate(make.steps(4, [1, *[2] * (len(row.depths) - 1)])):
+        width, outputs = row.groups * row.group_width << i, (256 if row.bottleneck else 64) << i
+        blocks = range(row.depths[i])
+        stages.append(
+            tuple(block(outputs if j else inputs, width, outputs, step.of_block(j)) for j in blocks)
+        )
         inputs = outputs
-    return ResNet(stem, tuple(stages), make.head(inputs, num_classes))
+    return ResNet(stem if row.is_d else stem[0], tuple(stages), make.head(inputs))
 
 
-def _timm_name(place: Place) -> str:
-    kind = "bn" if place[-1] == "norm" else "conv"
+def _timm_name(row: Row, place: Place) -> str:
+    is_norm = place[-1] == "norm"
+    kind = "bn" if is_norm else "conv"
     match place:
+        case ("stages", stage, block, "path", _, "reduce" | "expand" as part):
+            return f"layer{int(stage) + 1}.{block}.se.fc{1 + (part == 'expand')}"
         case ("stages", stage, block, "path", index, _):
             return f"layer{int(stage) + 1}.{block}.{kind}{int(index) + 1}"
-        case ("stages", stage, block, "shortcut", part):
-            return f"layer{int(stage) + 1}.{block}.downsample.{int(part == 'norm')}"
+        case ("stages", stage, block, "shortcut", *_):
+            return f"layer{int(stage) + 1}.{block}.downsample.{row.is_d + is_norm}"
+        case ("stem", index, part) if (index, part) != ("2", "norm"):
+            return f"conv1.{3 * int(index) + is_norm}"
     return {"stem": f"{kind}1", "head": "fc"}[place[0]]
 
 
 VARIANTS = {
-    name: Variant(functools.partial(build, row), _timm_name, {"act_layer": ("relu",)})
+    name: Variant(
+        functools.partial(build, row), functools.partial(_timm_name, row), {"act_layer": ("relu",)}
+    )
     for name, row in ROWS.items()
 }

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxops._tensor_files import listed
-from jaxops.nn.models import VARIANTS
+from jaxops.nn.models import VARIANTS, nearest
+from jaxops.nn.models.family import Options
 from jaxops.nn.pretrained.preprocess import Preprocess
 from jaxops.nn.pretrained.tensors import end_names, template
 
 Config = dict[str, Any]
 
-SUPPORTED = f"jaxops supports timm's {', '.join(VARIANTS)}, such as timm/resnet50.a1_in1k"
 # These change how timm initialises or regularises a model, and not what its weights compute.
 _HARMLESS = {
     "num_classes",
@@ -23,7 +25,11 @@ _HARMLESS = {
     "bn_momentum",
     "zero_init_last",
     "img_size",
+    "head_init_scale",
+    "ls_init_value",
 }
+# These are honoured in model_args, which is the only place where timm reads them.
+_HONOURED = {"in_chans", "output_stride"}
 _ALLOWED: dict[str, tuple[Any, ...]] = {
     "global_pool": ("avg", "fast", "fastavg"),
     "output_stride": (32,),
@@ -56,17 +62,18 @@ def refuse_unsupported(op: str, source: Any, config: Config, assumed: str | None
     if "model_type" in config and not is_timms(config):
         raise ValueError(
             f"{op}: {source} is a {config['model_type']} model in the layout of the transformers "
-            f"library, which is not supported; {SUPPORTED}"
+            f"library, which is not supported; use timm's, such as timm/resnet50.a1_in1k"
         )
     name = architecture(config) if is_timms(config) else assumed
     if name is None:
         return
     if name not in VARIANTS:
-        raise ValueError(f"{op}: {source} is a {name}, which is not supported; {SUPPORTED}")
+        raise ValueError(f"{op}: {source} is a {name}, which is not supported; {nearest(name)}")
     allowed = _ALLOWED | dict(VARIANTS[name].timm_options)
     # Older versions of timm note an option outside model_args, if at all.
     options = [item for item in (_data(config) | config).items() if item[0] in allowed]
-    options += _section(config, "model_args").items() if is_timms(config) else []
+    arguments = _section(config, "model_args") if is_timms(config) else {}
+    options += [item for item in arguments.items() if item[0] not in _HONOURED]
     for option, value in options:
         values = allowed.get(option, ())
         if value is not None and option not in _HARMLESS and _lower(value) not in values:
@@ -81,25 +88,46 @@ def architecture(config: Config) -> str:
     return config["architecture"].partition(".")[0]
 
 
-def preprocess_of(op: str, source: Any, config: Config) -> Preprocess:
-    """What the config leaves out has timm's default, which is also `Preprocess`'s."""
-    data = _data(config)
-    fields = [field.name for field in dataclasses.fields(Preprocess)]
-    settings = {name: data[name] for name in fields if data.get(name) not in (None, "", [])}
-    match data.get("input_size"):
-        case None:
-            pass
-        case [3, height, width]:
-            settings["size"] = (height, width)
-        case other:
-            raise ValueError(
-                f"{op}: the config.json of {source} has input_size={other!r}, which is not "
-                "supported; only [3, height, width] is"
-            )
+def options_of(op: str, source: Any, config: Config) -> Options:
+    """Return the number of input channels and the output stride."""
+    arguments = _section(config, "model_args") if is_timms(config) else {}
+    size = _input_size(op, source, config) if is_timms(config) else None
+    found = {
+        "in_channels": arguments.get("in_chans") or (size and size[0]),
+        "output_stride": arguments.get("output_stride"),
+    }
     try:
-        return Preprocess(**settings)
-    except ValueError as error:
+        return Options(**{name: value for name, value in found.items() if value is not None})
+    except (TypeError, ValueError) as error:
         raise ValueError(f"{op}: the config.json of {source} is not supported. {error}") from None
+
+
+def preprocess_of(op: str, source: Any, config: Config, channels: int) -> Preprocess:
+    """What the config leaves out has timm's default, which is also `Preprocess`'s."""
+    data = {"mean": Preprocess.mean, "std": Preprocess.std}
+    data |= {name: value for name, value in _data(config).items() if value not in (None, "", [])}
+    settings = {f.name: data[f.name] for f in dataclasses.fields(Preprocess) if f.name in data}
+    if size := _input_size(op, source, config):
+        settings["size"] = size[1:]
+    try:
+        for name in ("mean", "std"):
+            # As in timm, other channels than the listed ones each get the average.
+            is_listed = np.size(data[name]) in (3, (size or [3])[0])
+            if is_listed and np.size(data[name]) != channels:
+                settings[name] = np.mean(data[name])
+        return Preprocess(**settings | ({} if channels == 3 else {"channels": channels}))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{op}: the config.json of {source} is not supported. {error}") from None
+
+
+def _input_size(op: str, source: Any, config: Config) -> list[Any] | None:
+    size = _data(config).get("input_size")
+    if size is not None and not (isinstance(size, list) and len(size) == 3):
+        raise ValueError(
+            f"{op}: the config.json of {source} has input_size={size!r}, which is not "
+            "supported; only [channels, height, width] is"
+        )
+    return size
 
 
 def class_names_of(config: Config) -> list[str] | None:
@@ -133,17 +161,21 @@ def _in_order(names: Any, found: Config) -> list[str]:
 
 
 def make_config(
-    name: str, classes: int, preprocess: Preprocess, names: Sequence[str] | None
+    name: str, options: Options, preprocess: Preprocess, names: Sequence[str] | None
 ) -> Config:
-    (first_conv, head), data = end_names(name), dataclasses.asdict(preprocess)
+    like, classes = template(name, Options()), options.num_classes
+    (first_conv, head), data = end_names(name, like), dataclasses.asdict(preprocess)
+    arguments = {"in_chans": options.in_channels, "output_stride": options.output_stride}
+    arguments = {key: value for key, value in arguments.items() if value not in _ALLOWED[key]}
     return {
         "architecture": name,
         "num_classes": classes,
-        "num_features": template(name, 1).head.weight.shape[0],
+        "num_features": like.head.weight.shape[0],
         "global_pool": "avg",
         **({"label_names": list(names)} if names else {}),
+        **({"model_args": arguments} if arguments else {}),
         "pretrained_cfg": {
-            "input_size": [3, *data.pop("size")],
+            "input_size": [data.pop("channels", 3), *data.pop("size")],
             **data,
             "num_classes": classes,
             "first_conv": first_conv,

@@ -1,14 +1,20 @@
 """Loading models that timm, torchvision or `save_pretrained` saved."""
 
+import dataclasses
 import os
 import re
-from collections.abc import Iterable
 from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
 
 from jaxops._sweep.choice import Implementation
 from jaxops._tensor_files import TensorFile, listed, read_tensors
+from jaxops.int8 import Quantized
 from jaxops.nn.models import resnet
 from jaxops.nn.models.classifier import Classifier
+from jaxops.nn.models.family import Maker, Options
 from jaxops.nn.models.resnet import ResNet
 from jaxops.nn.pretrained import config as configs
 from jaxops.nn.pretrained import sources, tensors
@@ -16,32 +22,64 @@ from jaxops.nn.pretrained.preprocess import Preprocess
 
 
 def load_pretrained(
-    source: str | os.PathLike[str], implementation: Implementation | None = None
+    source: str | os.PathLike[str],
+    implementation: Implementation | None = None,
+    *,
+    num_classes: int | None = None,
+    key: Array | None = None,
+    in_channels: int | None = None,
+    drop_path: float = 0.0,
+    output_stride: int | None = None,
 ) -> tuple[Classifier, Any, Preprocess]:
     """Read a model in timm's layout, and return it with its state and its preprocessing.
 
-    The architecture comes from `config.json`, and is timm's `resnet18`, `resnet34`, `resnet50`,
-    `mobilenetv2_100` or `efficientnet_b0`. Any other, or an option that changes what these compute,
-    is refused by name. A backbone's `head` is `None`. Parameters are float32, unless
-    `save_pretrained` was given int8 ones.
+    The architecture comes from `config.json`, and is one of `list_models()`. Any other, or an
+    option that changes what these compute, is refused by name. A backbone's `head` is `None`.
+    Parameters are float32, unless `save_pretrained` was given int8 ones.
 
     Args:
         source: A name on Hugging Face, which may end in `@revision`; a folder with `config.json`
             and `model.safetensors`; or a safetensors file with `config.json` beside it. A local
             path wins over a name.
         implementation: As for the layers.
+        num_classes: Replaces the head by a new one, or with 0 by none.
+        key: Decides the new head's weights.
+        in_channels: Adapts the stem and the preprocessing as timm's `in_chans` does. For one
+            channel the filters are summed; for more they are repeated, and scaled to match.
+        drop_path: As for `create_model`.
+        output_stride: As for `create_model`. By default it is the saved model's.
 
     >>> model, state, preprocess = jaxops.nn.load_pretrained("timm/resnet18.a1_in1k")
     >>> print(model.head.weight.shape, preprocess.size, preprocess.crop_pct)
     (512, 1000) (224, 224) 0.95
     """
     op = "load_pretrained"
+    if bool(num_classes) != (key is not None) and num_classes != 0:
+        raise ValueError(
+            f"{op}: a new head needs both num_classes and key, got only "
+            f"{'num_classes' if key is None else 'key'}; leave both out to keep the saved head"
+        )
     with sources.unchanged(op, source):
         config = _timm_config(op, source)
-        preprocess = configs.preprocess_of(op, source, config)
+        saved = configs.options_of(op, source, config)
+        wanted = Options(
+            0 if num_classes is None else num_classes,
+            implementation,
+            saved.in_channels if in_channels is None else in_channels,
+            drop_path,
+            saved.output_stride if output_stride is None else output_stride,
+        )
+        preprocess = configs.preprocess_of(op, source, config, wanted.in_channels)
         file = read_tensors(op, sources.find_weights(op, source))
     name = configs.architecture(config)
-    return *_model_in(op, source, file, [name], implementation), preprocess
+    options = dataclasses.replace(wanted, in_channels=saved.in_channels)
+    model, state = _model_in(op, source, file, [name], options)
+    if wanted.in_channels != saved.in_channels:
+        model = _with_in_channels(model, wanted.in_channels)
+    if num_classes is not None:
+        width = tensors.template(name, Options()).head.weight.shape[0]
+        model = model.replace(head=Maker(key, wanted).head(width))
+    return model, state, preprocess
 
 
 def load_class_names(source: str | os.PathLike[str]) -> list[str] | None:
@@ -60,9 +98,9 @@ def load_class_names(source: str | os.PathLike[str]) -> list[str] | None:
 def load_timm_resnet(
     path: str | os.PathLike[str], implementation: Implementation | None = None
 ) -> tuple[ResNet, Any]:
-    """Read a timm or torchvision ResNet-18, -34 or -50 from a safetensors file.
+    """Read a timm or torchvision ResNet of any supported form from a safetensors file.
 
-    Returns the model and its running statistics, in float32. The depth and the number of classes
+    Returns the model and its running statistics, in float32. The form and the number of classes
     come from the file. The model takes NHWC images, normalised as the weights were trained.
 
     This is for bare weights; `load_pretrained` also gives the preprocessing. Weights do not show a
@@ -81,7 +119,10 @@ def load_timm_resnet(
     configs.refuse_unsupported(op, path, config, assumed=next(iter(resnet.VARIANTS)))
     if configs.is_timms(config) and (name := configs.architecture(config)) not in resnet.VARIANTS:
         raise ValueError(f"{op}: {path} must hold a ResNet, got a {name}; use load_pretrained")
-    return _model_in(op, path, file, resnet.VARIANTS, implementation)
+    options = dataclasses.replace(
+        configs.options_of(op, path, config), implementation=implementation
+    )
+    return _model_in(op, path, file, list(resnet.VARIANTS), options)
 
 
 def _timm_config(op: str, source: sources.Source) -> configs.Config:
@@ -98,26 +139,40 @@ def _timm_config(op: str, source: sources.Source) -> configs.Config:
 
 
 def _model_in(
-    op: str, source: Any, file: TensorFile, names: Iterable[str], implementation: Any
+    op: str, source: Any, file: TensorFile, names: list[str], options: Options
 ) -> tuple[Any, Any]:
-    """Read the file as the one of `names` that it fits."""
-    names = list(names)
-    first_conv, head_name = tensors.end_names(names[0])
-    file = _with_plain_names(file, f"{first_conv}.weight", head_name)
+    """Read the file as the first of `names` that it fits, with the classes that it has."""
     if any(".convolution." in key for key in file.tensors):
         configs.refuse_unsupported(op, source, {"model_type": "resnet"})
-    head = file.tensors.get(f"{head_name}.weight")
-    classes = head.shape[0] if head is not None and head.ndim else 0
-    likes = {name: tensors.template(name, classes, implementation) for name in names}
-    misfits = {name: _misfits(file, name, like) for name, like in likes.items()}
+    misfits = {}
+    for name in names:
+        first_conv, head_name = tensors.end_names(name, tensors.template(name, Options()))
+        named = _with_plain_names(file, f"{first_conv}.weight", head_name)
+        head = named.tensors.get(f"{head_name}.weight")
+        classes = head.shape[0] if head is not None and head.ndim else 0
+        like = tensors.template(name, dataclasses.replace(options, num_classes=classes))
+        misfits[name] = _misfits(named, tensors.stored_shapes(name, like))
+        if not any(misfits[name].values()):
+            return tensors.read_model(named, name, like)
     closest = min(misfits, key=lambda name: sum(map(len, misfits[name].values())))
-    if any(misfits[closest].values()):
-        details = (f"{kind}: {listed(keys)}" for kind, keys in misfits[closest].items() if keys)
-        raise ValueError(
-            f"{op}: {source} must hold a {' or a '.join(names)}, got keys that do not fit "
-            f"{f'the closest, {closest}' if len(names) > 1 else 'it'}. {'; '.join(details)}"
-        )
-    return tensors.read_model(file, closest, likes[closest])
+    details = (f"{kind}: {listed(keys)}" for kind, keys in misfits[closest].items() if keys)
+    wanted, which = (closest, "it") if len(names) == 1 else ("ResNet", f"the closest, {closest}")
+    raise ValueError(
+        f"{op}: {source} must hold a {wanted}, got keys that do not fit {which}. "
+        f"{'; '.join(details)}"
+    )
+
+
+def _with_in_channels(model: Any, channels: int) -> Any:
+    conv = tensors.first_conv(model)
+    weight = jax.device_get(conv.weight)
+    weight = weight.values * weight.scale if isinstance(weight, Quantized) else weight
+    if channels == 1:
+        weight = weight.sum(2, keepdims=True)
+    else:
+        weight = weight.take(np.arange(channels), 2, mode="wrap") * (weight.shape[2] / channels)
+    new = conv.replace(weight=jax.device_put(weight))
+    return jax.tree.map(lambda n: new if n is conv else n, model, is_leaf=lambda n: n is conv)
 
 
 def _with_plain_names(file: TensorFile, first_key: str, head: str) -> TensorFile:
@@ -138,11 +193,8 @@ def _with_plain_names(file: TensorFile, first_key: str, head: str) -> TensorFile
     return file._replace(tensors=named)
 
 
-def _misfits(file: TensorFile, name: str, like: Any) -> dict[str, set[str]]:
+def _misfits(file: TensorFile, shapes: dict[str, tuple[int, ...]]) -> dict[str, set[str]]:
     found = file.tensors
-    shapes: dict[str, tuple[int, ...]] = {}
-    for place, unit in tensors.units(like).items():
-        shapes |= tensors.stored_shapes(unit, tensors.name_at(name, place))
     return {
         "missing": shapes.keys() - found.keys(),
         "unexpected": found.keys() - shapes.keys(),

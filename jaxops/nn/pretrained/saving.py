@@ -1,6 +1,7 @@
 """Saving a model so that both jaxops and timm load it."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,15 +12,18 @@ import numpy as np
 from jaxops._tensor_files import Tensors, listed, local_path
 from jaxops.int8 import Quantized
 from jaxops.nn.layers.base import Layer
+from jaxops.nn.layers.convolution import Conv2d
 from jaxops.nn.layers.dense import Dense
-from jaxops.nn.layers.dropout import Dropout
+from jaxops.nn.layers.dropout import Dropout, DropPath
 from jaxops.nn.layers.normalization import BatchNorm, FoldedNorm
 from jaxops.nn.layers.parts import walk
 from jaxops.nn.layers.sequential import Sequential
 from jaxops.nn.models import VARIANTS
 from jaxops.nn.models.classifier import Classifier
+from jaxops.nn.models.family import Options
+from jaxops.nn.models.mobilenet_v3 import MobileNet
 from jaxops.nn.pretrained import folder as folders
-from jaxops.nn.pretrained.config import SUPPORTED, make_config
+from jaxops.nn.pretrained.config import make_config
 from jaxops.nn.pretrained.preprocess import Preprocess
 from jaxops.nn.pretrained.tensors import name_at, stored_shapes, template, units, write_unit
 from jaxops.nn.transforms import surgery
@@ -27,7 +31,8 @@ from jaxops.nn.transforms.freezing import thaw_all
 from jaxops.normalization.running_stats import RunningStats
 
 _OP = "save_pretrained"
-_NO_EFFECT = {"implementation", "decay", "unbiased", "dropout", "drop_path", "taps", "_origin"}
+_ONLY_IN_TRAINING = {"decay", "unbiased", "dropout", "drop_path", "rate"}
+_NO_EFFECT = _ONLY_IN_TRAINING | {"implementation", "taps", "cuts", "_origin"}
 
 
 def save_pretrained(
@@ -43,8 +48,8 @@ def save_pretrained(
 
     The model is one that `load_pretrained` supports, with a `Dense` head of any width or none. It
     may be frozen, and then loads unfrozen; or come from `for_inference`, and then loads as it is.
-    Settings that only training uses, such as dropout, are not saved. A model that would load as
-    something else is refused.
+    Its input channels and output stride are saved. Settings that only training uses, such as
+    dropout and `drop_path`, are not. A model that would load as something else is refused.
 
     The two files replace an earlier model's as one, once they are whole and on disk. Other files in
     the folder stay, and a `config.json` that is not a model's is never overwritten.
@@ -70,11 +75,16 @@ def save_pretrained(
             f"{_OP}: preprocess must be an nn.Preprocess, got {type(preprocess).__name__}"
         )
     plain, state = _plain(model, state)
-    classes = _weight_shape(plain.head)[-1] if plain.head else 0
-    names = _checked_names(class_names, classes)
-    name = _architecture(plain, classes)
-    tensors, metadata = _stored(name, plain, state, classes)
-    config = make_config(name, classes, preprocess, names)
+    options = _options(plain)
+    names = _checked_names(class_names, options.num_classes)
+    name = _architecture(plain, options)
+    if len(preprocess.mean) != options.in_channels:
+        raise ValueError(
+            f"{_OP}: preprocess must have the model's {options.in_channels} channels, got "
+            f"{len(preprocess.mean)}; load_pretrained(..., in_channels=) adapts both"
+        )
+    tensors, metadata = _stored(name, plain, state, template(name, options))
+    config = make_config(name, options, preprocess, names)
     folders.check_replaceable(_OP, target)
     if not dry_run:
         folders.write_model(_OP, target, config, tensors, metadata)
@@ -119,11 +129,31 @@ def _checked_names(class_names: Any, classes: int) -> list[str] | None:
     return names
 
 
-def _architecture(model: Any, classes: int) -> str:
+def _options(model: Any) -> Options:
+    """Return the only options that could have made the model."""
+    layers = [layer for _, layer in walk(model)]
+    convs = [layer for layer in layers if type(layer) is Conv2d]
+    dilation = max((int(np.max(conv.dilation)) for conv in convs), default=1)
+    return Options(
+        num_classes=_weight_shape(model.head)[-1] if model.head else 0,
+        in_channels=_weight_shape(convs[0])[-2] if convs else 3,
+        drop_path=float(any(type(layer) is DropPath for layer in layers)),
+        output_stride=32 if isinstance(model, MobileNet) else {2: 16, 4: 8}.get(dilation, 32),
+    )
+
+
+def _architecture(model: Any, options: Options) -> str:
     """Name the architecture whose layers and settings the model has, since neither is saved."""
-    ours, differences = _described(model), {}
-    for name in VARIANTS:
-        theirs = _described(template(name, classes))
+
+    def distance(name: str) -> tuple[bool, int]:
+        like = template(name, Options())
+        depths = itertools.zip_longest(map(len, model.stages), map(len, like.stages), fillvalue=0)
+        return not isinstance(model, type(like)), sum(abs(a - b) for a, b in depths)
+
+    # Only the variants of the model's class and nearest depths are worth a full comparison.
+    least, ours, differences = min(map(distance, VARIANTS)), _described(model), {}
+    for name in (name for name in VARIANTS if distance(name) == least):
+        theirs = _described(template(name, Options() if least[0] else options))
         differences[name] = [
             f"{key} is {ours.get(key, 'missing')} instead of {theirs.get(key, 'absent')}"
             for key in ours | theirs
@@ -134,7 +164,7 @@ def _architecture(model: Any, classes: int) -> str:
     closest = min(differences, key=lambda name: len(differences[name]))
     raise ValueError(
         f"{_OP}: model must be one that timm can rebuild, got one that differs from the closest, "
-        f"{closest}: {listed(differences[closest], 3)}. {SUPPORTED}; jaxops.save takes any model"
+        f"{closest}: {listed(differences[closest], 3)}. jaxops.save takes any model"
     )
 
 
@@ -144,14 +174,16 @@ def _described(model: Layer) -> dict[str, str]:
         if type(layer) is FoldedNorm:
             layer = BatchNorm(np.ones(1), np.ones(1), layer.activation)  # type: ignore[arg-type]
         facts[path] = type(layer).__name__
+        if type(layer) in (Conv2d, Dense):
+            facts[f"{path}.weight.shape"] = str(_weight_shape(layer))
         for field in dataclasses.fields(layer):
             if field.metadata.get("static") and field.name not in _NO_EFFECT:
                 facts[f"{path}.{field.name}"] = repr(getattr(layer, field.name))
     return facts
 
 
-def _stored(name: str, model: Any, state: Any, classes: int) -> tuple[Tensors, dict[str, str]]:
-    likes, metadata = units(template(name, classes)), {"format": "pt"}
+def _stored(name: str, model: Any, state: Any, like: Any) -> tuple[Tensors, dict[str, str]]:
+    likes, shapes, metadata = units(like), stored_shapes(name, like), {"format": "pt"}
     # In the copy, a layer that stood at two places is two objects.
     model = jax.tree.map(lambda leaf: leaf, model)
     state_of = {id(layer): read for _, layer, read in surgery.located(_OP, model, state)}
@@ -162,9 +194,8 @@ def _stored(name: str, model: Any, state: Any, classes: int) -> tuple[Tensors, d
         if isinstance(norm, BatchNorm) and not isinstance(stats, RunningStats):
             raise ValueError(f"{_OP}: state must be this model's, got no statistics for {where}")
         arrays, notes = write_unit(unit, stats, likes[place], name_at(name, place))
-        shapes = stored_shapes(likes[place], name_at(name, place))
         for key, array in arrays.items():
-            if array.shape != (shape := shapes.get(key, ())):
+            if (shape := shapes.get(key, ())) not in (array.shape, (*array.shape, 1, 1)):
                 wanted = f"have shape {shape}" if shape else "be absent"
                 raise ValueError(
                     f"{_OP}: {key} of a {name} must {wanted}, got {array.shape} from {where}; "
@@ -172,6 +203,6 @@ def _stored(name: str, model: Any, state: Any, classes: int) -> tuple[Tensors, d
                 )
             if not np.isfinite(array).all():
                 raise ValueError(f"{_OP}: the model must be finite, got NaN or inf in {where}")
-        tensors |= arrays
+            tensors[key] = array.reshape(shape)
         metadata |= notes
     return tensors, metadata

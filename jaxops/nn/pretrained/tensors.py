@@ -17,7 +17,6 @@ import jax
 import numpy as np
 
 from jaxops._dtypes import is_float
-from jaxops._sweep.choice import Implementation
 from jaxops._tensor_files import TensorFile, Tensors
 from jaxops.int8 import Quantized
 from jaxops.nn.layers.conv_norm import ConvNorm
@@ -26,7 +25,7 @@ from jaxops.nn.layers.dense import Dense
 from jaxops.nn.layers.normalization import BatchNorm, FoldedNorm, GroupNorm, LayerNorm
 from jaxops.nn.layers.statistics import Origin
 from jaxops.nn.models import VARIANTS
-from jaxops.nn.models.family import Place
+from jaxops.nn.models.family import Options, Place, ShapeMaker
 from jaxops.nn.transforms.surgery import carry_state
 from jaxops.normalization.running_stats import RunningStats
 
@@ -40,17 +39,10 @@ _NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
 _AXES = {2: (1, 0), 4: (2, 3, 1, 0)}
 
 
-def template(variant: str, classes: int, implementation: Implementation | None = None) -> Any:
-    """Return the model with shapes for leaves, and without a head for 0 classes."""
-    model = _with_one_class(variant, implementation)
-    shapes = {"weight": (model.head.weight.shape[0], classes), "bias": (classes,)}
-    leaves = {field: jax.ShapeDtypeStruct(shape, "float32") for field, shape in shapes.items()}
-    return model.replace(head=model.head.replace(**leaves) if classes else None)
-
-
-@functools.cache
-def _with_one_class(variant: str, implementation: Implementation | None) -> Any:
-    return jax.eval_shape(lambda: VARIANTS[variant].build(jax.random.key(0), 1, implementation))
+@functools.lru_cache(maxsize=128)
+def template(variant: str, options: Options) -> Any:
+    """Return the model with shapes for leaves."""
+    return VARIANTS[variant].build(ShapeMaker(options))
 
 
 def units(model: Any) -> dict[Place, Any]:
@@ -66,21 +58,35 @@ def _is_unit(node: Any) -> bool:
     return is_foldable or isinstance(node, _LINEAR | _NORMS)
 
 
+def first_conv(model: Any) -> Any:
+    return jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, _LINEAR))[0]
+
+
 def name_at(variant: str, place: Place) -> Name:
     return lambda *part: VARIANTS[variant].timm_name((*place, *part))
 
 
-def end_names(variant: str) -> tuple[str, str]:
+def end_names(variant: str, like: Any) -> tuple[str, str]:
     """Return timm's names for the first convolution and for the head."""
-    place, first = next(iter(units(template(variant, 1)).items()))
+    place, first = next(iter(units(like).items()))
     part = ["conv"] if isinstance(first, ConvNorm) else []
     return name_at(variant, place)(*part), name_at(variant, ("head",))()
 
 
-def stored_shapes(like: Any, name: Name) -> dict[str, tuple[int, ...]]:
+def stored_shapes(variant: str, like: Any) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each tensor that timm has for a model."""
+    shapes = {}
+    for place, unit in units(like).items():
+        as_conv = VARIANTS[variant].dense_as_conv and place != ("head",)
+        for key, shape in _shapes(unit, name_at(variant, place)).items():
+            shapes[key] = (*shape, 1, 1) if as_conv and len(shape) == 2 else shape
+    return shapes
+
+
+def _shapes(like: Any, name: Name) -> dict[str, tuple[int, ...]]:
     if isinstance(like, ConvNorm):
         conv, norm = (functools.partial(name, part) for part in ("conv", "norm"))
-        return stored_shapes(like.conv, conv) | stored_shapes(like.norm, norm)
+        return _shapes(like.conv, conv) | _shapes(like.norm, norm)
     if isinstance(like, _NORMS):
         names = _NORM_PARTS if isinstance(like, BatchNorm) else _NORM_PARTS[:2]
         return {f"{name()}.{part}": like.scale.shape for part in names}
@@ -125,7 +131,8 @@ def read_model(file: TensorFile, variant: str, like: Any) -> tuple[Any, Any]:
             return norm
         if isinstance(like, _LINEAR):
             weight = file.tensors[f"{name()}.weight"]
-            weight = weight.transpose(_AXES[weight.ndim])
+            rank = np.ndim(like.weight)
+            weight = weight.reshape(weight.shape[:rank]).transpose(_AXES[rank])
             if scales := file.metadata.get(_SCALES + name()):
                 scale = _by_output(weight, json.loads(scales))
                 weight = Quantized(_whole_steps(weight, scale), scale)

@@ -152,12 +152,16 @@ def test_averaged_weights_and_a_head_behind_dropout_load(tmp_path, tensors):
     [
         ({"model_args": {"act_layer": "silu"}}, "act_layer='silu', .* only act_layer='relu' is"),
         ({"model_args": {"global_pool": "max"}}, "global_pool='max'"),
-        ({"model_args": {"output_stride": 8}}, "output_stride=8"),
+        ({"model_args": {"output_stride": 4}}, "output_stride must be 8, 16 or 32, got 4"),
+        ({"output_stride": 8}, "output_stride=8"),
         ({"model_args": {"aa_layer": "blur"}}, "aa_layer='blur'"),
         ({"model_args": {"never_heard_of": 1}}, "never_heard_of=1"),
         ({"global_pool": "max"}, "global_pool='max'"),
         ({"pretrained_cfg": {"label_offset": 1}}, "label_offset=1"),
-        ({"architecture": "resnetblur18"}, "is a resnetblur18, .* supports timm's resnet18, "),
+        (
+            {"architecture": "resnetblur18"},
+            "is a resnetblur18, .* nearest supported names are resnet18, ",
+        ),
         ({"architecture": None, "model_type": "resnet"}, "transformers .* timm/resnet50"),
     ],
     ids=str,
@@ -234,8 +238,8 @@ def test_what_cannot_be_loaded_gets_its_real_cause(tmp_path, monkeypatch):
     refused(tmp_path / "model.pth", ValueError, "is a PyTorch")
     shutil.copy(hub_folder("resnet18") / "config.json", tmp_path)
     refused(tmp_path, ValueError, "model.pth is a PyTorch")
-    write_config(tmp_path, pretrained_cfg={"input_size": [1, 28, 28]})
-    refused(tmp_path, ValueError, r"input_size=\[1, 28, 28\]")
+    write_config(tmp_path, pretrained_cfg={"input_size": [28, 28]})
+    refused(tmp_path, ValueError, r"input_size=\[28, 28\]")
     (tmp_path / "config.json").write_text('{"architecture": ')
     refused(tmp_path, ValueError, "config.json is cut off")
 

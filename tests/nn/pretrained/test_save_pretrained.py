@@ -13,7 +13,7 @@ from support import assert_close
 import jaxops
 from jaxops import nn
 from jaxops.nn.models import VARIANTS
-from jaxops.nn.models.family import Variant
+from jaxops.nn.models.family import Maker, Options, Variant
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -98,7 +98,9 @@ def test_a_model_that_would_load_as_another_is_refused(small, tmp_path):
     )
     refused("stem.norm.eps is 0.001", norm=norm.replace(eps=1e-3))
     refused("stem.conv.stride is 1 instead of 2", conv=conv.replace(stride=1))
-    refused(r"must have shape \(32, 3, 3, 3\)", conv=conv.replace(weight=np.ones((3, 3, 1, 32))))
+    refused(r"instead of \(3, 3, 3, 32\)", conv=conv.replace(weight=np.ones((5, 5, 3, 32))))
+    refused(r"bn1.bias .* must have shape \(32,\)", norm=norm.replace(bias=np.ones(3)))
+    refused("the model's 1 channels, got 3", conv=conv.replace(weight=np.ones((3, 3, 1, 32))))
     refused("NaN or inf in stem", norm=norm.replace(bias=np.full(32, np.nan)))
     refused("head.activation is 'relu'", model.replace(head=head.replace(activation="relu")))
     refused("head must be one Dense", model.replace(head=nn.Sequential([head, head])))
@@ -119,18 +121,19 @@ def test_a_new_family_needs_only_its_variant(tmp_path, monkeypatch):
         def apply(self, x):
             return self.dense.apply(self.norm.apply(x)) * self.gamma
 
-    def build(key, classes, implementation):
+    def build(make):
+        key = jax.random.key(0)
         conv = nn.Conv2d.init(key, 3, 4, 2, use_bias=True)
         stage = [Scaled(nn.LayerNorm.init(4), nn.Dense.init(key, 4, 4), np.ones(4, np.float32))]
         stem = nn.Sequential([conv, nn.BatchNorm.init(4), nn.Conv2d.init(key, 4, 4, 1)])
         return nn.Classifier(
             stem,
             [[*stage, nn.ConvNorm(conv, nn.BatchNorm.init(4))]],
-            nn.Dense.init(key, 4, classes),
+            make.head(4),
         )
 
     monkeypatch.setitem(VARIANTS, "new", Variant(build, ".".join, {}))
-    model, rng = build(jax.random.key(0), 2, None), np.random.default_rng(0)
+    model, rng = build(Maker(jax.random.key(0), Options(2))), np.random.default_rng(0)
     pair = jax.tree.map(lambda a: rng.random(a.shape, np.float32), (model, model.init_state()))
     nn.save_pretrained(tmp_path, *pair, nn.Preprocess())
     chex.assert_trees_all_equal(nn.load_pretrained(tmp_path)[:2], pair)
