@@ -40,7 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if names and len(names) != (classes := len(model.head.bias)):
         raise ValueError(f"{args.model} has {len(names)} class names for {classes} classes")
     # Always the same shape, so that the model is compiled once.
-    batch = np.zeros((min(BATCH, len(args.images)), *preprocess.size, 3), np.float32)
+    shape = (min(BATCH, len(args.images)), *preprocess.size, len(preprocess.mean))
+    batch = np.zeros(shape, np.float32)
     for start in range(0, len(args.images), BATCH):
         paths: list[str] = []
         for path in args.images[start : start + BATCH]:

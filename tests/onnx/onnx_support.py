@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from jaxops.onnx import export_onnx
+from jaxops.nn import export_onnx
 
 
 def normal(*shape, seed=0):

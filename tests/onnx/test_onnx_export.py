@@ -19,7 +19,7 @@ from support import ROOT
 
 import jaxops
 from jaxops import nn
-from jaxops.onnx import export_onnx
+from jaxops.nn import export_onnx
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
