@@ -35,13 +35,16 @@ from jaxops.nn.layers.resampling import (
 from jaxops.nn.layers.residual import ResidualBlock
 from jaxops.nn.layers.sequential import Sequential
 from jaxops.nn.layers.squeeze_excite import SqueezeExcite
+from jaxops.nn.models import create_model, list_models
 from jaxops.nn.models.classifier import Chain, Classifier
+from jaxops.nn.models.convnext import ConvNeXt, ConvNeXtBlock
 from jaxops.nn.models.efficientnet import (
     EfficientNet,
     InvertedResidual,
     efficientnet_b0,
     mobilenet_v2,
 )
+from jaxops.nn.models.mobilenet_v3 import MobileNet
 from jaxops.nn.models.resnet import ResNet, resnet18, resnet34, resnet50
 from jaxops.nn.pretrained import (
     Preprocess,
@@ -70,6 +73,8 @@ __all__ = [
     "Conv1d",
     "Conv2d",
     "Conv3d",
+    "ConvNeXt",
+    "ConvNeXtBlock",
     "ConvNorm",
     "ConvOptions",
     "ConvTranspose1d",
@@ -93,6 +98,7 @@ __all__ = [
     "LayerNorm",
     "LayerScale",
     "MaxPool",
+    "MobileNet",
     "Preprocess",
     "ResNet",
     "ResidualBlock",
@@ -101,10 +107,12 @@ __all__ = [
     "Stateless",
     "Upsample",
     "carry_state",
+    "create_model",
     "efficientnet_b0",
     "export_onnx",
     "for_inference",
     "freeze",
+    "list_models",
     "load_class_names",
     "load_pretrained",
     "load_timm_resnet",

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxops import _checks
 from jaxops.nn.pretrained.images import pillow, read_shrinking
 
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
@@ -16,7 +17,7 @@ _MOST_RESIZED_PIXELS = 1 << 24
 
 @dataclasses.dataclass(frozen=True)
 class Preprocess:
-    """Turns one image into a model's input: float32, of shape `(*size, 3)`.
+    """Turns one image into a model's input: float32, of shape `(*size, channels)`.
 
     Call it on anything that `read_image` takes. The image is resized to cover `size / crop_pct`,
     its centre is cut out, and each channel becomes `(pixel / 255 - mean) / std`. The defaults are
@@ -27,6 +28,7 @@ class Preprocess:
         crop_pct: The share of each resized side that is kept.
         interpolation: One of Pillow's filters, such as `"bilinear"`.
         crop_mode: `"center"` keeps the image's proportions, and `"squash"` does not.
+        channels: With 1, images are made grey. Other numbers than 1 and 3 can only `normalize`.
 
     >>> preprocess = jaxops.nn.Preprocess(size=32, mean=0.5, std=0.5)
     >>> x = preprocess(jnp.full((40, 60, 3), 255, jnp.uint8))
@@ -40,9 +42,11 @@ class Preprocess:
     crop_pct: float = 0.875
     interpolation: str = "bicubic"
     crop_mode: str = "center"
+    channels: int = 3
 
     def __post_init__(self) -> None:
-        size, mean, std = _each(self.size, 2), _each(self.mean, 3), _each(self.std, 3)
+        count = _checks.integer("Preprocess", "channels", self.channels, 1)
+        size, mean, std = _each(self.size, 2), _each(self.mean, count), _each(self.std, count)
         rules = {
             "size": (
                 size and all(isinstance(n, int) and n > 0 for n in size),
@@ -50,9 +54,12 @@ class Preprocess:
             ),
             "mean": (
                 mean and max(map(abs, mean)) <= 1,
-                "one or three numbers, for pixels of 0 to 1",
+                f"one number, or one for each of {count} channels, for pixels of 0 to 1",
             ),
-            "std": (std and min(std) > 0, "one or three positive numbers"),
+            "std": (
+                std and min(std) > 0,
+                f"one positive number, or one for each of {count} channels",
+            ),
             "crop_pct": (
                 isinstance(self.crop_pct, numbers.Real) and 0 < self.crop_pct <= 2,
                 "above 0 and at most 2",
@@ -64,7 +71,7 @@ class Preprocess:
             if not holds:
                 raise ValueError(f"Preprocess: {name} must be {rule}, got {getattr(self, name)!r}")
         plain = {"size": size, "mean": mean, "std": std, "crop_pct": float(self.crop_pct)}
-        for name, value in plain.items():
+        for name, value in (plain | {"channels": count}).items():
             object.__setattr__(self, name, value)
 
     def __call__(self, image: Any) -> np.ndarray:
@@ -75,8 +82,14 @@ class Preprocess:
         return dataclasses.replace(self, **changes)
 
     def pixels(self, image: Any) -> np.ndarray:
-        """The first half: resize and crop, to uint8 of shape `(*size, 3)`."""
+        """The first half: resize and crop, to uint8 of shape `(*size, channels)`."""
+        if self.channels not in (1, 3):
+            raise ValueError(
+                f"Preprocess: an image has 1 or 3 channels, got channels={self.channels}; "
+                "resize such arrays yourself and call normalize"
+            )
         image = read_shrinking(image, int(4 * max(self.size) / self.crop_pct), only_if_huge=True)
+        image = image.convert("L") if self.channels == 1 else image
         height, width = self._resized(image.height, image.width)
         top, left = _margin(height, self.size[0]), _margin(width, self.size[1])
         box = None
@@ -88,11 +101,12 @@ class Preprocess:
             box = (*corner * steps, *np.minimum((corner + kept) * steps, image.size))
             (width, height), left, top = kept.tolist(), min(left, 0), min(top, 0)
         image = image.resize((width, height), pillow().Resampling[self.interpolation.upper()], box)
-        return np.asarray(image.crop((left, top, left + self.size[1], top + self.size[0])))
+        image = image.crop((left, top, left + self.size[1], top + self.size[0]))
+        return np.asarray(image).reshape(*self.size, self.channels)
 
     def normalize(self, pixels: Any) -> Any:
-        """The second half: scale `(..., 3)` values of 0 to 255, in NumPy or under `jax.jit`."""
-        shape = (1,) * (pixels.ndim - 1) + (3,)
+        """The second half: scale `(..., channels)` values of 0 to 255, in NumPy or under `jit`."""
+        shape = (1,) * (pixels.ndim - 1) + (self.channels,)
         mean, std = (np.array(a, np.float32).reshape(shape) for a in (self.mean, self.std))
         return (pixels.astype(np.float32) / 255 - mean) / std
 

@@ -14,7 +14,7 @@ Source = str | os.PathLike[str]
 _HUB_NAME = re.compile(r"(?:hf[-_]hub:)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>.+))?")
 _HUB_CACHE = re.compile(r".*/models--(?P<repo>[^/]+)/snapshots/(?P<revision>[^/]+)/[^/]+")
 _PICKLE_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt")
-_ANTI_ALIASED = re.compile(r"resnet(aa|blur)\d+d?")
+_ANTI_ALIASED = re.compile(r"(se)?resnex?t(aa|blur)\d+d?(_\d+x\d+d)?")
 
 
 def unchanged(op: str, source: Source) -> contextlib.AbstractContextManager[None]:
