@@ -74,8 +74,9 @@ def _call(
         args, kwargs = copies = given.filled(arrays)
         before = Snapshot(copies)
         result = function(*args, **kwargs)
-        returned.append(Leaves.of((result, before.changes()), jax.Array))
-        return returned[0].arrays
+        leaves = Leaves.of((result, before.changes()), jax.Array)
+        returned.append(leaves.emptied())  # No tracer may outlive its trace.
+        return leaves.arrays
 
     flat.__name__ = getattr(function, "__name__", flat.__name__)
     return rewritten(jax.make_jaxpr(flat)(*arrays), arrays, findings), returned[0]

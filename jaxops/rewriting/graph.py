@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Literal
 
 from jaxops.rewriting.report import Finding
@@ -204,7 +205,7 @@ class Graph:
                     outputs = zip(node.outputs, run(take(node.inputs)), strict=True)
                 held.update({v: a for v, a in outputs if uses[v] and self.source(v) is node})
         results = take(self.results)
-        return [results[value] for value in self.results]
+        return [results[v] if v.literal is None else jnp.asarray(v.literal) for v in self.results]
 
     def _as_traced(self, node: Node, arrays: Arrays) -> list[Any]:
         return bind(self.jaxpr, node.eqn, [arrays[value] for value in node.inputs])

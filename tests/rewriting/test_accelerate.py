@@ -108,6 +108,16 @@ def test_what_is_not_an_array_stays_as_it_is():
     assert not fast.report(X, W, "off", repeats=2).replaced
 
 
+def test_constants_keep_their_types_and_no_tracer_leaks():
+    def function(x):
+        return jnp.asarray(1.0), jnp.bfloat16(2), jnp.int8(3), conv(x, W)
+
+    with jax.checking_leaks():
+        got = accelerate(function)(jnp.asarray(X))
+    assert all(isinstance(array, jax.Array) for array in got)
+    assert [*map(jax.typeof, got)] == [*map(jax.typeof, function(jnp.asarray(X)))]
+
+
 def test_closed_over_tracers_get_their_gradients():
     assert_same(lambda w: accelerate(lambda x: conv(x, w))(X), lambda w: conv(X, w), W)
 
