@@ -66,11 +66,16 @@ def test_the_ops_are_in_the_program_and_the_originals_are_not():
 
 
 def test_the_default_implementation_reaches_inside_a_jit():
-    fast = accelerate(jax.jit(unit))
+    @accelerate
+    @jax.jit
+    def fast(x, w, scale, bias):
+        return norm(conv(x, w.astype(x.dtype)).astype(w.dtype), scale, bias)[0].astype(x.dtype)
+
+    x, *rest = drawn([(2, 3, 3, 16), (1, 1, 16, 2), (2,), (2,)])
 
     def folds(default):
         with jaxops.default_implementation(default):
-            return "name=conv_batch_norm" in str(jax.make_jaxpr(fast)(*ARGS))
+            return "name=conv_batch_norm" in str(jax.make_jaxpr(fast)(jnp.bfloat16(x), *rest))
 
     assert [folds("xla-unfolded"), folds("xla-folded")] == [False, True]
 
@@ -176,13 +181,17 @@ def test_the_report_names_the_layer_inside_a_call():
 
 @pytest.mark.every_jax
 def test_an_explicitly_sharded_batch():
+    def loss(w, x):
+        return jnp.sin(unit(x, w, SCALE, BIAS)).sum()
+
     mesh = jax.make_mesh((2,), ("b",), axis_types=(jax.sharding.AxisType.Explicit,))
     with jax.set_mesh(mesh):
         x = jax.device_put(X, jax.P("b"))
         assert outcome(unit, x, *ARGS[1:])[0] == {UNIT: 1}
         got = jax.jit(accelerate(unit))(x, *ARGS[1:])
         assert jax.typeof(got) == jax.typeof(x)
-    assert_close(got, jax.jit(unit)(*ARGS))
+        slope = jax.jit(jax.grad(accelerate(loss)))(W, x)
+    assert_close((got, slope), (jax.jit(unit)(*ARGS), jax.jit(jax.grad(loss))(W, X)), 1e-4)
 
 
 def test_export_with_a_symbolic_batch():

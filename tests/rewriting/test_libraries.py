@@ -35,13 +35,13 @@ def variables_of(module, *args, **kwargs):
 
 class Block(nn.Module):
     dtype: object = None
-    axis_name: object = None
+    width: int = 4
 
     @nn.compact
     def __call__(self, x, train):
         def unit(x, window, use_bias=False):
-            x = nn.Conv(4, (window, window), use_bias=use_bias, dtype=self.dtype)(x)
-            return nn.BatchNorm(not train, dtype=self.dtype, axis_name=self.axis_name)(x)
+            x = nn.Conv(self.width, (window, window), use_bias=use_bias, dtype=self.dtype)(x)
+            return nn.BatchNorm(not train, dtype=self.dtype)(x)
 
         x = nn.max_pool(nn.relu(unit(x, 3)), (2, 2), (2, 2))
         return nn.relu(unit(x, 1) + unit(nn.silu(unit(x, 1, use_bias=True)), 1))
@@ -56,14 +56,19 @@ BLOCK = [f"conv_batch_norm + {end}" for end in ("relu + max_pool", "silu", "shor
         pytest.param(True, None, "xla", marks=pytest.mark.oldest_jax),
         (False, None, "xla"),
         pytest.param(True, jnp.bfloat16, "xla-folded", marks=pytest.mark.slow),
-        pytest.param(False, None, "xla-folded", marks=pytest.mark.slow),
+        pytest.param(False, jnp.bfloat16, "xla-folded", marks=pytest.mark.slow),
     ],
 )
 def test_a_linen_block(train, dtype, default):
-    model, replaced = Block(dtype), [name + FIXED * (not train) for name in BLOCK]
+    folds, replaced = default == "xla-folded", [name + FIXED * (not train) for name in BLOCK]
+    model = Block(dtype, 64 if folds else 4)
+    apply = functools.partial(model.apply, train=train, mutable=["batch_stats"])
     variables = variables_of(model, X, train)
     with jaxops.default_implementation(default):
-        check(model.apply, variables, X, train=train, mutable=["batch_stats"], replaced=replaced)
+        check(apply, variables, X, replaced=replaced)
+        program = jax.make_jaxpr(accelerate(apply))(variables, X)
+    calls = [eqn.params.get("name") for eqn in program.eqns]
+    assert calls.count("conv_batch_norm") == folds * (2 if train else 3)
 
 
 @pytest.mark.every_jax
