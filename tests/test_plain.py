@@ -12,6 +12,7 @@ import jaxops
 from custom_kernels.activation_table import ACTIVATIONS
 from jaxops import nn
 from jaxops._activation_lookup import ActivationName
+from jaxops.nn.models import create_model
 
 CALLS = {"jit", "custom_jvp_call", "custom_vjp_call"}
 LAX = {p.name for name, p in vars(jax.lax).items() if name.endswith("_p")} | {"stop_gradient"}
@@ -33,10 +34,7 @@ def primitives(function, *args):
 # The folded rows choose an implementation of their own.
 @pytest.mark.parametrize("name", [name for name in TABLE if name not in batch_norm.FOLDED])
 def test_an_op_is_made_of_standard_operations(name):
-    others = set(primitives(TABLE[name].function, *TABLE[name].arguments())) - STANDARD
-    if name in ("batch_norm_forward", "batch_norm_backward"):
-        others.discard("optimization_barrier")
-    assert not others
+    assert not set(primitives(TABLE[name].function, *TABLE[name].arguments())) - STANDARD
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -51,15 +49,26 @@ def test_a_convolution_with_its_norm_is_made_of_standard_operations(training):
 
 
 @pytest.mark.parametrize(
-    ("make", "convolutions"),
-    [(nn.resnet18, 20), (nn.mobilenet_v2, 52), (nn.efficientnet_b0, 81)],
+    "name",
+    [
+        "resnet18",
+        "seresnext26d_32x4d",
+        "mobilenetv2_100",
+        "efficientnet_b0",
+        "mobilenetv3_small_100",
+        "mobilenetv4_conv_blur_medium",
+        "convnextv2_atto",
+    ],
 )
-def test_a_model_has_real_convolutions_and_no_selection(make, convolutions):
-    model, state = jax.eval_shape(lambda: (m := make(jax.random.key(0)), m.init_state()))
+def test_a_model_of_each_family_has_standard_operations_and_real_convolutions(name):
+    key = jax.random.key(0)
+    model, state = jax.eval_shape(lambda: (m := create_model(name, key), m.init_state()))
     x = jax.ShapeDtypeStruct((1, 224, 224, 3), "float32")
     found = primitives(lambda model, *args: model(*args, training=False)[0], model, x, state)
-    assert not set(found) - STANDARD and "select_n" not in found
-    assert found.count("conv_general_dilated") == convolutions
+    assert not set(found) - STANDARD
+    filters = [a for a in jax.tree.leaves(model) if a.ndim == 4]
+    assert found.count("conv_general_dilated") >= len(filters) > 0
+    assert "select_n" not in found or "convnext" in name  # Its layer norms guard their variance.
 
 
 def test_the_usual_formulas_have_the_values_and_slopes_of_the_guarded_ones():

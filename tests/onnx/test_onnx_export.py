@@ -20,6 +20,7 @@ from support import ROOT
 import jaxops
 from jaxops import nn
 from jaxops.nn import export_onnx
+from jaxops.nn.models import create_model
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -56,6 +57,21 @@ def disturbed(make):
 def test_a_pretrained_model_has_the_nodes_of_timms_export(tmp_path, name, nodes):
     counts = exported(tmp_path, *pretrained(name)[:2], IMAGES, tolerance=1e-5)
     assert counts == {"Transpose": 1, "GlobalAveragePool": 1, "Reshape": 1, "Gemm": 1} | nodes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "nodes"),
+    [
+        ("mobilenetv3_small_050", {"Transpose": 1, "HardSwish": 19, "HardSigmoid": 9}),
+        ("mobilenetv4_conv_small_035", {"Transpose": 1, "Conv": 45, "Relu": 30}),
+        ("convnextv2_atto", {"Transpose": 31, "LayerNormalization": 17, "Gelu": 12}),
+    ],
+)
+def test_the_other_families_have_standard_nodes(tmp_path, name, nodes):
+    model, state = disturbed(lambda: create_model(name, KEY, num_classes=5))
+    counts = exported(tmp_path, model, state, normal(2, 64, 64, 3))
+    assert nodes.items() <= counts.items()
 
 
 @pytest.mark.slow
