@@ -22,7 +22,10 @@ MODELS = (
     "timm/resnet18.a1_in1k",
     "timm/resnet50.a1_in1k",
     "timm/mobilenetv2_100.ra_in1k",
+    "timm/mobilenetv3_small_100.lamb_in1k",
+    "timm/mobilenetv4_conv_small.e2400_r224_in1k",
     "timm/efficientnet_b0.ra_in1k",
+    "timm/convnext_atto.d2_in1k",
 )
 HEADER = ("model", "form", "MB", "logit error", "worst photo", "same top class", "ms a photo")
 

@@ -1,6 +1,7 @@
 """Saving and loading pytrees of arrays as safetensors files."""
 
 import os
+import re
 import tempfile
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar, overload
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._tensor_files import TensorFile, file_to_replace, listed, read_tensors, write_draft
+from jaxops.int8 import Quantized
 
 T = TypeVar("T")
 
@@ -17,6 +19,7 @@ FORMAT_VERSION = 1
 _VERSION_KEY = "jaxops_format"
 _KEY_PREFIX = "prng:"
 _DTYPE_PREFIX = "dtype:"
+_WEIGHT = re.compile(r".*/weight(?=(/values|/scale)?$)")
 _PYTHON_SCALARS = (bool, int, float)
 _WIDTHS = {bool: ["bool"], int: ["int32", "int64", "uint64"], float: ["float32", "float64"]}
 
@@ -79,7 +82,8 @@ def load(path: str | os.PathLike[str], like: Any, *, partial: bool = False) -> A
 
     Every leaf of `like`, which may be a `jax.ShapeDtypeStruct`, must be in the file with the same
     name, shape and dtype, and the file must hold no others. Each comes back as the same kind of
-    thing as in `like`: a JAX array with its sharding, a NumPy array or a Python number.
+    thing as in `like`: a JAX array with its sharding, a NumPy array or a Python number. Only
+    whether a layer's `weight` is in floats or `Quantized` is for the file to say.
 
     With `partial=True`, the leaves that have the same name and shape in both are read, and the rest
     of `like` stays as it is. The result is then a pair: the tree, and a `LeftOut` that names what
@@ -93,25 +97,57 @@ def load(path: str | os.PathLike[str], like: Any, *, partial: bool = False) -> A
     {'step': 3} ['/w']
     """
     leaves = _named_leaves("load", like)
-    file = read_tensors("load", path, only=leaves)
+    weights = {match[0] for name in leaves if (match := _WEIGHT.match(name))}
+    forms = {weight + end for weight in weights for end in ("", "/values", "/scale")}
+    file = read_tensors("load", path, only=leaves.keys() | forms)
     _check_version(path, file.metadata)
+    like = jax.tree.map_with_path(
+        lambda place, node: _as_in_file(_name(place), node, file.tensors),
+        like,
+        is_leaf=lambda node: isinstance(node, Quantized),
+    )
+    leaves = _named_leaves("load", like)
+    unread = sorted([*file.unread, *file.tensors.keys() - leaves.keys()])
     missing = sorted(leaves.keys() - file.tensors.keys())
-    stored = {name: _decoded(file, name) for name in file.tensors}
+    stored = {name: _decoded(file, name) for name in file.tensors if name in leaves}
     if partial:
         other_shape = sorted(n for n in stored if stored[n].shape != np.shape(leaves[n]))
         stored = {name: leaf for name, leaf in stored.items() if name not in other_shape}
-        left = LeftOut(file.unread, missing, other_shape)
+        left = LeftOut(unread, missing, other_shape)
         _check_part(path, leaves, left)
-    elif missing or file.unread:
+    elif missing or unread:
         raise ValueError(
             f"load: {path} must have the same leaves as like; missing from the file: "
-            f"{listed(missing)}; only in the file: {listed(file.unread)}. "
+            f"{listed(missing)}; only in the file: {listed(unread)}. "
             "To read only the leaves that they share, pass partial=True"
         )
     for name, leaf in stored.items():
         leaves[name] = _restored(f"load: leaf {name!r} of {path}", leaf, leaves[name])
     tree = jax.tree.unflatten(jax.tree.structure(like), leaves.values())
     return (tree, left) if partial else tree
+
+
+def _as_in_file(name: str, weight: Any, tensors: dict[str, Any]) -> Any:
+    """Return the template of a weight in the form that the file has, if that has its shape.
+
+    Which layers `for_inference` keeps in floats depends on its version and on its examples.
+    """
+    is_int8 = isinstance(weight, Quantized)
+    old = weight.values if is_int8 else weight
+    stored: Any = [tensors.get(name + end) for end in (("",) if is_int8 else ("/values", "/scale"))]
+    if (
+        not name.endswith("/weight")
+        or any(a is None for a in stored)
+        or stored[0].shape != np.shape(old)
+    ):
+        return weight
+    if not isinstance(old, np.ndarray):
+        sharding = old.sharding if getattr(old, "committed", True) else None
+        stored = [
+            jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding if a is stored[0] else None)
+            for a in stored
+        ]
+    return stored[0] if is_int8 else Quantized(*stored)
 
 
 def _check_version(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:
@@ -160,12 +196,15 @@ def _is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def _name(path: Any) -> str:
+    """The leading slash gives a bare array a name, and avoids the one that safetensors reserves."""
+    return "/" + jax.tree_util.keystr(path, simple=True, separator="/")
+
+
 def _named_leaves(op: str, tree: Any) -> dict[str, Any]:
     named = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
-        # The leading slash gives a bare array a name, and avoids the one that safetensors reserves.
-        name = "/" + jax.tree_util.keystr(path, simple=True, separator="/")
-        if name in named:
+        if (name := _name(path)) in named:
             raise ValueError(f"{op}: each leaf needs its own path, got two with the path {name!r}")
         if not (isinstance(leaf, _PYTHON_SCALARS) or hasattr(leaf, "dtype")):
             raise TypeError(

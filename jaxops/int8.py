@@ -19,7 +19,7 @@ from jaxops.reductions import Axis
 from jaxops.scale_factor import _scale
 
 _LIMIT = 127
-_MAX_INPUTS = (2**31 - 1) // (127 * 128)  # A longer dot product could overflow int32.
+MAX_INPUTS = (2**31 - 1) // (127 * 128)  # A longer dot product could overflow int32.
 
 
 class Quantized(NamedTuple):
@@ -77,6 +77,9 @@ def hybrid_dense(
     is `(k, n)`: a `Quantized` with one scale or one per column, or floats, which are quantised per
     column. `bias` is `(n,)`. The result is `(..., n)`, in x's dtype.
 
+    A row has one scale, so a feature that is under 1/254 of the row's largest becomes 0. Normalise
+    features that are in different units.
+
     Gradient: straight through the rounding, so `dx = dz @ weights.T` and `dweights = x.T @ dz`, as
     in the float layer.
 
@@ -93,9 +96,9 @@ def hybrid_dense(
             f"{op}: x must have shape (..., {inputs}) for weights of shape {values.shape}, "
             f"got {x.shape}"
         )
-    if inputs > _MAX_INPUTS:
+    if inputs > MAX_INPUTS:
         raise ValueError(
-            f"{op}: weights must have at most {_MAX_INPUTS:,} rows, or int32 could overflow, "
+            f"{op}: weights must have at most {MAX_INPUTS:,} rows, or int32 could overflow, "
             f"got {inputs:,}"
         )
     row = None if activation is None else lookup(op, activation)

@@ -56,6 +56,7 @@ from jaxops.nn.pretrained import (
 )
 from jaxops.nn.transforms.freezing import freeze, unfreeze
 from jaxops.nn.transforms.inference import for_inference
+from jaxops.nn.transforms.int8 import Int8Report
 from jaxops.nn.transforms.recalibration import recalibrate
 from jaxops.nn.transforms.summary import summary
 from jaxops.nn.transforms.surgery import carry_state
@@ -92,6 +93,7 @@ __all__ = [
     "FrozenState",
     "GlobalAvgPool",
     "GroupNorm",
+    "Int8Report",
     "InvertedResidual",
     "Lambda",
     "Layer",

@@ -147,6 +147,18 @@ WHEN_ADAPTED = {
     "for_inference: stats.mean must have shape (3,)": lambda: nn.for_inference(
         unit(), j.RunningStats.init(1)
     ),
+    "for_inference: int8 must be True with leave_out or examples": lambda: nn.for_inference(
+        *with_state(unit()), examples=IMAGE
+    ),
+    "for_inference: leave_out must be a function": lambda: nn.for_inference(
+        *with_state(unit()), True, leave_out=["conv"]
+    ),
+    "for_inference: tolerance must be at least 0 and come with examples": lambda: nn.for_inference(
+        *with_state(unit()), True, tolerance=0.1
+    ),
+    "for_inference: examples must be measured outside jit": lambda: jax.eval_shape(
+        lambda x: nn.for_inference(*with_state(unit()), True, examples=x), IMAGE
+    ),
     "carry_state: each source must be a pair (model, state)": lambda: nn.carry_state(
         unit(), *with_state(unit())
     ),

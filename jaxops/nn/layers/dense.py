@@ -65,7 +65,11 @@ class Dense(Stateless):
         return cls(weight, initial.full(out_features, 0) if use_bias else None, **options)
 
     def quantized(self) -> Self:
-        """Return the layer that stores its weight and multiplies in int8, for inference."""
+        """Return the layer that stores its weight and multiplies in int8, for inference.
+
+        It rounds its input too, as `hybrid_dense` does, so it must not read features in their raw
+        units. `for_inference(int8=True)` leaves such a layer out, and can measure the error.
+        """
         if isinstance(self.weight, Quantized):
             return self
         return self.replace(weight=quantize(self.weight, axis=0))

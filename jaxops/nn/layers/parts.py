@@ -21,11 +21,13 @@ def parts(layer: Any) -> list[tuple[KeyPath, Any]]:
     return [(place, node) for place, node in nodes if is_layer(node)]
 
 
-def walk(layer: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield `layer` and all layers inside it, with their paths."""
+def walk(
+    layer: Any, path: str = "", enters: Callable[[Any], bool] = is_layer
+) -> Iterator[tuple[str, Any]]:
+    """Yield `layer` and the layers in it, with their paths, going into those that it `enters`."""
     yield path.removeprefix("."), layer
-    for place, part in parts(layer):
-        yield from walk(part, path + keystr(place))
+    for place, part in parts(layer) if enters(layer) else ():
+        yield from walk(part, path + keystr(place), enters)
 
 
 def with_parts(layer: Any, change: Callable[[KeyPath, Any], Any]) -> Any:

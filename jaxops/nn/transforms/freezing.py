@@ -3,11 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import jax
-
 from jaxops.nn.layers.base import Layer
 from jaxops.nn.layers.frozen import Frozen, frozen
-from jaxops.nn.layers.parts import is_layer, walk
+from jaxops.nn.layers.parts import walk
 from jaxops.nn.transforms import surgery
 
 Model = TypeVar("Model", bound=Layer)
@@ -25,7 +23,7 @@ def freeze(model: Model, state: Any, where: Callable[[Model], Any]) -> tuple[Mod
     >>> print(len(jax.tree.leaves(model)), len(jax.tree.leaves(state)))
     2 6
     """
-    model, chosen = _selection("freeze", model, where)
+    model, chosen = surgery.selection("freeze", model, where)
 
     def change(layer: Layer, state: Any) -> tuple[Any, Any]:
         if not any(node in chosen for _, node in walk(layer)):
@@ -47,7 +45,7 @@ def unfreeze(
     >>> print(jaxops.nn.unfreeze(model, state)[0])
     BatchNorm(scale=f32[3], bias=f32[3])
     """
-    model, chosen = _selection("unfreeze", model, where or (lambda m: m))
+    model, chosen = surgery.selection("unfreeze", model, where or (lambda m: m))
 
     def change(layer: Layer, state: Any) -> tuple[Any, Any]:
         if layer in chosen or layer._inner in chosen:
@@ -70,25 +68,3 @@ def thaw_all(op: str, layer: Layer, state: Any) -> tuple[Layer, Any]:
     if not surgery.contains(layer, Frozen):
         return layer, state
     return surgery.map_parts(op, layer, state, lambda *pair: thaw_all(op, *pair))
-
-
-def _selection(op: str, model: Model, where: Any) -> tuple[Model, dict[Layer, str]]:
-    """Return a copy of the model, and the layers chosen in it with their paths."""
-    surgery.check_model(op, model)
-    if not callable(where) or is_layer(where):
-        raise TypeError(
-            f"{op}: where must be a function such as lambda m: [m.stem], got {type(where).__name__}"
-        )
-    # In the copy, a layer that stood at two places is two objects.
-    model = jax.tree.map(lambda leaf: leaf, model)
-    paths = {layer: path for path, layer in walk(model)}
-    chosen = jax.tree.leaves(where(model), is_leaf=is_layer)
-    for node in chosen:
-        if not is_layer(node) or node not in paths:
-            got = (
-                f"another model's {type(node).__name__}" if is_layer(node) else type(node).__name__
-            )
-            raise ValueError(
-                f"{op}: where must return layers of the model that it is given, got {got}"
-            )
-    return model, {layer: paths[layer] for layer in chosen}

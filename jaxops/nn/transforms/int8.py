@@ -1,119 +1,184 @@
-"""Rounding a layer's weight to int8 so that little of the error reaches its output. No data needed.
-
-Neighbouring pixels are alike, and after a ReLU all channels are positive. So what harms a layer is
-less each weight's rounding error than the sum of the errors.
-"""
+"""Choosing the layers whose weights go to int8: by a rule, or by their errors on examples."""
 
 import math
-import statistics
-from typing import Any
+import warnings
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import keystr
 
-from jaxops._dtypes import widen
-from jaxops.int8 import Quantized, dequantize, quantize
-from jaxops.nn.layers.convolution import (
-    Conv1d,
-    Conv2d,
-    Conv3d,
-    ConvTranspose1d,
-    ConvTranspose2d,
-    ConvTranspose3d,
-)
+from jaxops._tensor_files import listed
+from jaxops.int8 import MAX_INPUTS, Quantized
+from jaxops.nn.layers.base import Layer, Stateless
+from jaxops.nn.layers.conv_norm import ConvNorm
+from jaxops.nn.layers.convolution import ConvLayer
 from jaxops.nn.layers.dense import Dense
-from jaxops.nn.layers.functions import activated
-from jaxops.nn.layers.normalization import BatchNorm
-from jaxops.nn.layers.squeeze_excite import SqueezeExcite
-from jaxops.nn.models.efficientnet import InvertedResidual
-from jaxops.normalization.running_stats import RunningStats
+from jaxops.nn.layers.normalization import BatchNorm, FoldedNorm
+from jaxops.nn.layers.parts import parts, walk, with_parts
+from jaxops.nn.layers.residual import Block
+from jaxops.nn.transforms import surgery
+from jaxops.nn.transforms.rounding import LINEAR, in_int8, library_for
 
-# The window's axes and the input channels' axis, from the end since a scan stacks weights in front.
-_AXES: dict[Any, tuple[tuple[int, ...], int]] = {
-    Dense: ((), -2),
-    Conv1d: ((-3,), -2),
-    Conv2d: ((-4, -3), -2),
-    Conv3d: ((-5, -4, -3), -2),
-    ConvTranspose1d: ((-3,), -1),
-    ConvTranspose2d: ((-4, -3), -1),
-    ConvTranspose3d: ((-5, -4, -3), -1),
-}
-LINEAR = tuple(_AXES)
-_HALVINGS = 16
-_NORMAL_QUANTILES = np.array([statistics.NormalDist().inv_cdf((i + 0.5) / 64) for i in range(64)])
+_OP = "for_inference"
 
 
-def with_int8_weights(model: Any) -> Any:
-    """Round the plain convolutions and dense layers. A subclass may compute something else."""
+class Int8Report(NamedTuple):
+    """What `for_inference` measured on the examples. Layers go by their paths.
 
-    def rounded(node: Any) -> Any:
-        is_float = type(node) in _AXES and not isinstance(node.weight, Quantized)
-        return in_int8(node) if is_float else node
+    An error is the norm of the change in the model's result over the norm of that result, or the
+    largest such ratio if there are several results.
 
-    return jax.tree.map(rounded, model, is_leaf=lambda node: isinstance(node, tuple(_AXES)))
+    Attributes:
+        error: That of the model that was returned.
+        by_layer: For each layer that was tried, the error with only that one in int8, worst first.
+        in_floats: The convolutions and dense layers that stayed in floats, for whatever reason.
 
-
-def with_int8_projection(block: InvertedResidual, norm: BatchNorm, stats: Any) -> InvertedResidual:
-    """These narrowing convolutions cause most of the error in MobileNetV2 and EfficientNet.
-
-    `block` is folded, and `norm` is the one that followed its depthwise convolution.
-    """
-    conv = block.project.conv
-    is_pointwise = isinstance(conv.weight, Array) and conv.weight.shape[:-2] == (1, 1)
-    if not is_pointwise or not (block.excite is None or type(block.excite) is SqueezeExcite):
-        return block
-    conv = in_int8_after(conv, norm, stats, block.excite)
-    return block.replace(project=block.project.replace(conv=conv))
-
-
-@jax.jit
-def in_int8(layer: Any) -> Any:
-    """Make the errors cancel within each window, or over the inputs where there is no window."""
-    (window, inputs), weight = _AXES[type(layer)], widen(layer.weight)
-    scale = quantize(weight, (*window, inputs)).scale
-    together = window if math.prod(weight.shape[axis] for axis in window) > 1 else (inputs,)
-    values = _balanced(weight / jnp.where(scale == 0, 1, scale), together)
-    return layer.replace(weight=Quantized(values.astype(jnp.int8), scale))
-
-
-def _balanced(exact: Array, axes: tuple[int, ...]) -> Array:
-    """Round with an offset, found by bisection, at which the errors along `axes` sum to under 1/2.
-
-    That rounds the other way only the few values that were nearest to halfway.
+    >>> print(jaxops.nn.Int8Report(0.004, {"stem": 0.5, "head": 0.004}, ["stem"]))
+    int8 error: 0.4%; worst layers alone: stem 50.0%, head 0.4%; in floats: stem
     """
 
-    def rounded(offset: Array | float) -> Array:
-        return jnp.round(exact + offset).clip(-127, 127)
+    error: float
+    by_layer: dict[str, float]
+    in_floats: list[str]
 
-    def excess(offset: Array | float) -> Array:
-        return (rounded(offset) - exact).sum(axes, keepdims=True)
-
-    def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bounds
-        middle = (low + high) / 2
-        is_low = excess(middle) < -0.5
-        return jnp.where(is_low, middle, low), jnp.where(is_low, high, middle)
-
-    plain = excess(0.0)
-    half = jnp.full_like(plain, 0.5)
-    _, offset = lax.fori_loop(0, _HALVINGS, halve, (-half, half))
-    # Equal values change together, which can overshoot.
-    return rounded(jnp.where(jnp.abs(excess(offset)) < jnp.abs(plain), offset, 0))
+    def __str__(self) -> str:
+        worst = [f"{path} {error:.1%}" for path, error in self.by_layer.items()][:3]
+        return (
+            f"int8 error: {self.error:.1%}; worst layers alone: {', '.join(worst) or 'none'}; "
+            f"in floats: {listed(self.in_floats)}"
+        )
 
 
-@jax.jit
-def in_int8_after(conv: Any, norm: BatchNorm, stats: RunningStats, excite: Any) -> Any:
-    """Round a 1 x 1 convolution that follows `norm`, and take the mean error out of its bias.
+def by_rule(model: Layer, left_out: set[str], input_means: dict[str, Any]) -> Any:
+    """Round all layers but those that may read raw input. No value decides, so it can be traced."""
+    raw: set[Layer] = set()
+    _is_raw_after(model, True, raw)
+    chosen = {
+        path: layer for path, layer in _candidates(model, left_out).items() if layer not in raw
+    }
+    sizes = {path: layer.weight.size for path, layer in _float_layers(model, left_out).items()}
+    kept = sorted(sizes.keys() - chosen.keys(), key=lambda path: -sizes[path])
+    total = sum(map(np.size, jax.tree.leaves(model)))
+    if kept and (share := sum(sizes[path] for path in kept) / total) > 0.5:
+        warnings.warn(
+            f"{_OP}: {share:.0%} of the weights stay in floats: {listed(kept)}. Pass examples= to "
+            "try the layers that may read raw input, and set only_calls_parts in layers of yours",
+            stacklevel=3,
+        )
+    return _with(model, {path: in_int8(c, input_means.get(path)) for path, c in chosen.items()})
 
-    The norm's output is taken to be normal, which gives each input channel's mean.
+
+def by_measure(
+    model: Layer,
+    left_out: set[str],
+    input_means: dict[str, Any],
+    results_of: Callable[[Layer], Any],
+    tolerance: float,
+) -> tuple[Any, Int8Report]:
+    """Round all layers, and take back the worst ones until the error is within `tolerance`."""
+    floats = _candidates(model, left_out)
+    rounded = {path: in_int8(layer, input_means.get(path)) for path, layer in floats.items()}
+
+    def results(chosen: Any) -> list[np.ndarray]:
+        trials = {p: _Trial.of(floats[p], rounded[p], p in chosen) for p in floats}
+        arrays = jax.tree.leaves(results_of(_with(model, trials)))
+        if library_for(arrays) is not np:
+            raise TypeError(f"{_OP}: examples must be measured outside jit, got traced results")
+        return [np.asarray(y, np.float64) for y in arrays]
+
+    exact = results([])
+    if not all(np.isfinite(y).all() for y in exact) or not any(y.any() for y in exact):
+        raise ValueError(
+            f"{_OP}: the results on examples must be finite and not all 0, or no error can be "
+            "measured; look at what the model gives for them"
+        )
+
+    def error(chosen: Any) -> float:
+        return max(map(_relative_error, results(chosen), exact))
+
+    by_layer = dict(sorted(((path, error([path])) for path in floats), key=lambda pair: -pair[1]))
+    chosen = list(by_layer)
+    while (total := error(chosen)) > tolerance and chosen:
+        del chosen[0]
+    model = _with(model, {path: rounded[path] for path in chosen})
+    return model, Int8Report(total, by_layer, list(_float_layers(model)))
+
+
+def _relative_error(got: np.ndarray, exact: np.ndarray) -> float:
+    change, size = float(np.linalg.norm(got - exact)), float(np.linalg.norm(exact))
+    return 0.0 if change == 0 else change / size if size and math.isfinite(change) else math.inf
+
+
+class _Trial(Stateless):
+    """A layer in both forms, with a switch that is an array, so that one compile tries them all."""
+
+    exact: Any
+    rounded: Any
+    is_rounded: Any
+
+    @classmethod
+    def of(cls, exact: Any, rounded: Any, is_rounded: bool) -> "_Trial":
+        stack = exact.weight.shape[: -2 - getattr(exact, "_axes", 0)]
+        return cls(exact, rounded, np.full(stack, is_rounded))
+
+    @property
+    def _axes(self) -> int:
+        return self.exact._axes
+
+    def apply(self, x: Array) -> Array:
+        return lax.cond(jnp.all(self.is_rounded), self.rounded.apply, self.exact.apply, x)
+
+
+def _float_layers(model: Layer, left_out: Container[str] = ()) -> dict[str, Any]:
+    linear = {path: layer for path, layer in walk(model) if type(layer) in LINEAR}
+    floats = {path: c for path, c in linear.items() if not isinstance(c.weight, Quantized)}
+    return {path: layer for path, layer in floats.items() if path not in left_out}
+
+
+def _candidates(model: Layer, left_out: Container[str]) -> dict[str, Any]:
+    """A layer that may look inside its parts expects floats there."""
+    reached = dict(walk(model, enters=surgery.only_calls_parts))
+    return {
+        path: layer
+        for path, layer in _float_layers(model, left_out).items()
+        if path in reached and (type(layer) is not Dense or layer.weight.shape[-2] <= MAX_INPUTS)
+    }
+
+
+def _is_raw_after(layer: Any, is_raw: bool, readers: set[Layer]) -> bool:
+    """Follow the model's input, and add the layers that get it raw to `readers`.
+
+    Raw features may be in units thousands of times apart, and one step of int8 then wipes out the
+    small ones. That lasts until a batch norm, or a convolution that mixes all channels.
     """
-    spread = widen(norm.scale) * jnp.sqrt(stats.var / (stats.var + norm.eps))
-    samples = widen(norm.bias)[None] + jnp.outer(_NORMAL_QUANTILES.astype(spread.dtype), spread)
-    mean = activated(samples, norm.activation, "xla").mean(0).reshape(1, 1, 1, -1)
-    if excite is not None:
-        mean = excite.apply(mean)
-    small = in_int8(conv)
-    lost = Conv2d(conv.weight - dequantize(small.weight), groups=conv.groups).apply(mean)
-    return small.replace(bias=conv.bias + lost.ravel())
+    if not is_raw or isinstance(layer, BatchNorm | FoldedNorm):
+        return False
+    if isinstance(layer, ConvLayer | Dense):
+        readers.add(layer)
+        return getattr(layer, "groups", None) != 1
+
+    def is_raw_after(chain: Any) -> bool:
+        return all(_is_raw_after(link, True, readers) for link in chain)
+
+    if type(layer).__call__ is Block.__call__:
+        plan = layer._plan(training=False)
+        shortcut = plan.adds and is_raw_after([plan.shortcut] if plan.shortcut else [])
+        return is_raw_after(plan.path) or shortcut
+    if type(layer).__call__ is ConvNorm.__call__:
+        return is_raw_after([layer.conv, layer.norm])
+    if chain := surgery.chain_of(layer):
+        return is_raw_after(chain)
+    # The order is not known, so any part may get the input, and the input may be passed on.
+    for _, part in parts(layer):
+        _is_raw_after(part, True, readers)
+    return True
+
+
+def _with(layer: Any, changed: dict[str, Layer], path: str = "") -> Any:
+    if (name := path.removeprefix(".")) in changed:
+        return changed[name]
+    return with_parts(layer, lambda place, part: _with(part, changed, path + keystr(place)))

@@ -16,9 +16,7 @@ import numpy as np
 from jaxops.nn.layers.base import Layer
 from jaxops.nn.layers.frozen import FrozenState
 from jaxops.nn.layers.parts import States
-from jaxops.nn.layers.sequential import Sequential
 from jaxops.nn.layers.statistics import MissingStats, started_anew
-from jaxops.nn.models.classifier import Classifier, links
 from jaxops.nn.transforms import surgery
 from jaxops.nn.transforms.tally import Spread, Tally
 from jaxops.normalization.running_stats import RunningStats
@@ -128,11 +126,7 @@ def _with_blanks_filled(state: Any) -> Any:
 
 def _links(layer: Any, state: Any) -> list[tuple[Layer, Any]]:
     """A layer with a call of its own stays one link, as does one that runs a part twice."""
-    cls, chain = type(layer), []
-    if cls.__call__ is Sequential.__call__:
-        chain = list(layer.layers)
-    elif cls.__call__ is Classifier.__call__ and cls.features is Classifier.features:
-        chain = links(layer.chain())
+    chain = surgery.chain_of(layer)
     if not chain or len(set(chain)) < len(chain):
         return [(layer, state)]
     states = States(layer, state, "recalibrate")

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import inspect
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -12,7 +13,9 @@ from jax.tree_util import keystr
 from jaxops import _checks
 from jaxops.nn.layers.base import Layer, Stateless
 from jaxops.nn.layers.parts import States, is_layer, parts, walk, with_parts
+from jaxops.nn.layers.sequential import Sequential
 from jaxops.nn.layers.statistics import MissingStats, is_missing, started_anew
+from jaxops.nn.models.classifier import Classifier, links
 
 _OP = "carry_state"
 
@@ -92,6 +95,49 @@ def located(op: str, model: Layer, state: Any) -> Iterator[tuple[str, Layer, Cal
 def check_model(op: str, model: Any) -> None:
     if not is_layer(model):
         raise TypeError(f"{op}: model must be a Layer, got {type(model).__name__}")
+
+
+def selection(op: str, model: Any, where: Any, name: str = "where") -> tuple[Any, dict[Layer, str]]:
+    """Return a copy of the model, and the layers chosen in it with their paths."""
+    check_model(op, model)
+    if not callable(where) or is_layer(where):
+        raise TypeError(
+            f"{op}: {name} must be a function such as lambda m: [m.stem], "
+            f"got {type(where).__name__}"
+        )
+    # In the copy, a layer that stood at two places is two objects.
+    model = jax.tree.map(lambda leaf: leaf, model)
+    paths = {layer: path for path, layer in walk(model)}
+    chosen = jax.tree.leaves(where(model), is_leaf=is_layer)
+    for node in chosen:
+        if not is_layer(node) or node not in paths:
+            got = (
+                f"another model's {type(node).__name__}" if is_layer(node) else type(node).__name__
+            )
+            raise ValueError(
+                f"{op}: {name} must return layers of the model that it is given, got {got}"
+            )
+    return model, {layer: paths[layer] for layer in chosen}
+
+
+def only_calls_parts(layer: Layer) -> bool:
+    """A declaration covers only the methods that its class has."""
+    for members in map(vars, type(layer).__mro__):
+        if "only_calls_parts" in members:
+            return members["only_calls_parts"]
+        names = [name for name in members if name == "__call__" or not name.startswith("__")]
+        if any(inspect.isfunction(members[n]) or isinstance(members[n], property) for n in names):
+            break
+    return False
+
+
+def chain_of(layer: Any) -> list[Layer]:
+    """Return the layers that `layer` runs one after another, or none if it does anything else."""
+    cls = type(layer)
+    if cls.__call__ is Sequential.__call__:
+        return list(layer.layers)
+    is_chain = cls.__call__ is Classifier.__call__ and cls.features is Classifier.features
+    return links(layer.chain()) if is_chain else []
 
 
 def contains(layer: Layer, kind: type) -> bool:

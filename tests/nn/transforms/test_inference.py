@@ -47,20 +47,13 @@ class TestForInference:
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *pairs)
         assert_close(both(*nn.for_inference(*stacked)), both(*stacked))
 
-    def test_int8_is_close_and_leaves_no_float_matrix(self):
+    def test_int8_is_close_and_leaves_only_the_readers_of_raw_input(self):
         model, state = mixed_model()
         small = nn.for_inference(model, state, int8=True)
-        assert len(layers_in(small, jaxops.Quantized)) == 6
+        assert len(layers_in(small, jaxops.Quantized)) == 5
+        assert not isinstance(small[0].layers[0].weight, jaxops.Quantized)
         assert_close(predict(*small, X), predict(model, state, X), 0.03)
         assert_same_bits(nn.for_inference(*small, int8=True), small)
-
-    def test_int8_errors_cancel_and_equal_weights_do_not_overshoot(self):
-        weight = np.array(normal("w", (1, 1, 200, 4)))
-        weight[..., 2], weight[..., 3], weight[0, 0, 0, 3] = 0, 10.2, 127
-        q = nn.for_inference(nn.Conv2d(weight), None, int8=True)[0].weight
-        errors = (q.values - weight / np.where(q.scale == 0, 1, q.scale))[0, 0]
-        assert np.abs(errors).max() < 0.6
-        assert np.abs(errors[:, :3].sum(0)).max() <= 0.5
 
     def test_a_norm_stays_where_folding_would_be_wrong(self):
         class Squared(nn.Conv2d):
