@@ -68,9 +68,11 @@ class ConvLayer(Stateless):
         return {name: getattr(self, name) for name in ("stride", "padding", "dilation", "groups")}
 
     def apply(self, x: Array) -> Array:
+        return type(self)._op(x, *self._parameters(x), **self.options)
+
+    def _parameters(self, x: Array) -> tuple[Array, Array | None]:
         weight = check.like_input(self, x, self.weight)
-        bias = None if self.bias is None else check.like_input(self, x, self.bias)
-        return type(self)._op(x, weight, bias, **self.options)
+        return weight, None if self.bias is None else check.like_input(self, x, self.bias)
 
     @classmethod
     def _checked_window(cls, inputs: int, outputs: int, window: Pair, groups: int) -> list[int]:
@@ -164,10 +166,9 @@ class Transposed(ConvLayer):
         geometry = (self.stride, self.padding, self.dilation, self.output_padding)
         Windows.leading_to(check.name(self), shape, self._axes + 1, 1, *geometry)
 
-    @property
-    def options(self) -> dict[str, Any]:
-        """The keywords of the op."""
-        return super().options | {"output_padding": self.output_padding}
+    def apply(self, x: Array) -> Array:
+        options = self.options | {"output_padding": self.output_padding}
+        return type(self)._op(x, *self._parameters(x), **options)
 
     @classmethod
     def init(

@@ -151,7 +151,7 @@ def spatial_axes(layer: Stateless, x: Array) -> tuple[int, ...]:
 
 def _axes_of(*settings: Any) -> int:
     """Return how many spatial axes the settings are for. Where any number will do, that is 1."""
-    counts = (len(s) for s in settings if np.iterable(s) and not isinstance(s, str))
+    counts = (len(list(s)) for s in settings if np.iterable(s) and not isinstance(s, str))
     return min(max(next(counts, 1), 1), 3)
 
 

@@ -145,7 +145,7 @@ def _candidates(model: Layer, left_out: Container[str]) -> dict[str, Any]:
     return {
         path: layer
         for path, layer in _float_layers(model, left_out).items()
-        if path in reached and (type(layer) is not Dense or layer.weight.shape[-2] <= MAX_INPUTS)
+        if path in reached and (layer.weight.shape[-2] <= MAX_INPUTS or type(layer) is not Dense)
     }
 
 
@@ -178,7 +178,7 @@ def _is_raw_after(layer: Any, is_raw: bool, readers: set[Layer]) -> bool:
     return True
 
 
-def _with(layer: Any, changed: dict[str, Layer], path: str = "") -> Any:
+def _with(layer: Any, changed: dict[str, Any], path: str = "") -> Any:
     if (name := path.removeprefix(".")) in changed:
         return changed[name]
     return with_parts(layer, lambda place, part: _with(part, changed, path + keystr(place)))
