@@ -11,6 +11,17 @@ import numpy as np
 from PIL import Image
 
 
+MODELS = [
+    "resnet18.a1_in1k",
+    "resnext50_32x4d.a1h_in1k",
+    "mobilenetv2_100.ra_in1k",
+    "mobilenetv3_small_100.lamb_in1k",
+    "mobilenetv4_conv_small.e2400_r224_in1k",
+    "efficientnet_b0.ra_in1k",
+    "convnext_atto.d2_in1k",
+]
+
+
 def write(root):
     import jax
     from sklearn.datasets import load_sample_image
@@ -19,7 +30,7 @@ def write(root):
 
     Image.fromarray(load_sample_image("flower.jpg")).save(root / "photo.png")
     run = jax.jit(lambda model, state, x: model(x, state, training=False)[0])
-    for name in ("resnet18.a1_in1k", "mobilenetv2_100.ra_in1k", "efficientnet_b0.ra_in1k"):
+    for name in MODELS:
         model, state, preprocess = nn.load_pretrained(f"timm/{name}")
         preprocess = preprocess.replace(size=96, mean=0.5)
         head = nn.Dense(model.head.weight[:, :3], model.head.bias[:3])

@@ -73,7 +73,7 @@ def largest_error(name, options):
     sides = (64, 64) if options == Options() else (70, 52)
     x = rng.standard_normal((1, *sides, channels), np.float32)
     with tempfile.TemporaryDirectory() as folder:
-        nn.save_pretrained(folder, model, state, nn.Preprocess(64, 0.5, 0.5))
+        nn.save_pretrained(folder, model, state, nn.Preprocess(64, 0.5, 0.5, channels=channels))
         saved_as, wanted = timms_results(folder, x)
         model, state, _ = nn.load_pretrained(folder, drop_path=options.drop_path)
     assert saved_as == name and jax.tree.structure(model) == jax.tree.structure(like)

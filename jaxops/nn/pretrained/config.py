@@ -115,7 +115,7 @@ def preprocess_of(op: str, source: Any, config: Config, channels: int) -> Prepro
             is_listed = np.size(data[name]) in (3, (size or [3])[0])
             if is_listed and np.size(data[name]) != channels:
                 settings[name] = np.mean(data[name])
-        return Preprocess(**settings | ({} if channels == 3 else {"channels": channels}))
+        return Preprocess(**settings | {"channels": channels})
     except (TypeError, ValueError) as error:
         raise ValueError(f"{op}: the config.json of {source} is not supported. {error}") from None
 
@@ -175,7 +175,7 @@ def make_config(
         **({"label_names": list(names)} if names else {}),
         **({"model_args": arguments} if arguments else {}),
         "pretrained_cfg": {
-            "input_size": [data.pop("channels", 3), *data.pop("size")],
+            "input_size": [data.pop("channels"), *data.pop("size")],
             **data,
             "num_classes": classes,
             "first_conv": first_conv,

@@ -78,10 +78,10 @@ def save_pretrained(
     options = _options(plain)
     names = _checked_names(class_names, options.num_classes)
     name = _architecture(plain, options)
-    if len(preprocess.mean) != options.in_channels:
+    if preprocess.channels != options.in_channels:
         raise ValueError(
             f"{_OP}: preprocess must have the model's {options.in_channels} channels, got "
-            f"{len(preprocess.mean)}; load_pretrained(..., in_channels=) adapts both"
+            f"{preprocess.channels}; load_pretrained(..., in_channels=) adapts both"
         )
     tensors, metadata = _stored(name, plain, state, template(name, options))
     config = make_config(name, options, preprocess, names)

@@ -269,3 +269,9 @@ def test_logits_have_the_input_dtype_and_parameters_stay_float32():
     logits, rest = jax.eval_shape(run)
     assert logits.dtype == jnp.bfloat16
     assert {leaf.dtype.name for leaf in jax.tree.leaves(rest)} == {"float32"}
+
+
+def test_a_new_head_needs_both_its_size_and_a_key(tmp_path):
+    for name, value in {"num_classes": 5, "key": jax.random.key(0)}.items():
+        with pytest.raises(ValueError, match=f"both num_classes and key, got only {name}"):
+            nn.load_pretrained(tmp_path, **{name: value})

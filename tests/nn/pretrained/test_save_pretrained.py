@@ -159,3 +159,22 @@ def test_other_files_are_never_lost(small, tmp_path):
         nn.save_pretrained(tmp_path, *small, names)
     assert nn.load_class_names(tmp_path) == ["c", "d"]
     assert (tmp_path / "notes.txt").read_text() == "mine" and len(list(tmp_path.iterdir())) == 4
+
+
+@pytest.mark.parametrize("name", ["resnet18", "mobilenetv2_100"])
+def test_a_model_that_was_adapted_as_it_loaded_comes_back(name, tmp_path):
+    options = {"num_classes": 5, "key": jax.random.key(0), "in_channels": 1, "output_stride": 8}
+    model, state, preprocess = nn.load_pretrained(hub_folder(name), drop_path=0.1, **options)
+    assert model.head.weight.shape[1] == 5
+    assert preprocess(np.zeros((9, 9, 3), np.uint8)).shape == (224, 224, 1)
+    assert preprocess.mean == pytest.approx([(0.485 + 0.456 + 0.406) / 3])
+    nn.save_pretrained(tmp_path, model, state, preprocess)
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert config["model_args"] == {"in_chans": 1, "output_stride": 8}
+    *got, got_preprocess = nn.load_pretrained(tmp_path, drop_path=0.1)
+    chex.assert_trees_all_equal(got, [model, state])
+    assert got_preprocess == preprocess
+
+    plain = nn.load_pretrained(tmp_path, num_classes=0, in_channels=3, output_stride=32)[0]
+    assert jax.tree.structure(plain) == jax.tree.structure(pretrained(name)[0].replace(head=None))
+    assert_close(np.sum(plain.stem.conv.weight, 2, keepdims=True), model.stem.conv.weight)
