@@ -37,7 +37,7 @@ from jaxops.nn.layers.sequential import Sequential
 from jaxops.nn.layers.squeeze_excite import SqueezeExcite
 from jaxops.nn.models import create_model, list_models
 from jaxops.nn.models.classifier import Chain, Classifier
-from jaxops.nn.models.convnext import ConvNeXt, ConvNeXtBlock
+from jaxops.nn.models.convnext import ConvNeXt, ConvNeXtBlock, GlobalResponseNorm
 from jaxops.nn.models.efficientnet import (
     EfficientNet,
     InvertedResidual,
@@ -92,6 +92,7 @@ __all__ = [
     "Frozen",
     "FrozenState",
     "GlobalAvgPool",
+    "GlobalResponseNorm",
     "GroupNorm",
     "Int8Report",
     "InvertedResidual",

@@ -30,9 +30,9 @@ class GlobalResponseNorm(Stateless):
 
     A length is the L2 norm over one image's height and width. Its gradient at 0 is 0.
 
-    >>> layer = jaxops.nn.GlobalResponseNorm(scale=jnp.ones(2), bias=jnp.zeros(2))
-    >>> print(layer(jnp.array([1.0, 3.0]).reshape(1, 1, 1, 2))[0].ravel().round(3))
-    [1.5 7.5]
+    >>> layer = jaxops.nn.GlobalResponseNorm(scale=jnp.full(2, 2.0), bias=jnp.zeros(2))
+    >>> print(layer(jnp.array([1.0, 3.0]).reshape(1, 1, 1, 2))[0].ravel().round())
+    [ 2. 12.]
     """
 
     scale: Array
