@@ -125,6 +125,10 @@ def bare_weights(name: str) -> str | None:
         return None
 
 
+def is_for_inference(part: Any) -> bool:
+    return isinstance(part, nn.FoldedNorm | jaxops.Quantized)
+
+
 def load_weights(args: argparse.Namespace) -> tuple[Any, Any, nn.Preprocess]:
     try:
         model, state, preprocess = nn.load_pretrained(args.weights)
@@ -134,7 +138,7 @@ def load_weights(args: argparse.Namespace) -> tuple[Any, Any, nn.Preprocess]:
         (model, state), preprocess = nn.load_timm_resnet(file), nn.Preprocess()
         if not (args.mean and args.std):
             print(f"{args.weights} has no config.json, so --mean and --std default to ImageNet's")
-    if isinstance(model.stem.norm, nn.FoldedNorm):
+    if any(map(is_for_inference, jax.tree.leaves(model, is_leaf=is_for_inference))):
         raise ValueError(
             f"{args.weights} was exported for inference; start from one without --int8"
         )
@@ -142,9 +146,11 @@ def load_weights(args: argparse.Namespace) -> tuple[Any, Any, nn.Preprocess]:
     return model, state, preprocess.replace(**asked)
 
 
-def adapted(args: argparse.Namespace, model: Any, state: Any, classes: int) -> tuple[Any, Any]:
+def adapted(
+    args: argparse.Namespace, model: Any, state: Any, classes: int, channels: int
+) -> tuple[Any, Any]:
     """Put on a new head, and freeze what was asked for."""
-    image = jax.ShapeDtypeStruct((1, 32, 32, 3), np.float32)
+    image = jax.ShapeDtypeStruct((1, 32, 32, channels), np.float32)
     features = jax.eval_shape(lambda x: model.features(x, state, training=False)[0], image)
     model = model.replace(head=nn.Dense.init(jax.random.key(0), features.shape[1], classes))
     if args.freeze_stages is None:
@@ -159,12 +165,15 @@ def adapted(args: argparse.Namespace, model: Any, state: Any, classes: int) -> t
 
 def make_optimizer(rate: float, steps: int, freeze_norm: bool) -> optax.GradientTransformation:
     def role(layer: Any) -> str:
-        if isinstance(layer, nn.BatchNorm) and freeze_norm:
-            return "frozen"
-        return "head" if isinstance(layer, nn.Dense) else "body"
+        return "frozen" if isinstance(layer, nn.BatchNorm) and freeze_norm else "body"
 
-    def roles(model: nn.Layer) -> Any:
-        return jax.tree.map(role, model, is_leaf=lambda x: isinstance(x, nn.BatchNorm | nn.Dense))
+    def roles(model: Any) -> Any:
+        head = model.layers[1].head
+        return jax.tree.map(
+            lambda part: "head" if part is head else role(part),
+            model,
+            is_leaf=lambda part: part is head or isinstance(part, nn.BatchNorm),
+        )
 
     body, head = (optax.adamw(optax.cosine_decay_schedule(r, steps)) for r in (rate, 10 * rate))
     return optax.partition({"body": body, "head": head, "frozen": optax.set_to_zero()}, roles)
@@ -216,7 +225,7 @@ def export(
     if args.export:
         nn.save_pretrained(args.export, model, state, preprocess, classes, dry_run=dry_run)
     if args.onnx:
-        x = jax.ShapeDtypeStruct((1, *preprocess.size, len(preprocess.mean)), np.float32)
+        x = jax.ShapeDtypeStruct((1, *preprocess.size, preprocess.channels), np.float32)
         nn.export_onnx(
             args.onnx, model, state, x, preprocess=preprocess, class_names=classes, dry_run=dry_run
         )
@@ -234,7 +243,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"{len(train.paths)} training images in {len(classes)} classes: {', '.join(classes)}")
 
     network, state, preprocess = load_weights(args)
-    network, state = adapted(args, network, state, len(classes))
+    network, state = adapted(args, network, state, len(classes), preprocess.channels)
     export(args, network, state, preprocess, classes, dry_run=True)
     image_folder.check_photos(photos)
 

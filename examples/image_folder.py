@@ -168,8 +168,10 @@ def training_batches(
 
     def read(path: str, rng: np.random.Generator) -> np.ndarray:
         image = nn.read_image(path, at_least=2 * max(preprocess.size))
+        image = image.convert("L") if preprocess.channels == 1 else image
         image = _random_crop(image, preprocess, rng)
-        return np.asarray(ImageOps.mirror(image) if flip and rng.random() < 0.5 else image)
+        image = ImageOps.mirror(image) if flip and rng.random() < 0.5 else image
+        return np.atleast_3d(np.asarray(image))
 
     order = rng.permutation(len(photos.paths))
     with ThreadPoolExecutor(READERS) as pool:

@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if names and len(names) != (classes := len(model.head.bias)):
         raise ValueError(f"{args.model} has {len(names)} class names for {classes} classes")
     # Always the same shape, so that the model is compiled once.
-    shape = (min(BATCH, len(args.images)), *preprocess.size, len(preprocess.mean))
+    shape = (min(BATCH, len(args.images)), *preprocess.size, preprocess.channels)
     batch = np.zeros(shape, np.float32)
     for start in range(0, len(args.images), BATCH):
         paths: list[str] = []

@@ -135,7 +135,7 @@ def _settings(preprocess: Any, example: jax.ShapeDtypeStruct) -> str:
             f"{_OP}: preprocess must be an nn.Preprocess, got {type(preprocess).__name__}"
         )
     settings = dataclasses.asdict(preprocess)  # type: ignore[arg-type]
-    shape = (*settings["size"], len(settings["mean"]))
+    shape = (*settings["size"], settings["channels"])
     if example.shape[1:] != shape or example.dtype.kind != "f":
         raise ValueError(
             f"{_OP}: x must be a batch of what preprocess gives, floats of shape {shape}, got "

@@ -228,6 +228,27 @@ def test_a_resnet_on_hugging_face_needs_no_config(tmp_path, monkeypatch, capsys)
         load("someone/empty")
 
 
+@pytest.mark.parametrize("name", ["resnet18d", "convnext_atto"])
+def test_other_families_adapt_and_only_the_head_learns_faster(name, monkeypatch):
+    def state_of_the_fast_part():
+        model = nn.create_model(name, jax.random.key(0), in_channels=1)
+        loaded = model, model.init_state(), nn.Preprocess(mean=0.5, std=0.5, channels=1)
+        monkeypatch.setattr(nn, "load_pretrained", lambda _: loaded)
+        args = finetune.parse_arguments(["photos", "--freeze-stages", "3"])
+        network, _ = finetune.adapted(args, *finetune.load_weights(args)[:2], 2, channels=1)
+        whole = nn.Sequential([finetune.Standardize(), network])
+        return finetune.make_optimizer(1.0, 1, freeze_norm=False).init(whole).inner_states["head"]
+
+    shapes = {a.shape for a in jax.tree.leaves(jax.eval_shape(state_of_the_fast_part)) if a.ndim}
+    assert len(shapes) == 2 and all(shape[-1] == 2 for shape in shapes)
+
+
+def test_a_grey_model_trains_on_grey_photos(folder):
+    preprocess, rng = nn.Preprocess(8, mean=0.5, std=0.5, channels=1), np.random.default_rng(0)
+    batches = image_folder.training_batches(find_photos(folder)[0], 4, preprocess, True, rng)
+    assert next(batches).images.shape == (4, 8, 8, 1)
+
+
 def tune(folder, capsys, name, *options):
     sizes = ["--size", "32", "--epochs", "4", "--batch-size", "16"]
     finetune.main(list(map(str, [folder, "--weights", hub_folder(name), *sizes, *options])))

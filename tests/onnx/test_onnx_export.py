@@ -181,6 +181,7 @@ def test_the_preprocessing_and_the_names_are_in_the_metadata(tmp_path):
     "preprocess",
     [
         nn.Preprocess(16),
+        nn.Preprocess(16, mean=0.5, std=0.25, channels=1),
         nn.Preprocess((12, 20), mean=0.5, interpolation="bilinear"),
         nn.Preprocess(15, crop_mode="squash", crop_pct=1.15),
     ],
