@@ -21,7 +21,7 @@ Term = Hashable
 ELEMENTWISE = {"add", "sub", "mul", "div", "neg", "max", "min", "square", "integer_pow", "logistic"}
 ELEMENTWISE |= {"tanh", "erfc", "gt", "ge", "lt", "and", "select_n", "convert_element_type", "copy"}
 _CLIPS: dict[str, Callable[..., Any]] = {"relu": jax.nn.relu, "relu6": jax.nn.relu6}
-_KNOWN = _CLIPS | {
+_KNOWN: dict[Any, Callable[..., Any]] = _CLIPS | {
     "silu": jax.nn.silu,
     "hard_swish": jax.nn.hard_swish,
     "hard_sigmoid": jax.nn.hard_sigmoid,

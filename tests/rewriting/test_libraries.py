@@ -14,6 +14,7 @@ from support import assert_close, x64
 
 import jaxops
 from benchmarks import flax_mobilenet, flax_peer
+from benchmarks.accelerate import equinox_block
 from jaxops import accelerate
 from jaxops.rewriting import activations
 
@@ -294,3 +295,9 @@ def test_equinoxs_batch_norm():
         return jax.vmap(layer, (0, None), (0, None), axis_name="batch")(x, state)
 
     check(apply, layer, X, replaced=["batch_norm"])
+
+
+def test_the_benchmarks_equinox_block_is_replaced_whole():
+    init, apply = equinox_block(3)
+    layers, state = jax.eval_shape(init, jax.random.key(0))
+    assert outcome(apply, layers, state, X.swapaxes(1, 3)) == ({"conv2d": 2}, [])
