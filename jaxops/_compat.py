@@ -10,6 +10,7 @@ from jax.extend import core
 OLDEST_WITH_KERNELS = (0, 11, 2)
 
 unmapped_aval = getattr(core, "unmapped_aval", None) or jax.core.unmapped_aval  # type: ignore[attr-defined]
+trace_state = getattr(core, "get_opaque_trace_state", None) or jax.core.get_opaque_trace_state  # type: ignore[attr-defined]
 
 
 def has_kernels() -> bool:

@@ -124,6 +124,7 @@ def load(path: str | os.PathLike[str], like: Any, *, partial: bool = False) -> A
     for name, leaf in stored.items():
         leaves[name] = _restored(f"load: leaf {name!r} of {path}", leaf, leaves[name])
     tree = jax.tree.unflatten(jax.tree.structure(like), leaves.values())
+    _mark_as_loaded(tree, kept=leaves.keys() - stored.keys())
     return (tree, left) if partial else tree
 
 
@@ -148,6 +149,17 @@ def _as_in_file(name: str, weight: Any, tensors: dict[str, Any]) -> Any:
             for a in stored
         ]
     return stored[0] if is_int8 else Quantized(*stored)
+
+
+def _mark_as_loaded(tree: Any, kept: set[str]) -> None:
+    """Tell each batch norm that was read, so that it will not run on fresh statistics."""
+
+    def is_norm(node: Any) -> bool:
+        return hasattr(type(node), "_mark_as_loaded")
+
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_norm):
+        if is_norm(node) and _name((*path, jax.tree_util.GetAttrKey("scale"))) not in kept:
+            node._mark_as_loaded()
 
 
 def _check_version(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:

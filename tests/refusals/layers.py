@@ -75,6 +75,7 @@ WHEN_MADE = {
     "Conv2d: the class takes the parameters themselves, got the number 3": lambda: nn.Conv2d(
         3, 8, 3
     ),
+    "Dense: the class takes the parameters themselves": lambda: nn.Dense(weight=3, bias=2),
     "BatchNorm: the class takes the parameters themselves": lambda: nn.BatchNorm(8),
     "Conv2d.init: got the unknown keyword 'bias'; pass use_bias": lambda: nn.Conv2d.init(
         KEY, 3, 8, 3, bias=True
@@ -90,9 +91,6 @@ WHEN_MADE = {
 
 WHEN_CALLED = {
     "Dense: x must have a float dtype, got int32": lambda: nn.Dense.init(KEY, 3, 2)(ACC),
-    "Dense: weight must be an array, got a scalar; make the layer with Dense.init": lambda: (
-        nn.Dense(weight=3, bias=2)(M)
-    ),
     "GlobalAvgPool: x must have rank 3, 4 or 5": lambda: nn.GlobalAvgPool()(M),
     "Upsample: scale must be an int, got (2, 2)": lambda: nn.Upsample((2, 2))(IMAGE[0]),
     "LayerScale: x must have 1 channels on its last axis": lambda: nn.LayerScale.init(1)(IMAGE),

@@ -48,8 +48,6 @@ class Layer(AnyLayer, abc.ABC):
     """Set this if the layer never looks inside the layers in its fields, so that `for_inference`
     may rewrite them. A subclass that defines a method has to set it again."""
 
-    _is_made_by_init: ClassVar[bool] = False
-
     def __init_subclass__(cls) -> None:
         # Compared by identity, so that a layer is hashable, as jax.jit(layer) needs.
         pytree.register(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))

@@ -16,20 +16,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend import core
 
+from jaxops._compat import trace_state
 from jaxops.nn.layers.parts import parts, walk
 
 Method = TypeVar("Method", bound=Callable[..., Any])
-
-_trace_state = getattr(core, "get_opaque_trace_state", None) or jax.core.get_opaque_trace_state  # type: ignore[attr-defined]
 
 
 class Call:
     """One call of a layer. `step` is the way to it from the layer that calls it."""
 
     def __init__(self, layer: Any, parent: "Call | None", given_key: Any) -> None:
-        self.parent, self.given_key, self.trace = parent, given_key, _trace_state()
+        self.parent, self.given_key, self.trace = parent, given_key, trace_state()
         self.output: Any = None
         self.counts: collections.Counter[str] = collections.Counter()
         self.key = given_key if _is_key(given_key) else None

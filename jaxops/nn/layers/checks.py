@@ -112,9 +112,4 @@ def like_input(layer: Layer, x: Array, parameter: Array | Quantized) -> Array:
     floats(layer, x)
     if isinstance(parameter, Quantized):
         parameter = dequantize(parameter)
-    if jnp.ndim(parameter) == 0:
-        raise TypeError(
-            f"{name(layer)}: weight must be an array, got a scalar; "
-            f"make the layer with {name(layer)}.init"
-        )
     return jnp.asarray(parameter, jax.dtypes.canonicalize_dtype(x.dtype))

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxops import _checks
@@ -122,8 +121,7 @@ def _fused(layer: Any, state: Any, training: bool) -> Fused | None:
     states, training = layer.split_state(state), _checks.flag("ConvNorm", "training", training)
     conv = layer.conv._opened(states["conv"], training)[0]
     norm, stats, training = layer.norm._opened(states["norm"], training)
-    if conv.bias is not None or isinstance(conv.weight, Quantized) or not jnp.ndim(conv.weight):
-        return None
-    if conv.padding_mode != "zeros" or isinstance(stats, StandIn):
+    is_plain = conv.bias is None and conv.padding_mode == "zeros"
+    if not is_plain or isinstance(conv.weight, Quantized) or isinstance(stats, StandIn):
         return None
     return Fused(layer, state, conv, norm, stats, training)

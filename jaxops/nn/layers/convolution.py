@@ -49,7 +49,6 @@ class ConvLayer(Stateless):
 
     _axes: ClassVar[int]
     _op: ClassVar[Any]
-    _is_made_by_init = True
 
     weight: Array | Quantized
     bias: Array | None = None

@@ -37,8 +37,6 @@ class Dense(Stateless):
     (3, 2)
     """
 
-    _is_made_by_init = True
-
     weight: Array | Quantized
     bias: Array | None = None
     activation: ActivationLike | None = static(None)

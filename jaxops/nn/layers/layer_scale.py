@@ -16,8 +16,6 @@ class LayerScale(Stateless):
     [[1. 3.]]
     """
 
-    _is_made_by_init = True
-
     scale: Array
 
     @classmethod

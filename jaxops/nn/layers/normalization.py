@@ -43,8 +43,6 @@ class BatchNorm(Layer):
     [0. 1.]
     """
 
-    _is_made_by_init = True
-
     scale: Array
     bias: Array
     activation: ActivationLike | None = static(None)
@@ -73,11 +71,15 @@ class BatchNorm(Layer):
         return {name: getattr(self, name) for name in BatchNormOptions.__annotations__}
 
     def init_state(self) -> Any:
-        """Return mean 0 and variance 1, or for a pretrained norm a blank that refuses to run."""
+        """Return mean 0 and variance 1, or for a loaded norm a blank that refuses to run."""
         channels, dtype = self.scale.shape[-1], compute_dtype(self.scale.dtype)
         if getattr(self._origin, "is_pretrained", False):
             return MissingStats(*(initial.full(channels, jnp.nan, dtype) for _ in range(2)))
         return RunningStats(initial.full(channels, 0, dtype), initial.full(channels, 1, dtype))
+
+    def _mark_as_loaded(self) -> None:
+        """`jaxops.load` calls this on the norms that it has just made."""
+        object.__setattr__(self, "_origin", Origin(is_pretrained=True))
 
     def __call__(
         self,
@@ -134,8 +136,6 @@ class GroupNorm(Stateless):
     >>> print(layer(jnp.array([[1.0, 3.0, 50.0, 10.0]]))[0].round(3))
     [[0. 1. 1. 0.]]
     """
-
-    _is_made_by_init = True
 
     scale: Array
     bias: Array
@@ -194,8 +194,6 @@ class LayerNorm(Stateless):
     >>> print(jaxops.nn.LayerNorm.init(2)(jnp.array([[1.0, 3.0]]))[0].round(3))
     [[-1.  1.]]
     """
-
-    _is_made_by_init = True
 
     scale: Array
     bias: Array

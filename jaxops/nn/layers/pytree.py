@@ -48,6 +48,7 @@ def register(cls: Class) -> Class:
 
 def _check_when_made(cls: Any) -> None:
     fill, post_init = cls.__init__, getattr(cls, "__post_init__", None)
+    is_made_by_init = hasattr(cls, "init") and cls.__module__.startswith("jaxops.")
 
     @functools.wraps(fill)
     def make(self: Any, /, *args: Any, **keywords: Any) -> None:
@@ -56,10 +57,10 @@ def _check_when_made(cls: Any) -> None:
             if post_init:
                 post_init(self)
             return
-        if args and type(args[0]) is int and getattr(cls, "_is_made_by_init", False):
+        if is_made_by_init and type(first := args[0] if args else keywords.get("weight")) is int:
             raise TypeError(
                 f"{cls.__name__}: the class takes the parameters themselves, got the number "
-                f"{args[0]}; to make a layer from its sizes, call {cls.__name__}.init"
+                f"{first}; to make a layer from its sizes, call {cls.__name__}.init"
             )
         fill(self, *args, **keywords)
         # A subclass that calls this has yet to fill its own fields.

@@ -139,8 +139,10 @@ class Upsample(Stateless):
         if size is None:
             scales = per_axis("Upsample", "scale", self.scale, 1, len(old))
             size = [n * scale for n, scale in zip(old, scales, strict=True)]
-            is_periodic = self.method != "bicubic" and not self.align_corners
-            if is_periodic and any(map(is_symbolic_dim, old)):
+            # `resize` cannot take symbolic sizes, and its "nearest" misses some pixels as PyTorch's
+            # does, such as at a scale of 41.
+            is_plain = self.method == "bilinear" and not self.align_corners
+            if self.method == "nearest" or (is_plain and any(map(is_symbolic_dim, old))):
                 return _enlarged(x, scales, self.method)
         return resize(x, size, method=self.method, align_corners=self.align_corners)
 
@@ -156,7 +158,6 @@ def _axes_of(*settings: Any) -> int:
 
 
 def _enlarged(x: Array, scales: list[int], method: ResizeMethod) -> Array:
-    """`resize` works from tables, which a symbolic size cannot give. A whole scale needs none."""
     y = x
     for axis, scale in enumerate(scales, 1):
         is_copied = method == "nearest"

@@ -26,7 +26,6 @@ class SqueezeExcite(Stateless):
     """
 
     only_calls_parts = True
-    _is_made_by_init = True
 
     reduce: Conv2d
     expand: Conv2d

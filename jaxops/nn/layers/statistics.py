@@ -28,7 +28,7 @@ class Origin:
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True)
 class MissingStats(StandIn):
-    """The first state of a pretrained norm: NaNs, which become `RunningStats` once filled in."""
+    """The first state of a loaded norm: NaNs, which become `RunningStats` once filled in."""
 
     mean: Any
     var: Any
@@ -40,8 +40,9 @@ class MissingStats(StandIn):
     def refusal(op: str) -> ValueError:
         return ValueError(
             f"{op}: a pretrained norm needs the statistics that were loaded with it, which "
-            "init_state() cannot know; keep them with nn.carry_state(model, (backbone, state)), "
-            "or start anew with nn.carry_state(model, fresh=True)"
+            "init_state() cannot know. That goes for a checkpoint's norms too; keep them with "
+            "nn.carry_state(model, (backbone, state)), or start anew with "
+            "nn.carry_state(model, fresh=True)"
         )
 
     def tree_flatten_with_keys(self) -> tuple[Any, None]:

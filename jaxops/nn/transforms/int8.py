@@ -79,7 +79,7 @@ def by_measure(
     results_of: Callable[[Layer], Any],
     tolerance: float,
 ) -> tuple[Any, Int8Report]:
-    """Round all layers, and take back the worst ones until the error is within `tolerance`."""
+    """Round all layers, and take back the most harmful until the error is within `tolerance`."""
     floats = _candidates(model, left_out)
     rounded = {path: in_int8(layer, input_means.get(path)) for path, layer in floats.items()}
 
@@ -101,9 +101,14 @@ def by_measure(
         return max(map(_relative_error, results(chosen), exact))
 
     by_layer = dict(sorted(((path, error([path])) for path in floats), key=lambda pair: -pair[1]))
-    chosen = list(by_layer)
+
+    def harm(path: str) -> tuple[bool, float]:
+        # Errors add up as squares, and a small layer costs little in floats.
+        return by_layer[path] > tolerance, by_layer[path] ** 2 / floats[path].weight.size
+
+    chosen = sorted(floats, key=harm)
     while (total := error(chosen)) > tolerance and chosen:
-        del chosen[0]
+        chosen.pop()
     model = _with(model, {path: rounded[path] for path in chosen})
     return model, Int8Report(total, by_layer, list(_float_layers(model)))
 

@@ -25,7 +25,7 @@ def carry_state(model: Layer, *sources: tuple[Layer, Any], fresh: bool = False) 
 
     Each source is a pair of a model and its state. A layer is known by being the same object, or
     by having the very same arrays, as after `replace`. All others get their `init_state()`. For a
-    pretrained norm that is refused, unless `fresh=True` lets it start from mean 0 and variance 1.
+    loaded norm that is refused, unless `fresh=True` lets it start from mean 0 and variance 1.
 
     >>> norm, stats = jaxops.nn.BatchNorm.init(1), jaxops.RunningStats(jnp.ones(1), jnp.ones(1))
     >>> model = jaxops.nn.Sequential([jaxops.nn.BatchNorm.init(1), norm])

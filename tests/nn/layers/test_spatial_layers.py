@@ -100,6 +100,11 @@ def test_a_whole_scale_exports_with_symbolic_sizes(method):
     assert_close(exported.call(x), jax.jit(lambda x: jax.image.resize(x, (1, 6, 12, 2), method))(x))
 
 
+def test_a_whole_scale_repeats_every_pixel_as_often():
+    x = np.arange(500).reshape(1, -1, 1)
+    np.testing.assert_array_equal(run(nn.Upsample(41), x)[0], x.repeat(41, 1))
+
+
 def test_new_settings_leave_the_positional_ones_in_place():
     class Tagged(nn.Conv2d):
         tag: str = nn.static("")
