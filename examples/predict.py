@@ -33,10 +33,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Return 1 if an image could not be read. The others are still classified."""
     args = parse_arguments(argv)
     command_line.print_any_name()
+    names, status = nn.load_class_names(args.model), 0
     model, state, preprocess = nn.load_pretrained(args.model)
+    if nn.load_class_names(args.model) != names:
+        raise ValueError(f"{args.model} was replaced while it was being read; try again")
     if model.head is None:
         raise ValueError(f"{args.model} is a backbone without a head, so it has no classes")
-    names, status = nn.load_class_names(args.model), 0
     if names and len(names) != (classes := len(model.head.bias)):
         raise ValueError(f"{args.model} has {len(names)} class names for {classes} classes")
     # Always the same shape, so that the model is compiled once.

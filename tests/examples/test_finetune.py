@@ -296,3 +296,11 @@ def test_frozen_norms_keep_their_bits_in_bfloat16(folder, capsys):
     assert not np.array_equal(after.neck.conv.weight, before.neck.conv.weight)
     assert np.array_equal(after.neck.norm.scale, before.neck.norm.scale)
     assert np.array_equal(new_stats["neck"], stats["neck"])
+
+
+def test_a_model_is_not_given_the_names_of_the_one_that_replaced_it(monkeypatch):
+    names = [["cat", "dog"]]
+    monkeypatch.setattr(nn, "load_class_names", lambda source: names[-1])
+    monkeypatch.setattr(nn, "load_pretrained", lambda source: [names.append(["ant", "bee"])] * 3)
+    with pytest.raises(ValueError, match="pets was replaced while it was being read"):
+        predict.main(["pets", "photo.jpg"])
