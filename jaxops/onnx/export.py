@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxops._sweep.default import default_implementation
 from jaxops._tensor_files import file_to_replace, finish_draft
@@ -99,17 +98,17 @@ def _checked_example(x: Any) -> jax.ShapeDtypeStruct:
     if not getattr(x, "shape", ()) or not hasattr(x, "dtype"):
         got = "a scalar" if hasattr(x, "shape") else type(x).__name__
         raise TypeError(f"{_OP}: x must be one array, with the batch as its first axis, got {got}")
-    return jax.ShapeDtypeStruct(x.shape, widened(np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))))
+    return jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype))
 
 
 def _traced(
     tracer: Tracer, model: Any, state: Any, example: jax.ShapeDtypeStruct
 ) -> tuple[Node, dict[str, Node]]:
     def evaluate(x: jax.Array) -> Any:
-        return model(x, state, training=False)[0]
+        return model(x.astype(example.dtype), state, training=False)[0]
 
     shape = (*jax.export.symbolic_shape("batch"), *example.shape[1:])
-    source = Node("input", (), shape, example.dtype, {}, "")
+    source = Node("input", (), shape, widened(example.dtype), {}, "")
     try:
         results = tracer.apply(evaluate, source)
     except Exception as error:
@@ -136,7 +135,7 @@ def _settings(preprocess: Any, example: jax.ShapeDtypeStruct) -> str:
         )
     settings = dataclasses.asdict(preprocess)  # type: ignore[arg-type]
     shape = (*settings["size"], settings["channels"])
-    if example.shape[1:] != shape or example.dtype.kind != "f":
+    if example.shape[1:] != shape or widened(example.dtype).kind != "f":
         raise ValueError(
             f"{_OP}: x must be a batch of what preprocess gives, floats of shape {shape}, got "
             f"{example.dtype} of shape {example.shape}"

@@ -18,6 +18,9 @@ Axes = Sequence[int | None]
 
 _LARGEST_COMPARED = 1 << 18
 _SYMMETRIC = ("Add", "Mul", "Max", "Min")
+_TESTS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+# ONNX Runtime has the other operators for few types of under 32 bits.
+_FOR_NARROW_TYPES = ("Cast", "And", "Or", "Xor", "Not")
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 # JAX works out the other constants, but compiles a program for each.
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
@@ -173,6 +176,11 @@ class Graph:
         """Operands are scalars or of one rank. Numbers get the dtype of the last node."""
         like = [x for x in operands if isinstance(x, Node)][-1].dtype
         nodes = [x if isinstance(x, Node) else self.constant(x, like) for x in operands]
+        if like.itemsize < 4 and op not in _FOR_NARROW_TYPES:
+            conditions = int(op == "Where")
+            nodes[conditions:] = [self.cast(x, np.int32) for x in nodes[conditions:]]
+            wide = self.elementwise(op, *nodes, dtype=dtype if op in _TESTS else None, **options)
+            return self.cast(wide, dtype or like)
         inputs, dtype = [self._smallest(x) for x in nodes], np.dtype(dtype or like)
         if op in _SYMMETRIC and inputs[0].is_constant:
             inputs.sort(key=lambda x: x.is_constant and x.options["scale"] is None)
@@ -186,11 +194,6 @@ class Graph:
         else:
             result = self.node(op, inputs, shape, dtype, **options)
         return self.expand(result, _broadcast(nodes))
-
-    def where(self, condition: Node, a: Node, b: Node) -> Node:
-        # ONNX Runtime's Where takes few of the narrow types.
-        wide = [self.cast(x, np.int32) if x.dtype.itemsize < 4 else x for x in (a, b)]
-        return self.cast(self.elementwise("Where", condition, *wide), a.dtype)
 
     def _smallest(self, x: Node) -> Node:
         x = x.unexpanded

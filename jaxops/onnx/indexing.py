@@ -1,6 +1,7 @@
 """The primitives that read or write parts of an array."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -31,10 +32,6 @@ class _Part(NamedTuple):
             graph.expand(graph.view(at, self.indexed) if at.ndim else at, shape) for at in least
         ]
 
-    def stacked_coordinates(self, graph: Graph) -> Node:
-        columns = [graph.view(at, [*range(at.ndim), None]) for at in self.coordinates(graph)]
-        return graph.concatenate(columns, len(self.indexed))
-
 
 def _read(graph: Graph, x: Node, part: _Part) -> Node:
     if (selected := _read_separately(graph, x, part)) is not None:
@@ -44,7 +41,9 @@ def _read(graph: Graph, x: Node, part: _Part) -> Node:
     if len(part.positions) == 1:
         y = graph.standard("Gather", [x, *part.coordinates(graph)], shape, x.dtype)
     else:
-        y = graph.standard("GatherND", [x, part.stacked_coordinates(graph)], shape, x.dtype)
+        columns = [graph.view(at, [*range(at.ndim), None]) for at in part.coordinates(graph)]
+        stacked = graph.concatenate(columns, len(part.indexed))
+        y = graph.standard("GatherND", [x, stacked], shape, x.dtype)
     return graph.view(y, np.argsort(order).tolist())
 
 
@@ -71,9 +70,17 @@ def _write(graph: Graph, x: Node, part: _Part, updates: Node, reduction: str) ->
         return graph.elementwise(operator, x, updates) if operator else updates
     order = [*part.positions, *part.kept]
     x, updates = graph.view(x, order), graph.view(updates, [*part.indexed, *part.kept.values()])
-    operands = [x, part.stacked_coordinates(graph), updates]
-    y = graph.standard("ScatterND", operands, x.shape, x.dtype, reduction=reduction)
-    return graph.view(y, np.argsort(order).tolist())
+    # As rows of a matrix, since ONNX Runtime's ScatterND loses updates when its threads meet.
+    f, rows = graph.elementwise, graph.size(0)
+    for at, size in zip(part.coordinates(graph), x.shape, strict=False):
+        rows = f("Add", f("Mul", rows, graph.size(size)), at)
+    count, rank = math.prod(rows.shape), len(part.positions)
+    matrix = (math.prod(x.shape[:rank]), math.prod(x.shape[rank:]))
+    updates = graph.reshape(updates, (count, matrix[1]))
+    rows = graph.expand(graph.reshape(rows, (count, 1)), updates.shape)
+    operands = [graph.reshape(x, matrix), rows, updates]
+    y = graph.standard("ScatterElements", operands, matrix, x.dtype, reduction=reduction)
+    return graph.view(graph.reshape(y, x.shape), np.argsort(order).tolist())
 
 
 def _clipped(graph: Graph, start: Node, most: Any) -> Node:
@@ -163,7 +170,7 @@ def _gather(
     y = _read(graph, x, part)
     if mode != lax.GatherScatterMode.FILL_OR_DROP or is_inside.is_all(True):
         return y
-    return graph.where(is_inside, y, graph.constant(fill_value, y.dtype))
+    return graph.elementwise("Where", is_inside, y, graph.constant(fill_value, y.dtype))
 
 
 def _scatter(reduction: str) -> Callable[..., Node]:

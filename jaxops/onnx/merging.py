@@ -41,10 +41,10 @@ def _merged(graph: Graph, node: Node, is_shared: Callable[[Node], bool]) -> Node
     kind = source.options.get("kind", source.op)
     if kind in ("Conv", "ConvTranspose", "dense"):
         channels = source.ndim - 1 if kind == "dense" else 1
-        if all(axes[axis] == channels for axis in _varying(constant)):
+        has_weights = source.inputs[1].is_constant and source.inputs[1].dtype == x.dtype
+        if has_weights and all(axes[axis] == channels for axis in _varying(constant)):
             vector = np.broadcast_to(constant.value.ravel(), source.shape[channels])
-            linear = _into_weights(graph, source, node.op, vector)
-            return linear and graph.view(linear, axes)
+            return graph.view(_into_weights(graph, source, node.op, vector), axes)
     elif kind == "ReduceSum" and node.op == "Div":
         summed = source.options["axes"]
         count = math.prod(source.inputs[0].shape[axis] for axis in summed)
@@ -67,10 +67,8 @@ def _varying(constant: Node) -> list[int]:
     return [axis for axis, size in enumerate(constant.shape) if size != 1]
 
 
-def _into_weights(graph: Graph, linear: Node, op: str, vector: np.ndarray) -> Node | None:
+def _into_weights(graph: Graph, linear: Node, op: str, vector: np.ndarray) -> Node:
     x, weight, *biases = linear.inputs
-    if not weight.is_constant or x.dtype != weight.dtype:
-        return None
     bias = biases[0] if biases else graph.constant(np.zeros_like(vector))
     bias = graph.elementwise(op, bias, graph.constant(vector))
     if op in ("Mul", "Div"):

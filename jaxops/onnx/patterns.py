@@ -66,6 +66,10 @@ _ACTIVATIONS: dict[Callable[..., Any], Builder] = {
     USUAL_FORMS["softplus"]: _operator("Softplus"),
     jax.nn.elu: _operator("Elu"),
     jax.nn.mish: _operator("Mish"),
+    # ONNX Runtime's Sigmoid is 0 below -18.
+    lambda x: jnp.log(jax.nn.sigmoid(x)): lambda graph, x: graph.elementwise(
+        "Neg", graph.elementwise("Softplus", graph.elementwise("Neg", x))
+    ),
 }
 _WITH_SLOPE = (
     lambda x, slope: jnp.where(x < 0, x * slope, x),

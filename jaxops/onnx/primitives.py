@@ -18,7 +18,7 @@ Rule = Callable[..., Node | Sequence[Node]]
 _ELEMENTWISE = {
     name: name.capitalize()
     for name in """
-    abs acos acosh add asin asinh atan atanh ceil cos cosh div erf exp floor log mul neg pow sign
+    abs acos acosh add asin asinh atan atanh ceil cos cosh erf exp floor log mul neg pow sign
     sin sinh sqrt sub tan tanh
     """.split()  # noqa: SIM905
 } | {
@@ -42,7 +42,8 @@ _BY_DTYPE = {
 # Each takes `Graph.elementwise` and the operands.
 _FORMULAS: dict[str, Callable[..., Node]] = {
     "ne": lambda f, a, b: f("Not", f("Equal", a, b, dtype=bool)),
-    "rem": lambda f, a, b: f("Mod", a, b, fmod=1),
+    "div": lambda f, a, b: _divided(f, "Div", a, b, np.array(-1).astype(a.dtype)),
+    "rem": lambda f, a, b: _divided(f, "Mod", a, b, a, fmod=1),
     "square": lambda f, x: f("Mul", x, x),
     "one_minus_square": lambda f, x: f("Mul", f("Sub", 1, x), f("Add", x, 1)),
     "fma": lambda f, a, b, c: f("Add", f("Mul", a, b), c),
@@ -76,6 +77,29 @@ def _near_zero(f: Callable[..., Node], x: Node, curve: float, elsewhere: Node) -
     """`x + curve * x * x` where adding 1 would cost x its digits."""
     series = f("Add", x, f("Mul", f("Mul", x, x), curve))
     return f("Where", f("Less", f("Abs", x), 4e-3, dtype=bool), series, elsewhere)
+
+
+def _divided(f: Callable[..., Node], op: str, a: Node, b: Node, by_zero: Any, **how: Any) -> Node:
+    """An integer over zero has a value in JAX, which code may mask, and stops ONNX Runtime."""
+    if a.dtype.kind == "f" or (b.unexpanded.is_constant and b.unexpanded.value.all()):
+        return f(op, a, b, **how)
+    is_zero = f("Cast", f("Equal", b, 0, dtype=bool), dtype=b.dtype)
+    y = f(op, a, f("Add", b, is_zero), **how)
+    return f("Add", y, f("Mul", is_zero, f("Sub", by_zero, y)))
+
+
+def _convert(graph: Graph, out: Any, x: Node, **_: Any) -> Node:
+    """JAX takes a float to the nearest integer in range, and NaN to 0. ONNX leaves both open."""
+    if x.dtype.kind != "f" or out.dtype.kind not in "iu":
+        return graph.cast(x, out.dtype)
+    f, limits = graph.elementwise, np.iinfo(out.dtype)
+    beyond = x.dtype.type(limits.max + 1)
+    x = f("Max", f("Where", f("Equal", x, x, dtype=bool), x, 0), limits.min)
+    y = graph.cast(f("Min", x, np.nextafter(beyond, x.dtype.type(0))), out.dtype)
+    if limits.bits < 32:
+        return y
+    # float32 does not hold the largest of these integers.
+    return f("Where", f("Less", x, beyond, dtype=bool), y, limits.max)
 
 
 def _elementwise(for_booleans: str, op: str) -> Rule:
@@ -119,7 +143,7 @@ def select_n(graph: Graph, out: Any, which: Node, *cases: Node) -> Node:
     result = cases[0]
     for i, case in enumerate(cases[1:], 1):
         is_it = which if which.dtype == bool else graph.elementwise("Equal", which, i, dtype=bool)
-        result = graph.where(is_it, case, result)
+        result = graph.elementwise("Where", is_it, case, result)
     return result
 
 
@@ -212,7 +236,7 @@ def _dot(graph: Graph, out: Any, a: Node, b: Node, *, dimension_numbers: Any, **
     (sum_a, sum_b), (batch_a, batch_b) = (map(list, pair) for pair in dimension_numbers)
     # ONNX Runtime's own int8 product can saturate on x86. float32 is exact up to 1,024 terms.
     dtype = np.float32 if a.dtype == b.dtype == np.int8 or out.dtype == bool else out.dtype
-    a, b = graph.cast(a, dtype), graph.cast(b, dtype)
+    a, b = (_countable(graph, graph.cast(x, dtype)) for x in (a, b))
     rows = [axis for axis in range(a.ndim) if axis not in (*sum_a, *batch_a)]
     columns = [axis for axis in range(b.ndim) if axis not in (*sum_b, *batch_b)]
     if batch_a:
@@ -251,7 +275,7 @@ RULES: dict[str, Rule] = {
     "atan2": _atan2,
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda graph, out, *parts, dimension: graph.concatenate(parts, dimension),
-    "convert_element_type": lambda graph, out, x, **_: graph.cast(x, out.dtype),
+    "convert_element_type": _convert,
     "cumsum": _cumsum,
     "dim_as_value": lambda graph, out, *, dim: graph.size(dim, out.dtype),
     "dot_general": _dot,

@@ -3,9 +3,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnxruntime
 import pytest
 from jax import lax
-from onnx_support import as_model, exported, normal
+from onnx_support import as_model, exported, normal, run
 
 import jaxops
 
@@ -29,6 +30,7 @@ def arithmetic(x):
         [(x > 0) & ~(x >= 1) | (x <= -1) ^ (x < 2), jnp.where(x > 0, x > 1, x < -1)],
         [jnp.nan_to_num(jnp.log(x), neginf=0), jnp.isfinite(1 / jnp.floor(x))],
         [jax.nn.softmax(x), jax.nn.log_softmax(x, 1), jax.nn.selu(x), jax.nn.glu(x)],
+        [jnp.log(jax.nn.sigmoid(15 * x))],
         [x * jnp.sin(jnp.arange(6.0))[None, None, None], x + jax.scipy.special.gammaln(4.0)],
     ]
 
@@ -130,3 +132,40 @@ def test_onnx_runtime_computes_what_jax_does(tmp_path, function):
         return function(x), function(jaxops.conv2d(x, np.eye(6, dtype=np.float32)[None, None]))
 
     exported(tmp_path, as_model(both), None, X, 1e-5)
+
+
+def test_integers_at_their_limits_are_jaxs(tmp_path):
+    def limits(x):
+        whole, wild = (3 * x).astype(jnp.int32), [200 * x, 1e10 * x, jnp.log(x)]
+        return [
+            [y.astype(dtype) for y in wild[1:] for dtype in (jnp.int8, jnp.int32, jnp.uint32)],
+            [wild[0].astype(jnp.uint8), jnp.array([-1.0, 300.0]).astype(jnp.uint8)],
+            [7 // whole, 7 % whole, lax.rem(whole[::-1], whole), 7 // whole.astype(jnp.uint8)],
+            [-(pixels := whole.astype(jnp.uint8)), pixels @ pixels.mT, (x > 0) > (x > 1)],
+            [jnp.clip(whole.astype(jnp.int16), -1, 2), whole.astype(jnp.int8) ** 3, ~pixels],
+        ]
+
+    exported(tmp_path, as_model(limits), None, X, 0)
+
+
+def test_the_similarities_within_a_batch_can_be_scaled(tmp_path):
+    exported(tmp_path, as_model(lambda x: x @ x.T / 2 + 1), None, normal(3, 4))
+
+
+def test_threads_lose_no_update_of_a_histogram(tmp_path):
+    counted = as_model(lambda x: jnp.zeros((3, 64)).at[x].add(1, mode="clip"))
+    x = np.arange(90_000, dtype=np.int32) % 3
+    jaxops.nn.export_onnx(path := tmp_path / "model.onnx", counted, None, x)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 4
+    session = onnxruntime.InferenceSession(path, options)
+    for _ in range(5):
+        np.testing.assert_array_equal(session.run(None, {"input": x})[0], 30_000)
+
+
+def test_a_layer_gets_the_half_precision_that_it_was_written_for(tmp_path):
+    w = normal(2, 4, 1, 1).astype(jnp.bfloat16)
+    model = as_model(lambda x: lax.conv(x, w, (1, 1), "VALID"))
+    jaxops.nn.export_onnx(path := tmp_path / "model.onnx", model, None, X.astype(jnp.bfloat16))
+    want = np.einsum("nchw,oc->nohw", X, w[..., 0, 0].astype(np.float32))
+    np.testing.assert_allclose(run(path, X)[0], want, atol=1e-5, strict=True)
