@@ -19,7 +19,7 @@ from jaxops.nn.layers.normalization import BatchNorm, FoldedNorm
 from jaxops.nn.layers.parts import walk
 from jaxops.nn.layers.sequential import Sequential
 from jaxops.nn.models import VARIANTS
-from jaxops.nn.models.classifier import Classifier
+from jaxops.nn.models.classifier import Classifier, links
 from jaxops.nn.models.family import Options
 from jaxops.nn.models.mobilenet_v3 import MobileNet
 from jaxops.nn.pretrained import folder as folders
@@ -147,8 +147,10 @@ def _architecture(model: Any, options: Options) -> str:
 
     def distance(name: str) -> tuple[bool, int]:
         like = template(name, Options())
-        depths = itertools.zip_longest(map(len, model.stages), map(len, like.stages), fillvalue=0)
-        return not isinstance(model, type(like)), sum(abs(a - b) for a, b in depths)
+        stages = itertools.zip_longest(model.stages, like.stages)
+        return not isinstance(model, type(like)), sum(
+            abs(len(links(ours)) - len(links(theirs))) for ours, theirs in stages
+        )
 
     # Only the variants of the model's class and nearest depths are worth a full comparison.
     least, ours, differences = min(map(distance, VARIANTS)), _described(model), {}
