@@ -19,10 +19,11 @@ def count() -> None:
     offline.devices("h100")
     tiny = functools.partial(nn.create_model, "convnext_tiny")
     rows = []
-    for name, (init, apply) in {
+    models: dict[str, Any] = {
         "Flax": flax_convnext.convnext_tiny(),
         "jaxops": (functools.partial(cpu_models.built, tiny), workloads.apply_model),
-    }.items():
+    }
+    for name, (init, apply) in models.items():
         step, args = workloads.step_work(init, apply)
         compiled = offline.compile_for("h100", step, *args)
         memory: Any = compiled.memory_analysis()

@@ -134,12 +134,12 @@ def build(row: Row, make: Maker) -> ResNet:
 
     def block(inputs: int, width: int, outputs: int, step: Step) -> ResidualBlock:
         strided = (3, step.stride, step.first_dilation, row.groups)
+        sizes: list[Any] = [(inputs, width, *strided), (width, outputs, 3, 1, step.dilation)]
         if row.bottleneck:
-            *first, last = (inputs, width), (width, width, *strided), (width, outputs)
-        else:
-            *first, last = (inputs, width, *strided), (width, outputs, 3, 1, step.dilation)
+            sizes = [(inputs, width), (width, width, *strided), (width, outputs)]
+        *first, last = sizes
         side = shortcut(inputs, outputs, step)
-        path = [unit(*sizes, activation="relu") for sizes in first]
+        path = [unit(*size, activation="relu") for size in first]
         tail: list[Any] = [make.excite(outputs, max(8, outputs // 16))] if row.excites else []
         tail += [DropPath(rate)] if (rate := next(drop_rates)) else []
         if tail:

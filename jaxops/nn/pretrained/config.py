@@ -92,7 +92,7 @@ def options_of(op: str, source: Any, config: Config) -> Options:
     """Return the number of input channels and the output stride."""
     arguments = _section(config, "model_args") if is_timms(config) else {}
     size = _input_size(op, source, config) if is_timms(config) else None
-    found = {
+    found: Config = {
         "in_channels": arguments.get("in_chans") or (size and size[0]),
         "output_stride": arguments.get("output_stride"),
     }
@@ -107,6 +107,7 @@ def preprocess_of(op: str, source: Any, config: Config, channels: int) -> Prepro
     data = {"mean": Preprocess.mean, "std": Preprocess.std}
     data |= {name: value for name, value in _data(config).items() if value not in (None, "", [])}
     settings = {f.name: data[f.name] for f in dataclasses.fields(Preprocess) if f.name in data}
+    settings["channels"] = channels
     if size := _input_size(op, source, config):
         settings["size"] = size[1:]
     try:
@@ -115,7 +116,7 @@ def preprocess_of(op: str, source: Any, config: Config, channels: int) -> Prepro
             is_listed = np.size(data[name]) in (3, (size or [3])[0])
             if is_listed and np.size(data[name]) != channels:
                 settings[name] = np.mean(data[name])
-        return Preprocess(**settings | {"channels": channels})
+        return Preprocess(**settings)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{op}: the config.json of {source} is not supported. {error}") from None
 
