@@ -123,6 +123,11 @@ def test_a_wrong_op_is_caught(op, message):
         assert_op(op, X[0], GAIN)
 
 
+def test_a_tiny_argument_does_not_hide_anothers_wrong_gradient():
+    with pytest.raises(AssertionError, match=r"finite differences: the gradient for args\[1\]"):
+        assert_op(product(2.0), X[0] * 1e-9, GAIN)
+
+
 def test_a_large_argument_is_checked_along_random_directions():
     x = np.linspace(0.5, 1.5, 300, dtype=np.float32)
     with pytest.raises(AssertionError, match=r"the gradient for args\[1\]"):

@@ -91,7 +91,9 @@ class OpCheck:
             longest = max(longest, largest(direction))
         what = f"grad against finite differences: the gradient for {self._name(position)}"
         slopes = np.array([got, want]) / (longest or 1)
-        tolerance.check(what, slopes[0], slopes[1], largest(grads) / 100)
+        # The others' rounding errors, in this argument's units: a tiny array has a huge gradient.
+        effect = max(largest(g) * (largest(a) or 1) for g, a in zip(grads, self.args, strict=True))
+        tolerance.check(what, slopes[0], slopes[1], effect / (longest or 1) / 100)
 
     def derivatives(self, tangents: Arrays, *, smooth: bool = True, dense: bool = True) -> None:
         """Check both modes and both orders, and the gradient under scan and checkpoint.

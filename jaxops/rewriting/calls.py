@@ -12,13 +12,16 @@ from jax.lax import stop_gradient
 from jaxops._autodiff.collectives import pooled
 from jaxops._dtypes import cast, compute_dtype, widen
 from jaxops._sharding import replicated
+from jaxops._sweep.xla import along
 from jaxops.normalization import arguments
 from jaxops.normalization.folding import calls as folding
+from jaxops.normalization.folding.choice import pools_first
 from jaxops.normalization.folding.unit import Unit as ConvUnit
 from jaxops.normalization.moments import Moments
 from jaxops.normalization.running_stats import RunningStats
 from jaxops.rewriting.convolutions import Geometry
 from jaxops.rewriting.graph import Arrays, Copies
+from jaxops.rewriting.pools import Pool
 from jaxops.rewriting.statistics import Names
 from jaxops.rewriting.units import Unit
 from jaxops.rewriting.views import View, arranged, typed_as
@@ -39,10 +42,7 @@ def run(unit: Unit, with_statistics: bool, arrays: Arrays) -> list[Any]:
         calls.append(_Call(unit.shortcut, arrays))
         y, *stats = folding.with_shortcut(main.convolved(), calls[1].convolved())
     elif unit.pool:
-        assert unit.conv
-        axes, axis = unit.conv.geometry.layouts[0][2:], unit.conv.geometry.channel_axis
-        pool = functools.partial(unit.pool.along, axes, channel_axis=axis)
-        y, *stats = folding.max_pooled(main.convolved(), pool)
+        y, *stats = _max_pooled(main.convolved(), unit.pool)
     else:
         residual = main.image(View(unit.residual, labels)) if unit.residual else None
         y, *stats = folding.apply(main.convolved(), residual) if unit.conv else main.alone(residual)
@@ -54,6 +54,22 @@ def run(unit: Unit, with_statistics: bool, arrays: Arrays) -> list[Any]:
     for call, own in zip(calls, stats, strict=True):
         results += call.statistics(own) if with_statistics else []
     return results
+
+
+def _max_pooled(unit: ConvUnit, pool: Pool) -> tuple[Array, RunningStats]:
+    axis = unit.norm.mode.channel_axis
+    axes = (2, 3) if axis == 1 else (1, 2)
+
+    def maxima(x: Array) -> Array:
+        y = pool.along(axes, x, axis)
+        if not pools_first(unit):
+            return y
+        # A scale of 0 makes a channel flat, so the original picks each window's first cell. That
+        # cell decides the scale's gradient, and gets none itself.
+        is_flat = along(unit.norm.scale == 0, axis, 4)
+        return jnp.where(is_flat, stop_gradient(pool.first_cells(x)), y)
+
+    return folding.max_pooled(unit, maxima)
 
 
 class _Call:

@@ -74,7 +74,7 @@ def _call(
         args, kwargs = copies = given.filled(arrays)
         before = Snapshot(copies)
         result = function(*args, **kwargs)
-        leaves = Leaves.of((result, before.changes()), jax.Array)
+        leaves = Leaves.of((result, before.changes(copies)), jax.Array)
         returned.append(leaves.emptied())  # No tracer may outlive its trace.
         return leaves.arrays
 

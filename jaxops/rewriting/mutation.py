@@ -3,6 +3,7 @@
 Tracing hands the function a copy of each argument, so such an update would otherwise be lost.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,24 +13,36 @@ _ADVICE = "make the function return what it changes"
 
 
 class Snapshot:
-    def __init__(self, pytree: Any) -> None:
-        self.pytree = pytree
-        self.tree: Any = jax.tree.structure(pytree)
-        self.places = [*_places(pytree)]
+    """A pytree as it is now, level by level."""
 
-    def changes(self) -> dict[int, Any]:
+    def __init__(self, pytree: Any, positions: Iterator[int] | None = None) -> None:
+        positions = positions or itertools.count()
+        self.pytree = pytree
+        children, self.tree = _opened(pytree)
+        self.children: list[Snapshot | tuple[int, Any]] = [
+            (next(positions), child) if _is_leaf(child) else Snapshot(child, positions)
+            for _, child in children
+        ]
+
+    def changes(self, pytree: Any) -> dict[int, Any]:
         """Return the leaves that have been assigned since, by their position."""
-        if self.tree != jax.tree.structure(self.pytree):
+        try:
+            children, tree = _opened(pytree)
+        except ValueError:  # Equinox's `State` can no longer be read once it has a successor.
+            return {}
+        if tree != self.tree:
             raise TypeError(f"accelerate: the function changed an argument's structure; {_ADVICE}")
-        changes = {}
-        for i, (old, new) in enumerate(zip(self.places, _places(self.pytree), strict=True)):
-            if new[2] is not old[2]:
-                if new[0] is not old[0]:
+        changes: dict[int, Any] = {}
+        for old, (_, new) in zip(self.children, children, strict=True):
+            if isinstance(old, Snapshot):
+                changes |= old.changes(new)
+            elif new is not old[1]:
+                if pytree is not self.pytree:
                     raise TypeError(
-                        f"accelerate: the function replaced a {type(old[0]).__name__} inside an "
+                        f"accelerate: the function replaced a {type(pytree).__name__} inside an "
                         f"argument; {_ADVICE}"
                     )
-                changes[i] = new[2]
+                changes[old[0]] = new
         return changes
 
 
@@ -44,10 +57,19 @@ def write_back(pytree: Any, changes: dict[int, Any]) -> None:
             setattr(holder, slot, changes[i])
 
 
+def _opened(holder: Any) -> tuple[list[Any], Any]:
+    """Flatten one level: return the children with their keys, and the structure."""
+    return jax.tree.flatten_with_path(holder, lambda node: node is not holder)
+
+
+def _is_leaf(node: Any) -> bool:
+    return jax.tree_util.all_leaves([node])
+
+
 def _places(holder: Any) -> Iterator[tuple[Any, Any, Any]]:
     """Yield each leaf after the object that holds it and its key there."""
-    for (key,), child in jax.tree.leaves_with_path(holder, lambda node: node is not holder):
-        if jax.tree_util.all_leaves([child]):
+    for (key,), child in _opened(holder)[0]:
+        if _is_leaf(child):
             yield holder, key, child
         else:
             yield from _places(child)

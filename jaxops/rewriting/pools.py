@@ -4,7 +4,8 @@ import dataclasses
 import math
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from jaxops import pooling
 from jaxops._dtypes import widen
@@ -58,8 +59,17 @@ class Pool:
         options = {key: [self.node.params[name][i] for i in axes] for key, name in _OPTIONS.items()}
         return getattr(pooling, self.name)(x, **options, channel_axis=channel_axis)
 
+    def first_cells(self, x: Array) -> Array:
+        """Return each window's first cell that is not padding. x has the original's layout."""
+        params, shape = self.node.params, self.node.outputs[0].aval.shape
+        x = jnp.pad(x, [(before, 0) for before, _ in params["padding"]], "edge")
+        for axis in self.axes:
+            stride = params["window_strides"][axis]
+            x = lax.slice_in_dim(x, 0, (shape[axis] - 1) * stride + 1, stride, axis)
+        return x
+
     def run(self, arrays: Arrays) -> list[Array]:
-        x, (result,) = jax.numpy.asarray(arrays[self.inputs[0]]), self.node.outputs
+        x, (result,) = jnp.asarray(arrays[self.inputs[0]]), self.node.outputs
         before, after = x.shape[: self.axes.start], x.shape[self.axes.stop :]
         sizes = x.shape[self.axes.start : self.axes.stop]
         if after:

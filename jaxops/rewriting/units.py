@@ -83,7 +83,9 @@ def _with_convolution(graph: Graph, norm: Norm) -> Unit:
         if rounded.aval.dtype == x.value.aval.dtype and not rounded.aval.weak_type:
             result = rounded
     unit, bias = Unit(norm, result, norm.labels), None
-    for product, vector in x.either("add"):
+    # The parts of a named axis may each have their own bias, which their joint mean leaves in.
+    is_pooled = norm.batch and norm.batch.names
+    for product, vector in [] if is_pooled else x.either("add"):
         if product.axes == x.axes and vector.axes <= {norm.channel}:
             x, bias = product, vector
     node = x.made_by("conv_general_dilated")

@@ -55,7 +55,7 @@ BLOCK = [f"conv_batch_norm + {end}" for end in ("relu + max_pool", "silu", "shor
     ("train", "dtype", "default"),
     [
         pytest.param(True, None, "xla", marks=pytest.mark.oldest_jax),
-        (False, None, "xla"),
+        pytest.param(False, None, "xla", marks=pytest.mark.slow),
         pytest.param(True, jnp.bfloat16, "xla-folded", marks=pytest.mark.slow),
         pytest.param(False, jnp.bfloat16, "xla-folded", marks=pytest.mark.slow),
     ],
@@ -155,10 +155,18 @@ def test_statistics_that_are_not_finite_come_out_so():
 
 
 @pytest.mark.oldest_jax
-@pytest.mark.parametrize("where", ["inside", "outside"])
-@pytest.mark.parametrize("mapping", ["vmap", "shard_map"])
+@pytest.mark.parametrize(
+    ("mapping", "where"),
+    [
+        ("vmap", "outside"),
+        ("shard_map", "inside"),
+        pytest.param("vmap", "inside", marks=pytest.mark.slow),
+        pytest.param("shard_map", "outside", marks=pytest.mark.slow),
+    ],
+)
 def test_a_named_axis(mapping, where):
-    model = nn.Sequential([nn.Conv(4, (1, 1)), nn.BatchNorm(False, axis_name="b"), nn.relu])
+    layers = nn.Conv(4, (1, 1), use_bias=False), nn.BatchNorm(False, axis_name="b"), nn.relu
+    model = nn.Sequential(layers)
     apply = functools.partial(model.apply, mutable="batch_stats")
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("b",))
 
@@ -295,6 +303,11 @@ def test_equinoxs_batch_norm():
         return jax.vmap(layer, (0, None), (0, None), axis_name="batch")(x, state)
 
     check(apply, layer, X, replaced=["batch_norm"])
+
+    def types(layer):  # The call uses up the state that it is given.
+        return jax.eval_shape(jax.vmap(layer, (0, None), (0, None), axis_name="batch"), X, state)
+
+    assert jax.tree.leaves(types(accelerate(layer))) == jax.tree.leaves(types(layer))
 
 
 def test_the_benchmarks_equinox_block_is_replaced_whole():

@@ -227,15 +227,16 @@ def with_readers(rng):
     return function
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
-def test_random_blocks_keep_their_meaning(seed):
+@pytest.mark.parametrize(("seed", "count"), [(0, 3), pytest.param(1, 5, marks=pytest.mark.slow)])
+def test_random_blocks_keep_their_meaning(seed, count):
     rng = random.Random(seed)
-    functions = [with_readers(rng) for _ in range(5)]
+    functions = [with_readers(rng) for _ in range(count)]
     together = all_of(functions)
     assert sum(outcome(together, X, W, SCALE, BIAS)[0].values()) >= 2 * len(functions)
     assert_same(accelerate(together), together, X, W, SCALE, BIAS)
 
 
+@pytest.mark.slow
 def test_operands_made_from_the_statistics():
     def function(x, scale, bias):
         a, mean_a, _ = norm(x, scale, bias)
@@ -245,6 +246,14 @@ def test_operands_made_from_the_statistics():
         return a + (x + mean_b), b + (x * mean_a), renormalised
 
     check(function, X, SCALE, BIAS, replaced={"batch_norm + residual": 2, "batch_norm": 1})
+
+
+def test_a_bias_that_differs_along_the_named_axis_stays_in():
+    def function(x, embedding):
+        return norm(conv(x, W) + embedding[None, None, None], SCALE, BIAS, "b")
+
+    fast, plain = (jax.vmap(f, axis_name="b") for f in (accelerate(function), function))
+    assert_same(fast, plain, X[:, None], W[0, 0])
 
 
 def test_a_norm_whose_inside_is_read_is_left():

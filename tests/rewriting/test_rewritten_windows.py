@@ -42,7 +42,7 @@ def random_convolution(rng, axes, transposed):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("axes", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("axes", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 3))])
 def test_convolutions_with_their_axes_in_any_order(axes, transposed):
     rng = np.random.default_rng(axes)
     functions, shapes = zip(
@@ -112,6 +112,25 @@ def test_pools_of_any_layout_with_ties(shape, window):
     )
     for a, b in zip(got, want, strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("layout", ["NHWC", pytest.param("NCHW", marks=pytest.mark.slow)])
+def test_a_scale_of_zero_before_a_max_pool_gets_the_originals_gradient(layout):
+    def ordered(*nhwc):
+        return tuple(nhwc["NHWC".index(axis)] for axis in layout)
+
+    def function(x, w, scale, bias):
+        y = lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, (layout, "HWIO", layout))
+        axes = [i for i, axis in enumerate(layout) if axis != "C"]
+        y = (y - y.mean(axes, keepdims=True)) * lax.rsqrt(y.var(axes, keepdims=True) + 0.1)
+        y = y * jnp.expand_dims(scale, axes) + jnp.expand_dims(bias, axes)
+        padding = ordered((0, 0), (1, 1), (0, 1), (0, 0))
+        return lax.reduce_window(
+            y, -np.inf, lax.max, ordered(1, 3, 2, 1), ordered(1, 2, 2, 1), padding
+        )
+
+    x, w, bias = drawn([ordered(2, 4, 5, 2), (1, 1, 2, 3), (3,)])
+    check(function, x, w, np.float32([0, 1, -1]), bias, replaced=["conv_batch_norm + max_pool"])
 
 
 def test_vmap_over_the_filters():
