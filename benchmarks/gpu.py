@@ -10,6 +10,7 @@ import argparse
 import dataclasses
 import functools
 import importlib.util
+import inspect
 import math
 import os
 import time
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import custom_kernels
 from benchmarks import reference, timing, workloads
@@ -25,17 +27,21 @@ from benchmarks.sweeps import alone, folded_norm, sweeps_of, useful_bytes
 from benchmarks.workloads import Shape, Work
 from jaxops._sweep.choice import LARGE_BYTES, version_obstacle
 from jaxops._sweep.default import DEFAULTS, using
+from jaxops.normalization.folding.site import Site, sites_in
+from jaxops.tuning.fold_checking import differences, fault_among
 
-DTYPE = jnp.bfloat16
 Rows = Iterator[list[Any]]
 
 TARGET_SHARE_OF_COPY = 0.9
 TARGET_NORM_OVER_FLAX = 1.3
 TARGET_STEP_OVER_FLAX = 1.25
+# An unfolded ResNet-50 step has 47 MB of scratch for each. The rest is for workspaces and PyTorch.
+BYTES_FOR_AN_IMAGE = 110e6
 
 
 class Setup(NamedTuple):
     kernel: str
+    dtype: str
     device: str
     """As PyTorch names it."""
     timer: Callable[..., dict[str, float]]
@@ -60,27 +66,34 @@ class Setup(NamedTuple):
         return {"pallas": make(self.kernel), "xla": make("xla")}
 
 
-REAL = Setup(
-    kernel="pallas",
-    device="cuda",
-    timer=functools.partial(timing.device_race, repeats=5, burst=10),
-    ragged=(25, 55, 55, 96),
-    large=(256, 56, 56, 256),
-    norms={(256, side, side, c): n for (side, c), n in workloads.RESNET50_NORMS.items()},
-    row_counts=tuple(2**n for n in range(11, 21, 2)),
-    depths=(3, 4, 6, 3),
-    images=(256, 224),
-    steps=("xla", "xla-unfolded", "pallas", "pallas-unfolded"),
-    alternatives={
-        "loads_in_flight": [2, 4, 8, 16],
-        "tiles_per_block": [16, 32, 64, 128],
-        "tiles_per_summing_block": [32, 64, 128, 256, 512],
-        "min_blocks": [132, 264, 528, 1056],
-        "reverse_second_sweeps": [False, True],
-    },
-)
+def for_card(compute_capability: float, memory: float) -> Setup:
+    """Return the dtype that a card's tensor cores take, and a batch that fits in `memory` bytes."""
+    batch = min(2 ** int(math.log2(memory / BYTES_FOR_AN_IMAGE)), 256)
+    return Setup(
+        kernel="pallas",
+        dtype="bfloat16" if compute_capability >= 8 else "float16",
+        device="cuda",
+        timer=functools.partial(timing.device_race, repeats=5, burst=10),
+        ragged=(25, 55, 55, 96),
+        large=(batch, 56, 56, 256),
+        norms={(batch, side, side, c): n for (side, c), n in workloads.RESNET50_NORMS.items()},
+        row_counts=tuple(2**n for n in range(11, 21, 2)),
+        depths=(3, 4, 6, 3),
+        images=(batch, 224),
+        steps=("xla", "xla-unfolded", "pallas", "pallas-unfolded"),
+        alternatives={
+            "loads_in_flight": [2, 4, 8, 16],
+            "tiles_per_block": [16, 32, 64, 128],
+            "tiles_per_summing_block": [32, 64, 128, 256, 512],
+            "min_blocks": [132, 264, 528, 1056],
+            "reverse_second_sweeps": [False, True],
+        },
+    )
+
+
 TOY = Setup(
     kernel="interpret",
+    dtype="bfloat16",
     device="cpu",
     timer=functools.partial(timing.race, repeats=1),
     ragged=(3, 5, 7, 12),
@@ -117,7 +130,7 @@ OPS = {
     for name in reference.ACTIVATIONS
     if name
 }
-SAVE_PASSES = ("batch_norm", "batch_norm with residual", "bias_activation relu")
+SAVE_PASSES = ("batch_norm with residual", "bias_activation relu")
 
 
 def milliseconds(seconds: dict[str, float]) -> list[str]:
@@ -134,10 +147,13 @@ def has_torch() -> bool:
 
 
 def errors(setup: Setup) -> Rows:
-    """The worst relative error of a result or gradient, against float64."""
+    """The worst relative error of a result or gradient, against float64.
+
+    Each of ResNet-50's folds, at its real size, is compared with its two ops instead.
+    """
     yield ["op", "pallas", "xla"]
     for name, op in OPS.items():
-        works = setup.both(functools.partial(op.make, setup.ragged, DTYPE))
+        works = setup.both(functools.partial(op.make, setup.ragged, setup.dtype))
         args = workloads.random_arguments(works["xla"].args)
         want = jax.tree.leaves(op.truth(*args))
         results = (jax.tree.leaves(jax.jit(w.function)(*args)) for w in works.values())
@@ -145,6 +161,30 @@ def errors(setup: Setup) -> Rows:
         yield [name, *(f"{error:.1e}" for error in worst)]
         if not worst[0] < 5e-3:
             raise SystemExit(f"The kernel for {name} is wrong, so its time is of no interest.")
+    for site in _resnet_folds(setup):
+        found = differences(site, jax.devices()[0])
+        worst_text = f"{np.max(list(found.values())):.1e}"
+        variance = f"; variances {found['the variance']:.1e}" * site.training
+        yield [
+            f"fold {site}" + ", fixed statistics" * (not site.training),
+            "",
+            worst_text + variance,
+        ]
+        if fault := fault_among(found, site):
+            raise SystemExit(f"The fold {site} is wrong: {fault}.")
+
+
+def _resnet_folds(setup: Setup) -> list[Site]:
+    init, _ = workloads.resnet50(None, setup.depths)
+    batch, side = setup.images
+    images = jax.ShapeDtypeStruct((batch, side, side, 3), setup.dtype)
+
+    @jax.jit
+    def both_modes(model: Any, state: Any, images: jax.Array) -> Any:
+        return [model(images, state, training=training) for training in (True, False)]
+
+    with using(DEFAULTS[setup.steps[0]]):
+        return sites_in(both_modes.trace(*jax.eval_shape(init, jax.random.key(0)), images).jaxpr)
 
 
 def sweeps(setup: Setup) -> Rows:
@@ -155,7 +195,7 @@ def sweeps(setup: Setup) -> Rows:
     copy = timing.runner(Work(jnp.negative, (x,)), cold=True)
     makers = {name: op.make for name, op in OPS.items()} | {"conv_batch_norm": folded_norm}
     for name, make in makers.items():
-        for kernel in sweeps_of(make(setup.large, DTYPE, setup.kernel)):
+        for kernel in sweeps_of(make(setup.large, setup.dtype, setup.kernel)):
             seconds = setup.race(setup.both(functools.partial(alone, kernel)), copy=copy)
             bandwidth = 2 * x.size * x.dtype.itemsize / seconds.pop("copy")
             ours, xla = (useful_bytes(kernel) / s / bandwidth for s in seconds.values())
@@ -172,8 +212,8 @@ def peers(setup: Setup) -> Rows:
     yield ["shape", "pallas", "xla", "Flax", *torch_modes]
     totals: dict[str, float] = {}
     for shape, layers in setup.norms.items():
-        works = setup.both(functools.partial(workloads.batch_norm, shape, DTYPE))
-        seconds = setup.race(works | {"Flax": flax_peer.batch_norm(shape, DTYPE)})
+        works = setup.both(functools.partial(workloads.batch_norm, shape, setup.dtype))
+        seconds = setup.race(works | {"Flax": flax_peer.batch_norm(shape, setup.dtype)})
         for name, compiled in torch_modes.items():
             from benchmarks import torch_peer
 
@@ -188,7 +228,7 @@ def peers(setup: Setup) -> Rows:
 
 
 def resnet(setup: Setup) -> Rows:
-    """A ResNet-50 training step in bfloat16. Its speed counts the gaps between its kernels too."""
+    """A ResNet-50 training step. Its speed counts the gaps between its kernels too."""
     from benchmarks import flax_peer
 
     yield ["step", "ms in kernels", "ms in all", "speed over Flax"]
@@ -200,7 +240,7 @@ def resnet(setup: Setup) -> Rows:
     if has_torch():
         from benchmarks import torch_peer, torch_resnet
 
-        step = torch_resnet.compiled_step(setup.depths, *setup.images, setup.device)
+        step = torch_resnet.compiled_step(setup.depths, *setup.images, setup.device, setup.dtype)
         whole |= timing.race({"torch.compile": step}, repeats=9, burst=3, wait=torch_peer.wait)
         busy |= setup.timer({"torch.compile": step}, wait=torch_peer.wait)
     for name in whole:
@@ -217,7 +257,13 @@ def _resnet_steps(
     work = workloads.step_work(init, apply, *setup.images)
     params, state = jax.jit(init)(jax.random.key(0))
     images, labels = workloads.random_arguments(work.args[3:])
-    args = (params, state, jax.jit(workloads.SGD.init)(params), images, labels % 1000)
+    args = (
+        params,
+        state,
+        jax.jit(workloads.SGD.init)(params),
+        images.astype(setup.dtype),
+        labels % 1000,
+    )
     calls = {}
     for label, name in defaults.items():
         with using(dataclasses.replace(DEFAULTS[name], one_device=True)):
@@ -228,10 +274,12 @@ def _resnet_steps(
 def defaults(setup: Setup) -> Rows:
     """The kernel's speed over XLA's by size. "pallas-large" takes the sizes that have a star."""
     shapes = [(rows, 256) for rows in setup.row_counts]
-    sizes = [math.prod(shape) * jnp.dtype(DTYPE).itemsize for shape in shapes]
+    sizes = [math.prod(shape) * jnp.dtype(setup.dtype).itemsize for shape in shapes]
     yield ["op", *(f"{size / 2**20:.3g} MiB" + "*" * (size >= LARGE_BYTES) for size in sizes)]
     for name in filter(SAVE_PASSES.__contains__, OPS):
-        works = [setup.both(functools.partial(OPS[name].make, shape, DTYPE)) for shape in shapes]
+        works = [
+            setup.both(functools.partial(OPS[name].make, shape, setup.dtype)) for shape in shapes
+        ]
         yield [name, *(f"{s['xla'] / s['pallas']:.2f}x" for s in map(setup.race, works))]
 
 
@@ -246,7 +294,7 @@ def tune(setup: Setup) -> Rows:
             tuning = dataclasses.replace(best, **{setting: value})
             with custom_kernels.tuned(tuning):
                 seconds = setup.race(
-                    {str(s): workloads.batch_norm(s, DTYPE, setup.kernel) for s in shapes}
+                    {str(s): workloads.batch_norm(s, setup.dtype, setup.kernel) for s in shapes}
                 )
             totals[tuning] = sum(seconds.values())
             yield [setting, value, *milliseconds(seconds | {"sum": totals[tuning]})]
@@ -272,15 +320,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not args.toy and jax.default_backend() != "gpu":
         parser.error("JAX sees no GPU; --toy makes a dry run without one")
 
-    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, bfloat16")
+    card, setup = jax.devices()[0], TOY
+    if not args.toy:
+        setup = for_card(float(card.compute_capability), card.memory_stats()["bytes_limit"])
+    print(f"{card.device_kind}, JAX {jax.__version__}, {setup.dtype}, batch {setup.images[0]}")
     if args.toy:
         print("A dry run under the interpreter: the times mean nothing.")
     if not has_torch():
         print("PyTorch is not installed, so it is left out.")
     for name in args.sections or ["errors", "sweeps", "defaults"]:
         start = time.perf_counter()
-        print(f"\n## {name}\n\n{SECTIONS[name].__doc__}")
-        rows = SECTIONS[name](TOY if args.toy else REAL)
+        print(f"\n## {name}\n\n{inspect.getdoc(SECTIONS[name])}")
+        rows = SECTIONS[name](setup)
         timing.print_table(next(rows), rows)
         print(f"\nThis section took {time.perf_counter() - start:.0f} s.")
 

@@ -69,10 +69,11 @@ def device_race(
     """
     from jax.experimental.mosaic.gpu import profiler
 
+    timer = profiler.Cupti(finalize=False)  # Its teardown has crashed beside CUDA graphs.
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(repeats):
         for name, call in calls.items():
-            _, milliseconds = profiler.measure(_Burst(call, burst, wait))()
+            _, milliseconds = timer.measure(_Burst(call, burst, wait))()
             if milliseconds is None:
                 raise RuntimeError(f"the GPU reported no kernel for {name}")
             samples[name].append(milliseconds / 1e3 / burst)

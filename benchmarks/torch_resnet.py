@@ -39,17 +39,20 @@ def resnet50(depths: Sequence[int]) -> Any:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000))
 
 
-def compiled_step(depths: Sequence[int], batch: int, side: int, device: str) -> Callable[[], Any]:
-    """Return a call that trains float32 weights in bfloat16, channels last, as the JAX steps do."""
+def compiled_step(
+    depths: Sequence[int], batch: int, side: int, device: str, dtype: str = "bfloat16"
+) -> Callable[[], Any]:
+    """Return a call that trains float32 weights in `dtype`, channels last, as the JAX steps do."""
+    half = getattr(torch, dtype)
     torch.backends.cudnn.benchmark = True
     model = resnet50(depths).to(device, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, fused=True)
-    images = torch.randn(batch, side, side, 3, device=device).bfloat16().permute(0, 3, 1, 2)
+    images = torch.randn(batch, side, side, 3, device=device).to(half).permute(0, 3, 1, 2)
     labels = torch.randint(1000, (batch,), device=device)
 
     @torch.compile(dynamic=False)
     def loss_of(images: Any, labels: Any) -> Any:
-        with torch.autocast(device, torch.bfloat16):
+        with torch.autocast(device, half):
             return functional.cross_entropy(model(images), labels)
 
     def step() -> Any:

@@ -23,10 +23,18 @@ _ROUNDINGS = 4
 _VARIANCE_TOLERANCE = 0.002  # In any one channel, beyond what the two ops' rounding leaves.
 
 
-def fault_in_fold(site: Site, device: jax.Device) -> str | None:
-    """Say how the fold's results differ from those of the two ops, if by more than rounding."""
+def differences(site: Site, device: jax.Device) -> dict[str, float]:
+    """Return how far each of the fold's results is from that of the two ops, as a share of it."""
     with jax.set_mesh(jax.sharding.Mesh(np.array([device]), ("device",))):
-        errors = jax.device_get(jax.jit(functools.partial(_differences, site))(np.uint32(0)))
+        return jax.device_get(jax.jit(functools.partial(_differences, site))(np.uint32(0)))
+
+
+def fault_in_fold(site: Site, device: jax.Device) -> str | None:
+    return fault_among(differences(site, device), site)
+
+
+def fault_among(errors: dict[str, float], site: Site) -> str | None:
+    """Say which of the differences are more than rounding."""
     rounding = _ROUNDINGS * float(jnp.finfo(site.dtype).eps)
     conv = site.convolutions[0]
     rows = math.prod(conv.y_shape) / conv.y_shape[conv.windows.channel_axis]

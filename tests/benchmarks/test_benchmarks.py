@@ -13,10 +13,11 @@ from benchmarks import gpu, reference, sweeps, timing, workloads
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
+H100 = gpu.for_card(9.0, 60e9)
 NUMBER = r"\d+\.\d+"
 TARGET = r"\(target {}: (met|missed)\)"
 LAST_LINES = {
-    "errors": r"\| bias_activation relu \| \S+e-0[3-9] \|",
+    "errors": r"\| bias_activation relu \| \S+e-0[3-9] \|.*\n\| fold .*variances[\s\S]*fixed stat",
     "sweeps": rf"folded_gradient \| {NUMBER} \| {NUMBER} \| \d+% {TARGET.format('90%')}",
     "defaults": rf"\| bias_activation relu \| {NUMBER}x \|",
     "resnet": rf"\| xla-folded .*{TARGET.format('1.25x')} \|\n\| xla-unfolded .*x \|",
@@ -39,7 +40,7 @@ def test_each_section_runs_at_toy_size(section, monkeypatch, capsys):
 @pytest.mark.slow
 def test_every_op_comes_apart_at_its_real_size():
     for name, op in gpu.OPS.items():
-        kernels = sweeps.sweeps_of(op.make(gpu.REAL.large, gpu.DTYPE, "pallas"))
+        kernels = sweeps.sweeps_of(op.make(H100.large, H100.dtype, "pallas"))
         passes = [sweeps.useful_bytes(k) / (2 * 256 * 56 * 56 * 256) for k in kernels]
         want = {"multiply": [3], "batch_norm": [1, 2, 2, 3], "bias": [2, 3]}[
             re.match("multiply|batch_norm|bias", name)[0]
@@ -52,8 +53,18 @@ def test_every_op_comes_apart_at_its_real_size():
 
 
 def test_the_real_run_names_settings_and_ops_that_exist():
-    assert set(gpu.REAL.alternatives) == {f.name for f in dataclasses.fields(custom_kernels.Tuning)}
-    assert set(gpu.SAVE_PASSES) < set(gpu.OPS) and set(gpu.REAL.steps) < set(gpu.DEFAULTS)
+    assert set(H100.alternatives) == {f.name for f in dataclasses.fields(custom_kernels.Tuning)}
+    assert set(gpu.SAVE_PASSES) < set(gpu.OPS) and set(H100.steps) < set(gpu.DEFAULTS)
+
+
+@pytest.mark.parametrize(
+    ("capability", "gigabytes", "dtype", "batch"),
+    [(7.5, 16, "float16", 64), (8.9, 24, "bfloat16", 128), (9.0, 80, "bfloat16", 256)],
+)
+def test_the_dtype_and_the_batch_suit_the_card(capability, gigabytes, dtype, batch):
+    setup = gpu.for_card(capability, 0.75e9 * gigabytes)  # JAX takes three quarters of it.
+    assert setup.dtype == dtype
+    assert {shape[0] for shape in (setup.large, setup.images, *setup.norms)} == {batch}
 
 
 def test_a_figure_is_judged_by_its_target():

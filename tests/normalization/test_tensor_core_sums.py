@@ -1,5 +1,6 @@
 """The fold's variances on tensor cores, which cut each product toward zero as they add it."""
 
+import itertools
 from types import SimpleNamespace
 
 import jax
@@ -9,8 +10,9 @@ import pytest
 from support import timm_weights
 
 import jaxops
-from benchmarks.reference import f64
-from jaxops.normalization.folding import pixel_sums
+from benchmarks import reference
+from benchmarks.reference import f64, relative_error
+from jaxops.normalization.folding import pixel_sums, training
 from jaxops.normalization.folding.pixel_sums import MOST_ROWS, Pieces
 
 BITS, STEP = 24, 8  # A T4's: the coarsest accumulator, and the products that it adds at once.
@@ -39,36 +41,48 @@ def truncating_dot(left, right, dimension_numbers, **_):
     return jax.pure_callback(truncating_sum, result, left, right).reshape(*shape, *result.shape[1:])
 
 
-@pytest.fixture
-def variance_error(monkeypatch):
+@pytest.fixture(autouse=True)
+def _on_tensor_cores(monkeypatch):
     with_tensor_cores = SimpleNamespace(**vars(jax.lax) | {"dot_general": truncating_dot})
     monkeypatch.setattr(pixel_sums, "lax", with_tensor_cores)
-
-    def error(x, w):
-        one = np.ones(w.shape[-1], np.float32)
-        jax.clear_caches()
-        with jaxops.default_implementation("xla-folded"):
-            _, stats = jax.jit(
-                lambda x: jaxops.conv_batch_norm(x, w, one, one, (one, one), training=True, decay=0)
-            )(x)
-        return abs((stats.var + 1e-5) / ((f64(x) @ w[0, 0]).var((0, 1, 2)) + 1e-5) - 1).max()
-
-    yield error
+    yield
     jax.clear_caches()
 
 
-def test_pieces_keep_the_variances_that_one_long_sum_loses(variance_error, monkeypatch):
+def folded(x, w):
+    one = np.ones(w.shape[-1], np.float32)
+    with jaxops.default_implementation("xla-folded"):
+        return jaxops.conv_batch_norm(x, w, one, one, (one, one), training=True, decay=0)
+
+
+def variance_error(x, w):
+    jax.clear_caches()
+    _, stats = jax.jit(folded)(x, w)
+    return abs((stats.var + 1e-5) / ((f64(x) @ w[0, 0]).var((0, 1, 2)) + 1e-5) - 1).max()
+
+
+def test_the_filters_gradient_where_the_incoming_one_has_a_mean():
+    rng = np.random.default_rng(0)
+    x, g = (rng.normal(0.5, size=(16, 56, 56, n)) for n in (16, 24))
+    x, g = np.maximum(x, 0).astype("bfloat16"), g.astype("bfloat16")
+    w = np.float32(rng.normal(size=(1, 1, 16, 24)))
+    (dw,) = jax.jit(lambda w: jax.vjp(lambda w: folded(x, w)[0], w)[1](g))(w)
+    _, (dproduct, *_) = reference.batch_norm(g, f64(x) @ w[0, 0], 1, 1)
+    assert relative_error(dw[0, 0], np.tensordot(f64(x), dproduct, [(0, 1, 2)] * 2)) < 5e-3
+
+
+def test_pieces_keep_the_variances_that_one_long_sum_loses(monkeypatch):
     rng = np.random.default_rng(0)
     x, w = rng.normal(2.5, size=(128, 14, 14, 16)), rng.normal(size=(1, 1, 16, 32))
     args = x.astype("float16"), np.float32(w)
     assert variance_error(*args) < 0.0005
-    monkeypatch.setattr(pixel_sums, "MOST_ROWS", 10**9)
+    monkeypatch.setattr(training, "MOST_ROWS", 10**9)
     monkeypatch.setattr(jax, "device_count", lambda: 1)
     assert variance_error(*args) > 0.0015
 
 
 @pytest.mark.slow
-def test_the_first_shortcut_of_resnet50(variance_error):
+def test_the_first_shortcut_of_resnet50():
     from safetensors.numpy import load_file
     from sklearn.datasets import load_sample_images
 
@@ -90,10 +104,10 @@ def test_the_first_shortcut_of_resnet50(variance_error):
         assert variance_error(np.asarray(first_maps(photos)).astype(dtype), shortcut) < 0.002
 
 
-@pytest.mark.parametrize("batch", [1, 3, 50, 96, 256, 4099])
-@pytest.mark.parametrize("side", [1, 7, 14, 53, 56, 64, 317])
-def test_no_piece_is_long_or_lies_across_two_devices(batch, side):
-    x = jax.ShapeDtypeStruct((batch, side, side, 8), "bfloat16")
-    groups, images, _, pixels, _ = jax.eval_shape(lambda x: Pieces.of(x, side**2).split(x), x).shape
-    assert images * pixels <= MOST_ROWS
-    assert batch % jax.device_count() or groups % jax.device_count() == 0
+def test_no_piece_is_long_or_lies_across_two_devices():
+    for batch, side in itertools.product([1, 3, 50, 96, 256, 4099], [1, 7, 14, 53, 56, 64, 317]):
+        x = jax.ShapeDtypeStruct((batch, side, side, 8), "bfloat16")
+        split = jax.eval_shape(lambda x: Pieces.of(x, x.shape[1] ** 2, MOST_ROWS).split(x), x)
+        groups, images, _, pixels, _ = split.shape
+        assert images * pixels <= MOST_ROWS
+        assert batch % jax.device_count() or groups % jax.device_count() == 0

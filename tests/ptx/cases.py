@@ -16,7 +16,7 @@ ALIGNED, RAGGED, WIDE, TINY = (4, 10, 16, 64), (19, 37, 29, 3), (141, 1000), (5,
 THREE_MB = (11_719, 64)  # In float32. Its blocks take four rows each.
 LONG = (29 * 1024 + 9, 73)  # About the smallest with 16 rows to a word.
 
-NAMES = [*ACTIVATIONS, "exact gelu", "mish"]
+NAMES = [*ACTIVATIONS, "mish"]
 NORM_OPTIONS = ["", "residual", "residual mask fork", "eval residual"]
 FOLD_OPTIONS = ["", "residual", "eval residual fork"]
 

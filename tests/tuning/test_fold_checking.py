@@ -45,7 +45,7 @@ def test_a_right_fold_is_timed_beside_the_two_ops():
 def test_a_card_whose_long_sums_come_out_low_does_not_fold(monkeypatch, caplog):
     right = training.pixel_product
     monkeypatch.setattr(
-        training, "pixel_product", lambda a, b, p: right(a, b, p) * (0.99 if a is b else 1)
+        training, "pixel_product", lambda a, b, *rest: right(a, b, *rest) * (0.99 if a is b else 1)
     )
     step = tuned(["xla"])
     assert step.implementation == "xla-unfolded" and "not using the fold" in caplog.text

@@ -10,7 +10,7 @@ from custom_kernels.activation_table import ACTIVATIONS
 from jaxops._dtypes import compute_dtype, is_float
 from jaxops._sweep.default import current_default
 from jaxops.normalization.clips import CLIPS
-from jaxops.normalization.folding.pixel_sums import Pieces
+from jaxops.normalization.folding.pixel_sums import MOST_ROWS, Pieces
 from jaxops.normalization.folding.unit import Unit
 
 # Fewer channels may be raw pixels, which are exact, so that the filter's rounding would stand out.
@@ -18,7 +18,7 @@ _MIN_INPUTS_IN_TRAINING = 16
 _MIN_INPUTS_IN_EVALUATION = 64
 # With fewer rows for each input channel, the small matrices cost what the fold saves.
 _MIN_ROWS_PER_INPUT = 8
-_MIN_PIECE_ROWS_PER_INPUT = 3
+_MIN_PIECE_ROWS_PER_INPUT = 2
 # The first compute capability whose tensor cores take each type.
 _TENSOR_CORES = {"float16": 7.0, "bfloat16": 8.0}
 
@@ -79,7 +79,7 @@ def _pays(units: tuple[Unit, ...]) -> bool:
     return (
         first.norm.scale.size > first.inputs
         and rows >= _MIN_ROWS_PER_INPUT * inputs
-        and Pieces.of(first.x, pixels).rows >= _MIN_PIECE_ROWS_PER_INPUT * inputs
+        and Pieces.of(first.x, pixels, MOST_ROWS).rows >= _MIN_PIECE_ROWS_PER_INPUT * inputs
     )
 
 

@@ -13,6 +13,8 @@ from jax import Array, export, lax
 from jaxops._dtypes import compute_dtype
 
 MOST_ROWS = 1792
+# A gradient's terms have both signs, so most of what they lose cancels.
+MOST_ROWS_OF_A_GRADIENT = 2 * MOST_ROWS
 
 
 class Pieces(NamedTuple):
@@ -22,15 +24,15 @@ class Pieces(NamedTuple):
     pixels: int
 
     @classmethod
-    def of(cls, x: Array, pixels: int) -> "Pieces":
+    def of(cls, x: Array, pixels: int, most_rows: int) -> "Pieces":
         """Return the longest pieces for the batch of x, with images of so many pixels."""
-        if pixels > MOST_ROWS or export.is_symbolic_dim(batch := x.shape[0]):
-            return cls(1, _largest_divisor(pixels, MOST_ROWS))
+        if pixels > most_rows or export.is_symbolic_dim(batch := x.shape[0]):
+            return cls(1, _largest_divisor(pixels, most_rows))
         # No piece may lie across two devices.
         mesh = jax.typeof(x).sharding.mesh
         sharing = (size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
         devices = jax.device_count() if mesh.empty else math.prod(sharing)
-        return cls(_largest_divisor(batch // math.gcd(batch, devices), MOST_ROWS // pixels), pixels)
+        return cls(_largest_divisor(batch // math.gcd(batch, devices), most_rows // pixels), pixels)
 
     @property
     def rows(self) -> int:
@@ -53,9 +55,9 @@ def _largest_divisor(number: int, limit: int) -> int:
     return next(n for n in range(min(number, limit), 0, -1) if number % n == 0)
 
 
-def pixel_product(x: Array, other: Array, precision: Any) -> Array:
+def pixel_product(x: Array, other: Array, most_rows: int, precision: Any) -> Array:
     """Return `x.T @ other` for two batches of channels-last images, in at least float32."""
-    pieces = Pieces.of(x, x.shape[1] * x.shape[2])
+    pieces = Pieces.of(x, x.shape[1] * x.shape[2], most_rows)
     partial_sums = lax.dot_general(
         pieces.split(x),
         pieces.split(other),

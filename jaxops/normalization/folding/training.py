@@ -27,7 +27,11 @@ from jaxops._autodiff.tangents import jvp_of_perturbed
 from jaxops._dtypes import cast, compute_dtype, widen
 from jaxops.normalization.clips import CLIPS
 from jaxops.normalization.folding.ending import finish, gradient_of_z
-from jaxops.normalization.folding.pixel_sums import pixel_product
+from jaxops.normalization.folding.pixel_sums import (
+    MOST_ROWS,
+    MOST_ROWS_OF_A_GRADIENT,
+    pixel_product,
+)
 from jaxops.normalization.folding.products import (
     product,
     rounded,
@@ -102,7 +106,7 @@ def _forward(
     if unit is not None:
         deviation, shift, w = deviation / unit[None, None, None], shift / unit, w * unit[:, None]
     deviation = with_ones(cast(deviation, x.dtype))
-    gram = pixel_product(deviation, deviation, fold.precision) / count
+    gram = pixel_product(deviation, deviation, MOST_ROWS, fold.precision) / count
     correction = gram[inputs, :inputs]
     cov = gram[:inputs, :inputs] - correction[:, None] * correction[None]
     variance = fold.column_sums(w * fold.block_product(cov, w))
@@ -154,7 +158,7 @@ def _gradients(fold: Fold, kept: _Kept, g: Output) -> tuple[Array, ...]:
     deviation, w, inv_std = cast(kept.deviation, dz.dtype), kept.w, kept.inv_std
     count, gain = count_values(dz, None, 3), kept.scale * inv_std
 
-    sums = pixel_product(deviation, dz, fold.precision)
+    sums = pixel_product(deviation, dz, MOST_ROWS_OF_A_GRADIENT, fold.precision)
     dbias = sums[len(w)]
     x_dz = sums[: len(w)] - kept.correction[:, None] * dbias[None]
     weighted = fold.column_sums(w * x_dz)
