@@ -3,21 +3,12 @@
 python -m benchmarks.chart
 """
 
-import itertools
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
-
-
-def table(first_heading: str) -> list[list[str]]:
-    """Return the rows of one table, its headings first."""
-    text = PAGE.read_text(encoding="utf-8").replace("`", "")
-    lines = itertools.takewhile(bool, text[text.index(f"| {first_heading} |") :].splitlines())
-    return [line.strip("| ").split(" | ") for line in lines if "---" not in line]
+from benchmarks.published import PAGE, table
 
 
 def grouped_bars(axes: Any, labels: list[str], series: dict[str, list[str]]) -> None:

@@ -32,6 +32,11 @@ CARDS = {
 
 # Autotuning would need a card to time on.
 OPTIONS: dict[str, Any] = {"xla_gpu_autotune_level": 0}
+# These leave the launches as they are, and only make the code inside them slower.
+ONLY_TO_COUNT: dict[str, Any] = {
+    "xla_backend_optimization_level": 0,
+    "xla_gpu_disable_gpuasm_optimizations": True,
+}
 
 
 def devices(name: str, count: int = 1) -> list[Any]:

@@ -1,10 +1,12 @@
 """Count what a whole network costs, compiled for a GPU, beside Flax. Needs no GPU.
 
 python -m benchmarks.steps [h100|t4]
+python -m benchmarks.steps compile    # the seconds to trace and compile a step for an H100
 """
 
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +27,7 @@ JOBS: dict[str, list[tuple[str, str, tuple[str, ...]]]] = {
     ],
     "t4": [("ResNet-50", "training", ("xla", "pallas", "xla-unfolded"))],
 }
+TIMM_NAMES = {"ResNet-50": "resnet50", "MobileNetV2": "mobilenetv2_100"}
 
 
 class Cost(NamedTuple):
@@ -44,10 +47,9 @@ def work_of(network: str, job: str, peer: bool, dtype: Any) -> Work:
             else flax_mobilenet.mobilenet_v2()
         )
     else:
-        make = jaxops.nn.resnet50 if network == "ResNet-50" else jaxops.nn.mobilenet_v2
 
         def init(key: jax.Array) -> Any:
-            model = make(key)
+            model = jaxops.nn.create_model(TIMM_NAMES[network], key)
             return model, model.init_state()
 
         def apply(model: jaxops.nn.Layer, state: Any, images: jax.Array) -> Any:
@@ -75,26 +77,36 @@ def cost(card: str, network: str, job: str, implementation: str, **options: Any)
     return Cost(moved, memory.temp_size_in_bytes, launches, flops(compiled), seconds)
 
 
-def _cells(own: Cost, flax: Cost) -> list[str]:
-    units = (1e9, 1e9, 1, 1e12, 1)
+def cells(own: Cost, flax: Cost | None) -> list[str]:
+    """Return the counts in the units of the table's columns."""
+    digits_and_units = ((1, 1e9), (2, 1e9), (0, 1), (2, 1e12))
     return [
-        f"{value / unit:.{2 if unit > 1 else 0}f}"
-        + ("" if own is flax else f" ({value / peer:.2f})")
-        for value, peer, unit in zip(own, flax, units, strict=True)
+        f"{own[i] / unit:.{digits}f}"
+        + ("" if flax is None or own is flax else f" ({own[i] / flax[i]:.2f})")
+        for i, (digits, unit) in enumerate(digits_and_units)
     ]
 
 
-def main(card: str = "h100") -> None:
-    offline.devices(card)
-    print(
-        f"JAX {jax.__version__}, {card}. Only the last column is a time. In brackets: over Flax's."
-    )
-    rows = []
+def counts(card: str) -> Iterator[list[str]]:
     for network, job, implementations in JOBS[card]:
-        costs = {name: cost(card, network, job, name) for name in ("flax", *implementations)}
-        rows += [[f"{network}, {job}", n, *_cells(c, costs["flax"])] for n, c in costs.items()]
-    columns = ["GB moved", "GB of scratch", "launches", "TFLOP", "seconds to compile"]
-    timing.print_table(["", "", *columns], rows)
+        names = ("flax", *implementations)
+        costs = {name: cost(card, network, job, name, **offline.ONLY_TO_COUNT) for name in names}
+        yield from ([f"{network}, {job}", n, *cells(c, costs["flax"])] for n, c in costs.items())
+
+
+def compile_times() -> Iterator[list[str]]:
+    for network in TIMM_NAMES:
+        flax, own = (cost("h100", network, "training", n).compile_seconds for n in ("flax", "xla"))
+        yield [network, f"{flax:.1f}", f"{own:.1f}", f"{own / flax:.2f}"]
+
+
+def main(what: str = "h100") -> None:
+    offline.devices("h100" if what == "compile" else what)
+    if what == "compile":
+        timing.print_table(["seconds to compile", "Flax", "jaxops", "ratio"], compile_times())
+        return
+    print(f"JAX {jax.__version__}, {what}. Counts, not times. In brackets: over Flax's.")
+    timing.print_table(["", "", "GB moved", "GB of scratch", "launches", "TFLOP"], counts(what))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """Compilations for a GPU that is not there. Each runs in its own process: see `test_offline.py`."""
 
 import functools
+import itertools
 import json
+import math
 import re
 import sys
 
@@ -10,7 +12,7 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
 import jaxops
-from benchmarks import offline, workloads
+from benchmarks import offline, traffic, workloads
 
 
 def kernel_count(compiled):
@@ -101,21 +103,41 @@ def narrow_launches():
     return [list(bytes_moved.narrow_launches(n).values()) for n in ("flax", "xla", "pallas")]
 
 
-def costs_over_flax(network, job, *implementations):
+def per_example_passes():
+    from benchmarks import bytes_moved
+
+    works = bytes_moved.per_example_works(bytes_moved.SHAPES[0])
+    return {name: list(map(bytes_moved.passes, pair.values())) for name, pair in works.items()}
+
+
+def network_counts(network, job, implementation):
     from benchmarks import steps
 
-    flax, *ours = (steps.cost("h100", network, job, i) for i in ("flax", *implementations))
-    return [
-        {name: value / getattr(flax, name) for name, value in c._asdict().items()} for c in ours
-    ]
+    return steps.cells(steps.cost("h100", network, job, implementation), None)
+
+
+def one_layer(card, dtype, mode):
+    """Return the launches that write a layer's whole output, and the pieces of its covariance."""
+    x, w = ShapeDtypeStruct((64, 28, 28, 64), dtype), ShapeDtypeStruct((1, 1, 64, 256), "float32")
+
+    def layer(x, w, one, residual):
+        options = {"training": mode == "training", "activation": "relu", "residual": residual}
+        return jaxops.conv_batch_norm(x, w, one, one, (one, one), **options)
+
+    one, y = ShapeDtypeStruct((256,), "float32"), ShapeDtypeStruct((64, 28, 28, 256), dtype)
+    compiled = offline.compile_for(card, layer, x, w, one, y)
+    wide = [launch.kind for launch in traffic.launches(compiled) if launch.written >= 2 * y.size]
+    grams = re.findall(r"f32\[([\d,]+),72,72\]", compiled.as_text())
+    return wide, max((math.prod(map(int, sizes.split(","))) for sizes in grams), default=0)
+
+
+def layers_on(card):
+    calls = itertools.product(("bfloat16", "float16"), ("training", "evaluation"))
+    return {" ".join(call): one_layer(card, *call) for call in calls}
 
 
 if __name__ == "__main__":
     job, *arguments = sys.argv[1:]
     offline.devices("h100")
-    # These leave the launches as they are, and only make the code inside them slower.
-    offline.OPTIONS |= {
-        "xla_backend_optimization_level": 0,
-        "xla_gpu_disable_gpuasm_optimizations": True,
-    }
+    offline.OPTIONS |= offline.ONLY_TO_COUNT
     print(json.dumps(globals()[job](*arguments)))

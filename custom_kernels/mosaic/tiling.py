@@ -123,4 +123,6 @@ class Tiling:
         wanted = 2 * tuning.loads_in_flight // element_bytes
         # A single step would have constant indices, from which ptxas removes the rows' branches.
         most = min(wanted, affordable, self.group, self.rows - 1)
+        if self.groups == 1:  # ptxas may unroll so short a walk, into registers of its own.
+            return 1
         return 1 << max(most, 1).bit_length() - 1

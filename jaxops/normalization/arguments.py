@@ -1,6 +1,5 @@
 """Batch norm's arguments, checked, for the calls that share them."""
 
-import dataclasses
 import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -65,7 +64,7 @@ class Norm(NamedTuple):
         self, x: Array, residual: Array | None = None, mask: Array | None = None
     ) -> tuple[Output, Moments]:
         arrays = (x, self.scale, self.bias, residual, self.eps, mask, *self.stats)
-        return normalize(*arrays, mode=self.mode if residual is None else _adding(self.mode, x))
+        return normalize(*arrays, mode=self.mode)
 
     def stats_after(self, moments: Moments) -> RunningStats:
         if not self.mode.training:
@@ -82,7 +81,9 @@ def checked_mode(
     implementation: Implementation | None,
     activation: ActivationLike | None = None,
     fork: bool = False,
+    saves_passes: bool = False,
 ) -> Mode:
+    """`saves_passes` says that kernels which keep a gate would move fewer bytes than XLA."""
     if x.ndim < 2:
         raise ValueError(f"{op}: x must have rank 2 or more, got shape {x.shape}")
     axis = _checks.axis(op, "channel_axis", channel_axis, x.shape)
@@ -95,16 +96,9 @@ def checked_mode(
                 f"with channels on axis {axis}; use a larger batch, axis_name, or training=False"
             )
     row = None if activation is None else lookup(op, activation)
-    sweep = Sweeper(op, choose(op, implementation, x, activation=row), axis)
-    return Mode(sweep, training, axis_name, row, _checks.flag(op, "fork", fork), implementation)
-
-
-def _adding(mode: Mode, x: Array) -> Mode:
-    """Choose again for a norm with a residual, whose kernels save passes by keeping a gate."""
-    sweep, row = mode.sweep, mode.activation
-    saves_passes = mode.channel_axis == x.ndim - 1 and row is not None and row.gate is not None
-    choice = choose(sweep.op, mode.requested, x, activation=row, saves_passes=saves_passes)
-    return dataclasses.replace(mode, sweep=dataclasses.replace(sweep, implementation=choice))
+    saves_passes &= axis == x.ndim - 1 and row is not None and row.gate is not None
+    choice = choose(op, implementation, x, activation=row, saves_passes=saves_passes)
+    return Mode(Sweeper(op, choice, axis), training, axis_name, row, _checks.flag(op, "fork", fork))
 
 
 def _parts(op: str, axis_name: Hashable | None) -> int:

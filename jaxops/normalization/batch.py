@@ -148,7 +148,8 @@ def batch_norm(
     """
     op = "batch_norm"
     x = _checks.floats(op, "x", x)
-    mode = checked_mode(op, x, training, channel_axis, axis_name, implementation, activation, fork)
+    options = (channel_axis, axis_name, implementation, activation, fork)
+    mode = checked_mode(op, x, training, *options, saves_passes=residual is not None)
     norm = Norm.checked(x, mode, scale, bias, stats, decay, eps, unbiased)
     y, moments = norm.apply(x, checked_residual(op, residual, x), checked_mask(op, mask, x))
     return y, norm.stats_after(moments)

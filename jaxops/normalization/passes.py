@@ -18,7 +18,7 @@ from jaxops._autodiff.mapping import mapped_with
 from jaxops._autodiff.rule import differentiable
 from jaxops._autodiff.tangents import jvp_of_perturbed
 from jaxops._dtypes import cast, compute_dtype, widen
-from jaxops._sweep.default import Implementation, is_plain
+from jaxops._sweep.default import is_plain
 from jaxops._sweep.sweeper import Sweeper
 from jaxops.normalization.clips import CLIPS
 from jaxops.normalization.moments import Moments, batch_moments
@@ -34,8 +34,6 @@ class Mode:
     axis_name: Hashable | None
     activation: Activation | None = None
     fork: bool = False
-    requested: Implementation | None = dataclasses.field(default=None, compare=False)
-    """The call's own `implementation`."""
 
     @property
     def channel_axis(self) -> int:

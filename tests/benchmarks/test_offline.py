@@ -6,6 +6,8 @@ import os
 import pytest
 from support import ROOT, run_python
 
+from benchmarks import published
+
 pytestmark = [pytest.mark.kernel, pytest.mark.cuda_plugin]
 
 
@@ -61,17 +63,43 @@ def test_little_is_left_to_launches_of_a_few_blocks():
         assert 0 < min(ours) <= max(ours) <= max(2 * flax, 1e6)
 
 
+def test_the_norms_without_a_kernel_move_no_more_than_flax():
+    found = offline("per_example_passes")
+    for name, *figures in published.table("passes without a kernel")[1:]:
+        peer, ours = found[name]
+        assert [peer, ours] == pytest.approx(list(map(float, figures)), rel=0.03), name
+        assert ours <= 1.005 * peer, name
+
+
 @pytest.mark.parametrize(
-    ("network", "job", "limits"),
+    ("card", "folded"),
     [
-        ("ResNet-50", "training", {"xla": (0.74, 0.76), "pallas": (0.71, 0.76)}),
-        ("ResNet-50", "frozen statistics", {"xla": (0.68, 0.53)}),
-        ("ResNet-50", "inference", {"xla": (0.65, 1.0)}),
-        ("MobileNetV2", "training", {"xla": (0.8, 0.8)}),
+        ("h100", {"bfloat16 training", "float16 training", "bfloat16 evaluation"}),
+        ("t4", {"float16 training"}),
     ],
 )
-def test_a_network_moves_fewer_bytes_and_needs_less_scratch_than_in_flax(network, job, limits):
-    costs = offline("costs_over_flax", network, job, *limits)
-    for cost, (moved, scratch) in zip(costs, limits.values(), strict=True):
-        assert 0.5 < cost["moved"] <= moved and 0.4 < cost["scratch"] <= scratch, cost
-        assert cost["launches"] <= 1.35 and 1 <= cost["flops"] < 1.3, cost
+def test_a_fold_is_one_cudnn_call_and_its_sums_stay_in_pieces(card, folded):
+    for call, (wide, pieces) in offline("layers_on", card).items():
+        assert (wide == ["__cudnn$convBiasActivationForward"]) == (call in folded), call
+        assert (pieces >= 32) == (call in folded and "training" in call), call
+
+
+def published_counts(network, implementation):
+    rows = {(row[0], row[1].strip('"')): row[2:] for row in published.table("network")}
+    return [float(cell.split()[0]) for cell in rows[network, implementation]]
+
+
+@pytest.mark.parametrize(
+    ("network", "implementation"),
+    [
+        ("ResNet-50, training", "xla"),
+        ("ResNet-50, training", "pallas"),
+        ("ResNet-50, frozen statistics", "xla"),
+        ("ResNet-50, inference", "xla"),
+        ("MobileNetV2, training", "xla"),
+    ],
+)
+def test_a_networks_counts_are_as_published(network, implementation):
+    want = published_counts(network, implementation)
+    counts = offline("network_counts", *network.split(", "), implementation)
+    assert list(map(float, counts)) == pytest.approx(want, rel=0.03)

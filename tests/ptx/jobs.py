@@ -134,6 +134,15 @@ def describe(kernel):
     }
 
 
+def only_compile(card):
+    """Return the kernels that every card gets, without executing them."""
+    offline.devices(card)
+    with emulate(card) as emulator, forced_fold("interpret"):
+        for check in (case() for case in cases.to_compile(0)):
+            jax.eval_shape(check.function, *check.args)
+    return {kernel.name: describe(kernel) for kernel in emulator.compiled}
+
+
 def main(card, pattern=""):
     offline.devices(card)
     np.seterr(all="ignore")

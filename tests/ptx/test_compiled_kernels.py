@@ -4,6 +4,7 @@ import json
 import os
 import re
 
+import jax
 import numpy as np
 import pytest
 from support import ROOT, run_python
@@ -15,11 +16,21 @@ from ptx.jobs import EXECUTED
 pytestmark = [pytest.mark.kernel, pytest.mark.cuda_plugin, pytest.mark.slow]
 
 
+def printed_by(*arguments):
+    path = os.pathsep.join(str(ROOT / folder) for folder in ("", "examples", "tests"))
+    return json.loads(run_python(*arguments, PYTHONPATH=path, JAX_PLATFORMS="cpu"))
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the next test covers it")
+def test_the_kernels_compile_on_the_newest_jax_with_a_plugin():
+    script = "import json, ptx.jobs; print(json.dumps(ptx.jobs.only_compile('h100')))"
+    assert_all_are_lean("h100", printed_by("-c", script))
+
+
 @pytest.mark.parametrize("card", CARDS)
 def test_the_compiled_kernels(card):
     """One test for each card, since parallel workers could not share the process's report."""
-    path = os.pathsep.join(str(ROOT / folder) for folder in ("", "examples", "tests"))
-    report = json.loads(run_python("-m", "ptx.jobs", card, PYTHONPATH=path, JAX_PLATFORMS="cpu"))
+    report = printed_by("-m", "ptx.jobs", card)
     if card in EXECUTED:
         assert_all_match_float64(report["cases"])
         assert_planted_faults_are_caught(report["faults"])
@@ -28,8 +39,10 @@ def test_the_compiled_kernels(card):
         blocks = report["blocks for 3 MB"]
         assert len(blocks) >= 4 and min(blocks) >= CARDS[card].multiprocessors
     assert report["primitives"] is None
+    assert_all_are_lean(card, report["kernels"])
 
-    kernels = report["kernels"]
+
+def assert_all_are_lean(card, kernels):
     assert len(kernels) > 3 * len(NAMES) and any("folded" in name for name in kernels)
     for name, kernel in kernels.items():
         assert kernel["target"] == f"{CARDS[card].major}{CARDS[card].minor}"

@@ -198,6 +198,14 @@ class TestDefault:
             assert kernels("relu", True)
             assert not (kernels("relu", False) or kernels("silu", True) or kernels(None, True))
 
+    @pytest.mark.slow
+    @pytest.mark.parametrize("name", ["resnet18d", "seresnet18", "mobilenetv3_small_050"])
+    def test_large_leaves_a_built_in_model_to_xla_which_merges_as_much(self, name):
+        model = jax.eval_shape(lambda key: jaxops.nn.create_model(name, key), jax.random.key(0))
+        x = ShapeDtypeStruct((256, 224, 224, 3), jnp.bfloat16)
+        with jaxops.default_implementation("pallas-large"):
+            assert not kernels_in(lambda m, x: m(x, m.init_state(), training=True), model, x)
+
     @pytest.mark.parametrize("name", ["pallas", "interpret"])
     def test_it_gives_way_wherever_a_kernel_cannot_run(self, name):
         with jaxops.default_implementation(name):

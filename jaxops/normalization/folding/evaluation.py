@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxops._autodiff.rule import differentiable
@@ -73,15 +74,24 @@ def _rounded_keeping_sums(w: Array, conv: Convolution, dtype: Any) -> Array:
     """
     layout = conv.layouts[1]
     if conv.windows.cells > 1:
-        axis, choose = layout.index("H"), jnp.argmin
+        axis, sign = layout.index("H"), -1
         runs = lax.collapse(w, axis, axis + 2)
     else:
-        axis, choose, runs = layout.index("I"), jnp.argmax, w
-    coarse = rounded(runs, dtype)
-    lost = lax.stop_gradient(runs - coarse).sum(axis, keepdims=True)
-    chosen = choose(jnp.abs(lax.stop_gradient(runs)), axis, keepdims=True)
-    is_chosen = lax.broadcasted_iota(chosen.dtype, runs.shape, axis) == chosen
-    return cast(jnp.where(is_chosen, coarse + lost, coarse), dtype).reshape(w.shape)
+        axis, sign, runs = layout.index("I"), 1, w
+    coarse, places = rounded(runs, dtype), lax.broadcasted_iota(jnp.int32, runs.shape, axis)
+    # One reduction, since a sum and an argmax would be two launches.
+    errors, merits = lax.stop_gradient((runs - coarse, sign * jnp.abs(runs)))
+    starts = (w.dtype.type(0), w.dtype.type(-np.inf), np.int32(0))
+    lost, _, chosen = lax.reduce((errors, merits, places), starts, _total_and_best, (axis,))
+    is_chosen = places == jnp.expand_dims(chosen, axis)
+    mended = jnp.where(is_chosen, coarse + jnp.expand_dims(lost, axis), coarse)
+    return cast(mended, dtype).reshape(w.shape)
+
+
+def _total_and_best(a: Any, b: Any) -> tuple[Array, Array, Array]:
+    """Merge two triples of an error, a merit and a place. A tie goes to the first place."""
+    a_wins = (a[1] > b[1]) | ((a[1] == b[1]) & (a[2] < b[2]))
+    return a[0] + b[0], lax.max(a[1], b[1]), lax.select(a_wins, a[2], b[2])
 
 
 def _value(*arrays: Any, **options: Any) -> Output:
