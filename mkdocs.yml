@@ -15,6 +15,8 @@ nav:
       - checkpoints.md
       - pretrained.md
       - adapting.md
+      - recipes.md
+      - export.md
       - kernels.md
       - extending.md
       - libraries.md

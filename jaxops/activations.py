@@ -295,7 +295,12 @@ def _backward(
 ) -> tuple[Array, Array | None]:
     x, bias, gate = saved
     if gate is None:
-        return kernels.backward_from_input(sweep, g, sweep.stored(x), bias, activation)
+        x = sweep.stored(x)
+        dx, dbias = kernels.backward_from_input(sweep, g, x, bias, activation)
+        if bias is not None and bias.dtype != x.dtype and sweep.implementation == "xla":
+            # XLA stores in float32 a costly slope that two results share. Two copies it fuses.
+            dbias = kernels.backward_from_input(sweep, g, x, sweep.stored(bias), activation)[1]
+        return dx, dbias
     has_bias = bias is not None
     return kernels.backward_from_gate(sweep, g, gate, activation, x.dtype, has_bias=has_bias)
 

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 EXPORTED = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (jaxops, jaxops.nn)
+    for module in (jaxops, jaxops.nn, jaxops.testing)
     for name in module.__all__
 }
 # Modules and type aliases have no example.
