@@ -21,6 +21,7 @@ def printed_by(*arguments):
     return json.loads(run_python(*arguments, PYTHONPATH=path, JAX_PLATFORMS="cpu"))
 
 
+@pytest.mark.newest_plugin
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the next test covers it")
 def test_the_kernels_compile_on_the_newest_jax_with_a_plugin():
     script = "import json, ptx.jobs; print(json.dumps(ptx.jobs.only_compile('h100')))"
