@@ -60,7 +60,7 @@ def per_example_works(shape: Shape) -> dict[str, dict[str, Work]]:
 
     groups, layers = linen.GroupNorm(32, dtype=jnp.bfloat16), linen.LayerNorm(dtype=jnp.bfloat16)
     group_norm = functools.partial(jaxops.group_norm, groups=32)
-    pairs = {
+    pairs: dict[str, tuple[Any, Any]] = {
         "group norm": (in_flax(groups), group_norm),
         "group norm + SiLU": (
             in_flax(groups, linen.silu),

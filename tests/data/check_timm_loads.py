@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-
 MODELS = [
     "resnet18.a1_in1k",
     "resnext50_32x4d.a1h_in1k",

@@ -55,7 +55,7 @@ def nodes_of(folder, function, rank=2, x=None):
     return sorted(name for name, count in counts.items() for _ in range(count))
 
 
-@pytest.mark.parametrize("activation", [*ACTIVATIONS, *list(NODES)[len(ACTIVATIONS) :]], ids=str)
+@pytest.mark.parametrize("activation", [*ACTIVATIONS, *list(NODES)[len(ACTIVATIONS) :]])
 def test_a_norm_joins_its_convolution_and_the_activation_is_one_node(tmp_path, activation):
     nodes = nodes_of(tmp_path, functools.partial(batch_norm, activation=activation))
     assert nodes == sorted(NODES[activation].split())
