@@ -74,7 +74,7 @@ def differentiable(
         def primal(*args: Array | None) -> Any:
             return checked(value(*args, **settings))
 
-        if forward is None:
+        if forward is None and not is_plain():
             primal = jax.jit(primal, inline=True)  # Or the forward rule would trace it again.
 
         def forward_rule(*args: Array | None) -> tuple[Any, Any]:
