@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxops._autodiff.rule import differentiable
@@ -72,26 +71,15 @@ def _rounded_keeping_sums(w: Array, conv: Convolution, dtype: Any) -> Array:
     A window's weights all meet one channel, so its smallest, which rounds finest, can do that. The
     channels of a 1 x 1 filter may differ in size, so only its largest weight is safe to change.
     """
-    layout = conv.layouts[1]
-    if conv.windows.cells > 1:
-        axis, sign = layout.index("H"), -1
-        runs = lax.collapse(w, axis, axis + 2)
-    else:
-        axis, sign, runs = layout.index("I"), 1, w
+    is_window = conv.windows.cells > 1
+    axis = conv.layouts[1].index("H" if is_window else "I")
+    runs = lax.collapse(w, axis, axis + 1 + is_window)
     coarse, places = rounded(runs, dtype), lax.broadcasted_iota(jnp.int32, runs.shape, axis)
-    # One reduction, since a sum and an argmax would be two launches.
-    errors, merits = lax.stop_gradient((runs - coarse, sign * jnp.abs(runs)))
-    starts = (w.dtype.type(0), w.dtype.type(-np.inf), np.int32(0))
-    lost, _, chosen = lax.reduce((errors, merits, places), starts, _total_and_best, (axis,))
-    is_chosen = places == jnp.expand_dims(chosen, axis)
-    mended = jnp.where(is_chosen, coarse + jnp.expand_dims(lost, axis), coarse)
-    return cast(mended, dtype).reshape(w.shape)
-
-
-def _total_and_best(a: Any, b: Any) -> tuple[Array, Array, Array]:
-    """Merge two triples of an error, a merit and a place. A tie goes to the first place."""
-    a_wins = (a[1] > b[1]) | ((a[1] == b[1]) & (a[2] < b[2]))
-    return a[0] + b[0], lax.max(a[1], b[1]), lax.select(a_wins, a[2], b[2])
+    # Rounding freed the low bits, so a place there breaks ties. An argmax would move more bytes.
+    ranks = lax.bitcast_convert_type(jnp.abs(lax.stop_gradient(coarse)), jnp.int32) + places
+    chosen = (jnp.min if is_window else jnp.max)(ranks, axis, keepdims=True)
+    lost = lax.stop_gradient(runs - coarse).sum(axis, keepdims=True)
+    return cast(jnp.where(ranks == chosen, coarse + lost, coarse), dtype).reshape(w.shape)
 
 
 def _value(*arrays: Any, **options: Any) -> Output:
