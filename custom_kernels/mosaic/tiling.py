@@ -84,10 +84,11 @@ class Tiling:
         """The rows whose booleans share one word per lane. A block takes whole groups.
 
         It is the most that gives every multiprocessor a block. Four leave half of a word empty, so
-        they are used only where that fills the card.
+        they are used only where that fills the card, or where eight would make a single group.
+        ptxas unrolls that, and would load all of its rows into registers at once.
         """
         filling = (n for n in (16, 8, 4) if self.tiles >= n * MULTIPROCESSORS)
-        return next(filling, 8)
+        return next(filling, 8 if self.rows > 8 else 4)
 
     @property
     def word_dtype(self) -> np.dtype:
@@ -123,6 +124,4 @@ class Tiling:
         wanted = 2 * tuning.loads_in_flight // element_bytes
         # A single step would have constant indices, from which ptxas removes the rows' branches.
         most = min(wanted, affordable, self.group, self.rows - 1)
-        if self.groups == 1:  # ptxas may unroll so short a walk, into registers of its own.
-            return 1
         return 1 << max(most, 1).bit_length() - 1

@@ -32,24 +32,13 @@ def test_four_gpus_gather_nothing():
         assert has_kernels == ("pallas" in setting)
 
 
-MOST_PASSES = {
-    "batch norm + ReLU xla": 8.2,
-    "batch norm + ReLU pallas": 8.2,
-    "batch norm + add + ReLU pallas": 10.4,
-    "bias + relu pallas": 4.3,
-    "bias + hard_tanh pallas": 4.3,
-    "bias + tanh pallas": 5.2,
-    "scale factor, forward pallas": 3.02,  # int32 in, bfloat16 out, and the scales.
-}
-
-
-def test_passes_over_memory():
+def test_passes_over_memory_are_as_published():
     by_shape = offline("op_passes")
-    for shape, passes in by_shape.items():
-        # The partial sums of enough blocks to fill the card weigh more beside a small array.
-        small = {"batch norm + ReLU pallas": 8.3} if shape == "(256, 14, 14, 256)" else {}
-        for name, limit in (MOST_PASSES | small).items():
-            assert limit - 0.4 < passes[name] <= limit, (shape, name)
+    for name, _, xla, pallas, worst in published.table("passes")[1:]:
+        counts = [passes[f"{name} pallas"] for passes in by_shape.values()]
+        assert [counts[0], max(counts)] == pytest.approx([float(pallas), float(worst)], rel=0.01)
+        if name == "batch norm + ReLU":
+            assert max(passes[f"{name} xla"] for passes in by_shape.values()) < 1.02 * float(xla)
     ragged, aligned = by_shape["(250, 55, 55, 96)"], by_shape["(256, 56, 56, 64)"]
     assert ragged == pytest.approx(aligned, rel=0.03)
 

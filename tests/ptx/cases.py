@@ -14,7 +14,7 @@ F32, BF16, F16 = DTYPES = "float32", "bfloat16", "float16"
 
 ALIGNED, RAGGED, WIDE, TINY = (4, 10, 16, 64), (19, 37, 29, 3), (141, 1000), (5, 3)
 THREE_MB = (11_719, 64)  # In float32. Its blocks take four rows each.
-ONE_BLOCK = (128, 64)  # Its walk has a fixed length, which invites ptxas to unroll it.
+EIGHT_TILES = (128, 64)  # As one group, ptxas would unroll them into too many registers.
 LONG = (29 * 1024 + 9, 73)  # About the smallest with 16 rows to a word.
 
 NAMES = [*ACTIVATIONS, "mish"]
@@ -39,7 +39,7 @@ def _on_every_card(turn):
 
 def to_compile(turn):
     yield from _on_every_card(turn)
-    yield partial(batch_norm, "relu", ONE_BLOCK, F32)
+    yield partial(batch_norm, "relu", EIGHT_TILES, F32)
     yield from (_with_bias(i, name) for i, name in enumerate(NAMES[turn % 3 :: 3], turn))
 
 

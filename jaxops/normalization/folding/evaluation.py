@@ -76,7 +76,7 @@ def _rounded_keeping_sums(w: Array, conv: Convolution, dtype: Any) -> Array:
     runs = lax.collapse(w, axis, axis + 1 + is_window)
     coarse, places = rounded(runs, dtype), lax.broadcasted_iota(jnp.int32, runs.shape, axis)
     # Rounding freed the low bits, so a place there breaks ties. An argmax would move more bytes.
-    ranks = lax.bitcast_convert_type(jnp.abs(lax.stop_gradient(coarse)), jnp.int32) + places
+    ranks = jnp.abs(lax.stop_gradient(coarse)).astype(jnp.float32).view(jnp.int32) + places
     chosen = (jnp.min if is_window else jnp.max)(ranks, axis, keepdims=True)
     lost = lax.stop_gradient(runs - coarse).sum(axis, keepdims=True)
     return cast(jnp.where(ranks == chosen, coarse + lost, coarse), dtype).reshape(w.shape)
