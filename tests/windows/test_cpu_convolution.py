@@ -208,3 +208,36 @@ def test_transformations_at_sizes_that_the_op_table_does_not_reach(name):
         with jax.set_mesh(mesh_for(mode, jax.devices("cpu"))):
             placed = map(jax.device_put, jax.device_get((g, x, w)), (P("batch"), P("batch"), P()))
             assert_close(jax.device_get(both(*placed)), (y, dx, dw))
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype"), [((4, 24, 24), "float32"), ((4, 521), "float32"), ((2048,), "bfloat16")]
+)
+def test_a_dense_layers_gradient_over_many_rows(rows, dtype):
+    x, w, g = (
+        normal("x", (*rows, 6), dtype),
+        normal("w", (6, 5), dtype),
+        normal("g", (*rows, 5), dtype),
+    )
+    y, dx = f64(x) @ f64(w), f64(g) @ f64(w).T
+    dw = f64(x).reshape(-1, 6).T @ f64(g).reshape(-1, 5)
+    both = functools.partial(value_and_pullback, jaxops.matmul)
+    assert_close(both(g, x, w), (y, (dx, dw)))
+
+    def filter_gradient(g, x):
+        return both(g, x, w)[1][1]
+
+    pairs = jnp.stack([g, -g]), jnp.stack([x, x])
+    assert_close(jax.vmap(filter_gradient)(*pairs), np.stack([dw, -dw]))
+    assert_close(jax.jvp(filter_gradient, (g, x), (g, x))[1], 2 * dw)
+
+    for mode in ("auto", "explicit"):
+        with jax.set_mesh(mesh_for(mode, jax.devices("cpu"))):
+            placed = map(jax.device_put, jax.device_get((g, x, w)), (P("batch"), P("batch"), P()))
+            assert_close(jax.device_get(both(*placed)), (y, (dx, dw)))
+
+    mesh = mesh_for("auto", jax.devices("cpu"))
+    specs = {"in_specs": (P("batch"), P("batch"), P()), "out_specs": P()}
+    on_each = jax.shard_map(lambda *args: both(*args)[1][1], mesh=mesh, **specs)
+    copies = [np.concatenate([a] * mesh.size) for a in (g, x)]
+    assert_close(jax.jit(on_each)(*copies, np.asarray(w)), mesh.size * dw)
