@@ -1,5 +1,6 @@
 """Matrix products and transposes."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,9 +11,10 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks
 from jaxops._autodiff.rule import differentiable
-from jaxops._dtypes import cast, compute_dtype, is_float, widen
+from jaxops._dtypes import cast, is_float, widen
 from jaxops._sharding import explicit_sharding
 from jaxops._sweep.default import is_plain
+from jaxops._wide_product import wide_product
 from jaxops._windows.cpu.products import outer_sum
 
 _MANY_ROWS = 2048  # With fewer, a CPU gains nothing from summing them in pieces.
@@ -82,14 +84,9 @@ def _subscripts(a: Array, b: Array) -> tuple[str, str, str]:
 
 def matmul_product(a: Array, b: Array, *, dtype: Any, precision: Any) -> Array:
     common = jnp.result_type(a, b)
-    product = jnp.einsum(
-        "{},{}->{}".format(*_subscripts(a, b)),
-        cast(a, common),
-        cast(b, common),
-        precision=precision,
-        preferred_element_type=compute_dtype(dtype),
-    )
-    return cast(product, dtype)
+    subscripts = "{},{}->{}".format(*_subscripts(a, b))
+    product = functools.partial(jnp.einsum, subscripts, precision=precision)
+    return cast(wide_product(product, cast(a, common), cast(b, common), dtype), dtype)
 
 
 def matmul_gradients(saved: Any, g: Array, *, precision: Any, **_: Any) -> tuple[Array, Array]:
@@ -97,14 +94,13 @@ def matmul_gradients(saved: Any, g: Array, *, precision: Any, **_: Any) -> tuple
     of_a, of_b, of_g = _subscripts(a, b)
 
     def gradient(g: Array, wanted: Array, of_wanted: str, other: Array, of_other: str) -> Array:
-        return jnp.einsum(
+        product = functools.partial(
+            jnp.einsum,
             f"{of_g},{of_other}->{of_wanted}",
-            g,
-            cast(other, g.dtype),
             precision=precision,
-            preferred_element_type=compute_dtype(g.dtype),
             out_sharding=explicit_sharding(jax.typeof(wanted), g, other),
         )
+        return wide_product(product, g, cast(other, g.dtype), g.dtype)
 
     def at_once(a: Array, g: Array) -> Array:
         return gradient(g, b, of_b, a, of_a)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support import assert_close, normal
+from support import assert_close, normal, value_and_pullback
 
 import jaxops
 from benchmarks import reference
@@ -111,3 +111,15 @@ def test_python_numbers_promote_as_in_jax():
     ]:
         assert jax.typeof(ours(*args)) == jax.typeof(theirs(*args))
     assert jaxops.equals(jnp.bfloat16([0.1]), 0.1, 0)
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize("batched", ["a", "b"])
+def test_a_bfloat16_product_that_a_cpu_has_instructions_for(batched):
+    a = normal("a", (4, 128, 256) if batched == "a" else (128, 256), "bfloat16")
+    b = normal("b", (4, 256, 96) if batched == "b" else (256, 96), "bfloat16")
+    g = normal("g", (4, 128, 96), "bfloat16")
+    got = jax.jit(functools.partial(value_and_pullback, jaxops.matmul))(g, a, b)
+    a, b, g = map(reference.f64, (a, b, g))
+    da, db = g @ b.mT, a.mT @ g
+    assert_close(got, (a @ b, (da, db.sum(0)) if batched == "a" else (da.sum(0), db)))

@@ -4,13 +4,14 @@ Tensor cores truncate as they accumulate, so a long sum of squares comes out low
 millionth for each row. Whether XLA or cuBLAS splits such a sum depends on the card and the version.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 import jax
 from jax import Array, export, lax
 
-from jaxops._dtypes import compute_dtype
+from jaxops._wide_product import wide_product
 
 MOST_ROWS = 1792
 # A gradient's terms have both signs, so most of what they lose cancels.
@@ -58,12 +59,8 @@ def _largest_divisor(number: int, limit: int) -> int:
 def pixel_product(x: Array, other: Array, most_rows: int, precision: Any) -> Array:
     """Return `x.T @ other` for two batches of channels-last images, in at least float32."""
     pieces = Pieces.of(x, x.shape[1] * x.shape[2], most_rows)
-    partial_sums = lax.dot_general(
-        pieces.split(x),
-        pieces.split(other),
-        (((1, 3), (1, 3)), ((0, 2), (0, 2))),
-        precision=precision,
-        preferred_element_type=compute_dtype(x.dtype),
-    )
+    axes = (((1, 3), (1, 3)), ((0, 2), (0, 2)))
+    product = functools.partial(lax.dot_general, dimension_numbers=axes, precision=precision)
+    partial_sums = wide_product(product, pieces.split(x), pieces.split(other), x.dtype)
     # Without the barrier, XLA may make one long sum of the two again.
     return lax.optimization_barrier(partial_sums).sum((0, 1))

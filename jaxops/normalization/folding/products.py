@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxops._dtypes import cast, compute_dtype
+from jaxops._dtypes import cast
+from jaxops._wide_product import wide_product
 from jaxops.normalization.clips import Clip
 
 Function = Callable[..., Array]
@@ -57,7 +58,7 @@ def product(
         return cast(clip.value(z) if clip else z, x.dtype)
 
     def as_matrices(x: Array, matrix: Array, *terms: Array | None) -> Array:
-        return finished(_wide_product(x, matrix, precision), *terms)
+        return finished(_over_channels(x, matrix, precision), *terms)
 
     def as_convolution(x: Array, matrix: Array, *terms: Array | None) -> Array:
         z = _convolved(x, lax.optimization_barrier(matrix.T), precision)
@@ -107,7 +108,8 @@ def _unless_transformed(usual: Function, otherwise: Function) -> Function:
     return function
 
 
-def _wide_product(x: Array, matrix: Array, precision: Any) -> Array:
+def _over_channels(x: Array, matrix: Array, precision: Any) -> Array:
     """Return `x @ matrix` before it is rounded to x's dtype."""
-    channels, dtype = (((3,), (0,)), ((), ())), compute_dtype(x.dtype)
-    return lax.dot_general(x, matrix, channels, precision=precision, preferred_element_type=dtype)
+    channels = (((3,), (0,)), ((), ()))
+    product = functools.partial(lax.dot_general, dimension_numbers=channels, precision=precision)
+    return wide_product(product, x, matrix, x.dtype)
