@@ -1,23 +1,20 @@
 """Matrix products and transposes."""
 
 import functools
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, export, lax
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops import _checks
 from jaxops._autodiff.rule import differentiable
-from jaxops._dtypes import cast, is_float, widen
+from jaxops._dtypes import cast, is_float
 from jaxops._sharding import explicit_sharding
 from jaxops._sweep.default import is_plain
 from jaxops._wide_product import wide_product
-from jaxops._windows.cpu.products import outer_sum
-
-_MANY_ROWS = 2048  # With fewer, a CPU gains nothing from summing them in pieces.
+from jaxops._windows.cpu import dense
 
 
 def matmul(a: ArrayLike, b: ArrayLike, *, precision: lax.PrecisionLike = None) -> Array:
@@ -105,25 +102,11 @@ def matmul_gradients(saved: Any, g: Array, *, precision: Any, **_: Any) -> tuple
     def at_once(a: Array, g: Array) -> Array:
         return gradient(g, b, of_b, a, of_a)
 
-    def in_pieces(a: Array, g: Array) -> Array:
-        """XLA would compute g again, element by element, to store its transpose."""
-        # In the shape that the other products store them in, and only then as images.
-        rows = [lax.optimization_barrier(lax.collapse(x, 0, -1)) for x in (cast(a, g.dtype), g)]
-        left, right = (widen(x)[None, :, None] for x in rows)
-        return outer_sum(left, right, precision)
-
     da = gradient(g, a, of_a, b, of_b)
-    if b.ndim == 2 and _has_many_rows(a, b, g) and not is_plain():
+    if dense.pays(a, b, g) and not is_plain():
+        in_pieces = functools.partial(dense.weight_gradient, precision=precision)
         return da, lax.platform_dependent(a, g, cpu=in_pieces, default=at_once)
     return da, at_once(a, g)
-
-
-def _has_many_rows(a: Array, *others: Array) -> bool:
-    """Tell that only of arrays which may be reshaped freely."""
-    types = [jax.typeof(x) for x in (a, *others)]
-    if any(any(t.sharding.spec) or any(map(export.is_symbolic_dim, t.shape)) for t in types):
-        return False
-    return all(t.size for t in types) and math.prod(a.shape[:-1]) >= _MANY_ROWS
 
 
 _matmul = differentiable(matmul_product, matmul_gradients, name="matmul")

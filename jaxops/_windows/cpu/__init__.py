@@ -1,1 +1,1 @@
-"""The forms of a 2-D convolution that a CPU runs faster than XLA's own."""
+"""The forms of 2-D convolutions and dense layers that a CPU runs faster than XLA's own."""
