@@ -146,7 +146,7 @@ def only_compile(card):
 def main(card, pattern=""):
     offline.devices(card)
     np.seterr(all="ignore")
-    logging.getLogger("jax._src.callback").disabled = True  # It repeats each Fault at length.
+    logging.getLogger("jax").setLevel(logging.CRITICAL)  # It repeats each Fault at length.
     turn = [*EXECUTED, *(name for name in offline.CARDS if name not in EXECUTED)].index(card)
     chosen = (cases.to_execute if card in EXECUTED else cases.to_compile)(turn)
     chosen, report = [case for case in chosen if re.search(pattern, label(case))], {}
