@@ -56,27 +56,27 @@ class Step(NamedTuple):
     dtype: np.dtype
 
 
-Node = Input | Constant | Step
+Term = Input | Constant | Step
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
     """Only what the outputs need, with calls inlined. Custom derivative rules are left behind."""
 
-    nodes: tuple[Node, ...]
+    nodes: tuple[Term, ...]
     outputs: tuple[int, ...]
 
     @classmethod
     def of(cls, closed: Any) -> "Program":
         """Flatten the trace of a function whose inputs all have one shape."""
-        nodes: list[Node | str] = [Input(i) for i in range(len(closed.in_avals))]
+        nodes: list[Term | str] = [Input(i) for i in range(len(closed.in_avals))]
         outputs = _inline(closed, range(len(nodes)), nodes, closed.in_avals[0].shape)
         needed = set(outputs)
         for position, node in reversed(list(enumerate(nodes))):
             if position in needed and isinstance(node, Step):
                 needed.update(node.operands)
 
-        kept: dict[Node, int] = {}  # Equal nodes are merged.
+        kept: dict[Term, int] = {}  # Equal nodes are merged.
         moved: dict[int, int] = {}
         for position in sorted(needed):
             node = nodes[position]
@@ -132,10 +132,10 @@ class Program:
         return [values[i] for i in self.outputs]
 
 
-def _inline(closed: Any, inputs: Sequence[int], nodes: list[Node | str], shape: Any) -> list[int]:
+def _inline(closed: Any, inputs: Sequence[int], nodes: list[Term | str], shape: Any) -> list[int]:
     """Append a jaxpr to `nodes`, and return its outputs' positions. A string is a complaint."""
 
-    def add(node: Node | str) -> int:
+    def add(node: Term | str) -> int:
         nodes.append(node)
         return len(nodes) - 1
 

@@ -1,12 +1,10 @@
 """Pure, differentiable JAX ops with written-out gradients and Pallas GPU kernels."""
 
 from jaxops import nn, testing
-from jaxops._activation_lookup import ActivationLike
-from jaxops._autodiff.rule import differentiable
-from jaxops._sweep.default import Implementation, default_implementation
-from jaxops._windows.borders import PaddingMode
-from jaxops._windows.geometry import Padding, Pair
-from jaxops.activations import (
+from jaxops._core.autodiff.rule import differentiable
+from jaxops._core.settings import Implementation, default_implementation
+from jaxops._ops.activation_lookup import ActivationLike
+from jaxops._ops.activations import (
     abs,
     bias_activation,
     gelu,
@@ -22,7 +20,7 @@ from jaxops.activations import (
     softplus,
     tanh,
 )
-from jaxops.arithmetic import (
+from jaxops._ops.arithmetic import (
     add,
     axpby,
     axpy,
@@ -34,8 +32,7 @@ from jaxops.arithmetic import (
     scalar_mul,
     subtract,
 )
-from jaxops.checkpoint import LeftOut, load, save
-from jaxops.convolution import (
+from jaxops._ops.convolution import (
     conv1d,
     conv2d,
     conv2d_backward_data,
@@ -45,20 +42,20 @@ from jaxops.convolution import (
     conv_transpose2d,
     conv_transpose3d,
 )
-from jaxops.creation import fill, rand
-from jaxops.functional import no_grad, reduce, transform
-from jaxops.int8 import Quantized, dequantize, hybrid_dense, quantize
-from jaxops.linalg import matmul, transpose
-from jaxops.normalization.batch import (
+from jaxops._ops.creation import fill, rand
+from jaxops._ops.functional import no_grad, reduce, transform
+from jaxops._ops.int8 import Quantized, dequantize, hybrid_dense, quantize
+from jaxops._ops.linalg import matmul, transpose
+from jaxops._ops.normalization.batch import (
     BatchNormSaved,
     batch_norm,
     batch_norm_backward,
     batch_norm_forward,
 )
-from jaxops.normalization.convolved import conv_batch_norm
-from jaxops.normalization.per_example import group_norm, layer_norm
-from jaxops.normalization.running_stats import RunningStats
-from jaxops.pooling import (
+from jaxops._ops.normalization.convolved import conv_batch_norm
+from jaxops._ops.normalization.per_example import group_norm, layer_norm
+from jaxops._ops.normalization.running_stats import RunningStats
+from jaxops._ops.pooling import (
     avg_pool,
     avg_pool_backward,
     max_pool,
@@ -66,13 +63,16 @@ from jaxops.pooling import (
     relu_max_pool,
     relu_max_pool_backward,
 )
-from jaxops.reductions import Axis, equals, max, min, sum
-from jaxops.resampling import ResizeMethod, adaptive_avg_pool, resize
-from jaxops.rewriting.function import accelerate
-from jaxops.rewriting.report import Report
-from jaxops.scale_factor import multiply_scale_factor
-from jaxops.tuning.autotune import autotune
-from jaxops.tuning.step import TunedStep
+from jaxops._ops.reductions import Axis, equals, max, min, sum
+from jaxops._ops.resampling import ResizeMethod, adaptive_avg_pool, resize
+from jaxops._ops.scale_factor import multiply_scale_factor
+from jaxops._ops.windows.borders import PaddingMode
+from jaxops._ops.windows.geometry import Padding, Pair
+from jaxops._tools.accelerate.function import accelerate
+from jaxops._tools.accelerate.report import Report
+from jaxops._tools.autotune.step import TunedStep
+from jaxops._tools.autotune.tuning import autotune
+from jaxops._tools.checkpoint import LeftOut, load, save
 
 __version__ = "0.3.0"
 

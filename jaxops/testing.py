@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._dtypes import is_float, widen
-from jaxops._leaves import Leaves
-from jaxops._verification.comparison import Tolerance, eps, largest, named, roundings
-from jaxops._verification.op_check import InFloat64, OpCheck
+from jaxops._core.dtypes import is_float, widen
+from jaxops._core.leaves import Leaves
+from jaxops._tools.verification.comparison import Tolerance, eps, largest, named, roundings
+from jaxops._tools.verification.op_check import InFloat64, OpCheck
 
 __all__ = ["assert_op", "assert_same"]
 

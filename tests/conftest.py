@@ -28,7 +28,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-from support import KERNELS  # noqa: E402  (it starts the backend, which the settings must precede)
+from tests.support.basics import KERNELS  # noqa: E402  (it starts the backend, which the settings must precede)
 
 
 def pytest_runtest_setup(item):

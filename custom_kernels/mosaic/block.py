@@ -23,9 +23,9 @@ class Inputs(NamedTuple):
     elements: dict[str, Ref]
     bits: dict[str, Ref]
     tables: Ref | None
-    """The per-channel values in `Plan.tables`, end to end, each repeated to `Tiling.table_size`."""
+    """The values in `Launch.tables`, end to end, each repeated to `Tiling.table_size`."""
     rows: dict[str, Ref]
-    """One value for each run of `Plan.row_length` elements."""
+    """One value for each run of `Launch.row_length` elements."""
 
 
 class Outputs(NamedTuple):
@@ -36,7 +36,7 @@ class Outputs(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Launch:
     """Everything about a launch that is fixed while tracing."""
 
     formula: TileFormula
@@ -60,7 +60,7 @@ class Plan:
 class Block:
     """One block's walk down part of a column of tiles. Runs while the kernel is traced."""
 
-    def __init__(self, plan: Plan, examples: int, inputs: Inputs, outputs: Outputs) -> None:
+    def __init__(self, plan: Launch, examples: int, inputs: Inputs, outputs: Outputs) -> None:
         self.plan, self.examples, self.inputs, self.outputs = plan, examples, inputs, outputs
         large = jax.tree.leaves([inputs.elements, inputs.bits, outputs.elements, outputs.bits])
         self.vector = min(16 // min(ref.dtype.itemsize for ref in large), ALIGNMENT)

@@ -9,19 +9,19 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from custom_kernels.mosaic.block import Block, Inputs, Outputs, Plan
+from custom_kernels.mosaic.block import Block, Inputs, Launch, Outputs
 from custom_kernels.mosaic.tiling import ALIGNMENT, MAX_ELEMENTS, TILE, ceil_div
 
 
 # Under jit so that a model lowers each kernel once, however many layers use it.
 @functools.partial(jax.jit, static_argnums=0)
-def launch(plan: Plan, inputs: Inputs) -> Outputs:
+def launch(plan: Launch, inputs: Inputs) -> Outputs:
     """Run the kernel over the whole tiles of flat inputs. Output tails are left unwritten."""
     outputs = _batchable(plan)(jax.tree.map(lambda a: a[None], inputs))
     return jax.tree.map(lambda a: a[0], outputs)
 
 
-def _batchable(plan: Plan) -> Any:
+def _batchable(plan: Launch) -> Any:
     """Return a launch over a leading axis of examples, into which vmap folds its own axis.
 
     Pallas's rule would add grid axes, which end at 65,535, and would misalign odd-sized examples.
@@ -48,7 +48,7 @@ def _batchable(plan: Plan) -> Any:
     return run
 
 
-def _launch_examples(plan: Plan, inputs: Inputs) -> Outputs:
+def _launch_examples(plan: Launch, inputs: Inputs) -> Outputs:
     examples = jax.tree.leaves(inputs)[0].shape[0]
 
     def stride(size: int) -> int:
@@ -81,7 +81,7 @@ def _launch_examples(plan: Plan, inputs: Inputs) -> Outputs:
     )
 
 
-def _output_types(plan: Plan) -> Outputs:
+def _output_types(plan: Launch) -> Outputs:
     """Return the types of one example's outputs."""
     tiling, results, terms = plan.tiling, plan.formula.results, len(plan.formula.terms)
     return Outputs(

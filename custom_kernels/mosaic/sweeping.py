@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array, lax
 
 from custom_kernels.mosaic.bits import Bits, pack
-from custom_kernels.mosaic.block import Inputs, Plan
+from custom_kernels.mosaic.block import Inputs, Launch
 from custom_kernels.mosaic.launch import launch
-from custom_kernels.mosaic.tile_formula import Formula, TileFormula
+from custom_kernels.mosaic.tile_formula import SweepFunction, TileFormula
 from custom_kernels.mosaic.tiling import (
     MAX_REGISTERS,
     PER_THREAD,
@@ -26,7 +26,7 @@ _BROADCAST_INSTRUCTIONS = 700
 
 
 def sweep(
-    formula: Formula,
+    formula: SweepFunction,
     elements: dict[str, Array | Bits],
     per_channel: dict[str, Array],
     per_row: dict[str, Array],
@@ -74,7 +74,7 @@ def sweep(
     )
     element_bytes = sum(a.dtype.itemsize for a in flat.values()) + 4 * len(rows)
     affordable = _affordable_rows(traced, element_bytes, held=len(tables) + len(bits))
-    plan = Plan(
+    plan = Launch(
         traced,
         name,
         tiling,

@@ -11,7 +11,7 @@ from custom_kernels.elementwise import Input, Program
 from custom_kernels.mosaic.primitives import SUBSTITUTES
 from custom_kernels.mosaic.tiling import TILE
 
-Formula = Callable[..., tuple[dict[str, Array], dict[str, Array]]]
+SweepFunction = Callable[..., tuple[dict[str, Array], dict[str, Array]]]
 
 _MOST_SHORT_STEPS = 20
 _LONG_PRIMITIVES = frozenset(
@@ -41,7 +41,7 @@ class TileFormula:
     terms: tuple[str, ...]
 
     @classmethod
-    def of(cls, formula: Formula, dtypes: dict[str, Any]) -> "TileFormula":
+    def of(cls, formula: SweepFunction, dtypes: dict[str, Any]) -> "TileFormula":
         types = {name: jax.ShapeDtypeStruct((TILE,), dtype) for name, dtype in dtypes.items()}
         closed, (results, terms) = jax.make_jaxpr(formula, return_shape=True)(**types)
         # JAX flattens a dict in the order of its keys.

@@ -1,5 +1,6 @@
 """Layers and models as pytrees, and the functions that load, adapt and ship them."""
 
+from jaxops._tools.onnx import export_onnx
 from jaxops.nn.layers.base import AxisName, Layer, Stateless, static
 from jaxops.nn.layers.conv_norm import ConvNorm
 from jaxops.nn.layers.convolution import (
@@ -60,7 +61,6 @@ from jaxops.nn.transforms.int8 import Int8Report
 from jaxops.nn.transforms.recalibration import recalibrate
 from jaxops.nn.transforms.summary import summary
 from jaxops.nn.transforms.surgery import carry_state
-from jaxops.onnx import export_onnx
 
 __all__ = [
     "Activation",

@@ -6,10 +6,13 @@ from types import SimpleNamespace
 
 import jax
 import pytest
-from support import needs_kernels
 
 import custom_kernels
-from benchmarks import gpu, reference, sweeps, timing, workloads
+from benchmarks import workloads
+from benchmarks.measuring import sweeps, timing
+from benchmarks.suites import gpu
+from tests.support import reference
+from tests.support.basics import needs_kernels
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -2,12 +2,14 @@
 
 import jax
 import pytest
-from support import assert_close
 
 import jaxops
+from tests.support.basics import assert_close
 
 pytest.importorskip("flax")
-from benchmarks import cpu, flax_mobilenet, workloads
+from benchmarks import workloads
+from benchmarks.peers import flax_mobilenet
+from benchmarks.suites import cpu
 
 
 def test_the_flax_mobilenet_has_the_same_parameters_and_statistics():

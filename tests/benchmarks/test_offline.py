@@ -4,16 +4,18 @@ import json
 import os
 
 import pytest
-from support import ROOT, run_python
 
-from benchmarks import published
+from benchmarks.measuring import published
+from tests.support.basics import ROOT, run_python
 
 pytestmark = [pytest.mark.kernel, pytest.mark.cuda_plugin]
 
 
 def offline(job, *arguments):
     path = os.pathsep.join([str(ROOT), str(ROOT / "examples")])
-    return json.loads(run_python("tests/offline_jobs.py", job, *arguments, PYTHONPATH=path))
+    return json.loads(
+        run_python("-m", "tests.support.offline_jobs", job, *arguments, PYTHONPATH=path)
+    )
 
 
 def test_kernels_compile_under_transformations():

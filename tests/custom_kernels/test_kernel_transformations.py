@@ -4,7 +4,10 @@ import functools
 
 import jax
 import pytest
-from derivatives import (
+from jax import export
+
+from tests.support.basics import KERNELS, needs_kernels
+from tests.support.derivatives import (
     InFloat64,
     assert_same,
     assert_vmaps_agree,
@@ -15,9 +18,7 @@ from derivatives import (
     nested,
     scanned,
 )
-from jax import export
-from op_table import TABLE, WITH_KERNELS
-from support import KERNELS, needs_kernels
+from tests.support.op_table import TABLE, WITH_KERNELS
 
 pytestmark = pytest.mark.usefixtures("quick_compiles", "strict_promotion")
 

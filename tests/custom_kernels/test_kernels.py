@@ -10,13 +10,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from elementwise_checks import FUSED, HARD, MISH, alone, expect, sensitivity
-from support import KERNELS, assert_close, needs_kernels, normal, python_process, value_and_pullback
 
 import custom_kernels
 import jaxops
-from benchmarks import reference
 from custom_kernels.activation_table import ACTIVATIONS
+from tests.support import reference
+from tests.support.basics import (
+    KERNELS,
+    assert_close,
+    needs_kernels,
+    normal,
+    python_process,
+    value_and_pullback,
+)
+from tests.support.elementwise_checks import FUSED, HARD, MISH, alone, expect, sensitivity
 
 
 @pytest.fixture(params=["xla", *KERNELS[1:]])

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.offline import CARDS
+from benchmarks.measuring.offline import CARDS
 from custom_kernels import Tuning, pack, unpack
 from custom_kernels.mosaic.tiling import Tiling, ceil_div
 

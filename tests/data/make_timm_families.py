@@ -1,4 +1,4 @@
-"""Write timm_families.npz. Needs jaxops, torch and timm, and tests/ on PYTHONPATH."""
+"""Write timm_families.npz. Needs jaxops, torch and timm, and the checkout on PYTHONPATH."""
 
 import json
 from pathlib import Path
@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import timm
 import torch
-from timm_cases import CASES, checksum, images, seeded
 
 from jaxops import nn
+from tests.support.timm_cases import CASES, checksum, images, seeded
 
 torch.set_grad_enabled(False)
 arrays = {}

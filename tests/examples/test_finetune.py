@@ -11,7 +11,6 @@ import numpy as np
 import onnxruntime
 import pytest
 from PIL import Image
-from pretrained_support import hub_folder, pretrained
 from sklearn.datasets import load_sample_images
 
 import command_line
@@ -23,6 +22,7 @@ from data_parallel import make_mesh
 from image_data import DataError
 from image_folder import find_photos
 from jaxops import nn
+from tests.support.pretrained import hub_folder, pretrained
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,6 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import KERNELS, output_of, python_process
 
 import command_line
 import image_data
@@ -21,7 +20,8 @@ import jaxops
 import network
 import train
 from data_parallel import Learner, make_mesh, make_step, place
-from jaxops._sweep.default import DEFAULTS, current_default
+from jaxops._core.settings import DEFAULTS, current_default
+from tests.support.basics import KERNELS, output_of, python_process
 
 
 @pytest.fixture(autouse=True)

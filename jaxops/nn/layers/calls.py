@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._compat import trace_state
+from jaxops._core.compat import trace_state
 from jaxops.nn.layers.parts import parts, walk
 
 Method = TypeVar("Method", bound=Callable[..., Any])

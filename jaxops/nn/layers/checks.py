@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops import _checks
-from jaxops._activation_lookup import lookup
-from jaxops._sweep.choice import check_name
-from jaxops._windows.geometry import Windows
-from jaxops.int8 import Quantized, dequantize
+from jaxops._core import checks
+from jaxops._core.sweeps.choice import check_name
+from jaxops._ops.activation_lookup import lookup
+from jaxops._ops.int8 import Quantized, dequantize
+from jaxops._ops.windows.geometry import Windows
 from jaxops.nn.layers.base import Layer
 
 
@@ -97,7 +97,7 @@ def options(cls: type, given: dict[str, Any], known: Any) -> None:
 
 def sizes(cls: type, **values: Any) -> None:
     for argument, value in values.items():
-        _checks.integer(cls.__name__, argument, value, 1)
+        checks.integer(cls.__name__, argument, value, 1)
 
 
 def floats(layer: Layer, x: Array) -> None:

@@ -4,16 +4,16 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxops import _checks
-from jaxops.int8 import Quantized
+from jaxops._core import checks
+from jaxops._ops.int8 import Quantized
+from jaxops._ops.normalization.convolved import conv_batch_norm
+from jaxops._ops.normalization.folding.unit import Unit
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import AxisName, Layer, Stateless
 from jaxops.nn.layers.calls import is_logging, tracked
 from jaxops.nn.layers.convolution import Conv2d
 from jaxops.nn.layers.normalization import BatchNorm
 from jaxops.nn.layers.statistics import StandIn
-from jaxops.normalization.convolved import conv_batch_norm
-from jaxops.normalization.folding.unit import Unit
 
 
 class ConvNorm(Layer):
@@ -118,7 +118,7 @@ def _unit(layer: Layer, fused: Fused, x: Array, **options: Any) -> Unit:
 def _fused(layer: Any, state: Any, training: bool) -> Fused | None:
     if type(layer.conv._inner) is not Conv2d or type(layer.norm._inner) is not BatchNorm:
         return None
-    states, training = layer.split_state(state), _checks.flag("ConvNorm", "training", training)
+    states, training = layer.split_state(state), checks.flag("ConvNorm", "training", training)
     conv = layer.conv._opened(states["conv"], training)[0]
     norm, stats, training = layer.norm._opened(states["norm"], training)
     is_plain = conv.bias is None and conv.padding_mode == "zeros"

@@ -7,10 +7,11 @@ from typing import Any, ClassVar, Self, TypedDict, Unpack
 import numpy as np
 from jax import Array
 
-from jaxops import _checks, convolution
-from jaxops._windows.borders import PaddingMode, checked_mode
-from jaxops._windows.geometry import Padding, Pair, Windows, per_axis
-from jaxops.int8 import Quantized
+from jaxops._core import checks
+from jaxops._ops import convolution
+from jaxops._ops.int8 import Quantized
+from jaxops._ops.windows.borders import PaddingMode, checked_mode
+from jaxops._ops.windows.geometry import Padding, Pair, Windows, per_axis
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers import initial
 from jaxops.nn.layers.base import Stateless, static
@@ -59,7 +60,7 @@ class ConvLayer(Stateless):
 
     def __check_init__(self) -> None:
         check.windows(self, self._axes, 1, self.stride, self.dilation)
-        _checks.integer(check.name(self), "groups", self.groups, 1)
+        checks.integer(check.name(self), "groups", self.groups, 1)
 
     @property
     def options(self) -> dict[str, Any]:

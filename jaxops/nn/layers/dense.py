@@ -5,12 +5,12 @@ from typing import Any, Self, TypedDict, Unpack
 
 from jax import Array
 
-from jaxops._activation_lookup import ActivationLike
-from jaxops._sweep.choice import Implementation
-from jaxops.activations import bias_activation
-from jaxops.arithmetic import bias_add
-from jaxops.int8 import Quantized, hybrid_dense, quantize
-from jaxops.linalg import matmul
+from jaxops._core.sweeps.choice import Implementation
+from jaxops._ops.activation_lookup import ActivationLike
+from jaxops._ops.activations import bias_activation
+from jaxops._ops.arithmetic import bias_add
+from jaxops._ops.int8 import Quantized, hybrid_dense, quantize
+from jaxops._ops.linalg import matmul
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers import initial
 from jaxops.nn.layers.base import Stateless, static

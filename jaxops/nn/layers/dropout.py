@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops import _checks
-from jaxops._compat import varying_axes
-from jaxops._dtypes import cast, widen
+from jaxops._core import checks
+from jaxops._core.compat import varying_axes
+from jaxops._core.dtypes import cast, widen
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import AxisName, Layer, static
 from jaxops.nn.layers.calls import own_key
@@ -44,9 +44,9 @@ class Dropout(Layer):
     ) -> tuple[Array, Any]:
         name, rate = check.name(self), self.rate
         is_off = not isinstance(rate, Array) and rate == 0  # An array may be a traced schedule.
-        if not _checks.flag(name, "training", training) or is_off:
+        if not checks.flag(name, "training", training) or is_off:
             return x, state
-        x = _checks.floats(name, "x", x)
+        x = checks.floats(name, "x", x)
         key = own_key()
         named = axis_name if isinstance(axis_name, tuple | list) else [axis_name]
         for axis in sorted({*named, *varying_axes(x)} - {None}, key=str):

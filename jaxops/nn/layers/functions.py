@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from jax import Array
 
-from jaxops._activation_lookup import ActivationLike, lookup
-from jaxops._sweep.choice import Implementation
-from jaxops.activations import activate
+from jaxops._core.sweeps.choice import Implementation
+from jaxops._ops.activation_lookup import ActivationLike, lookup
+from jaxops._ops.activations import activate
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import Stateless, static
 

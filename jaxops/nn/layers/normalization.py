@@ -6,18 +6,18 @@ from typing import Any, Self, TypedDict, Unpack
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops import _checks
-from jaxops._activation_lookup import ActivationLike
-from jaxops._dtypes import cast, compute_dtype, widen
-from jaxops._sweep.choice import Implementation
+from jaxops._core import checks
+from jaxops._core.dtypes import cast, compute_dtype, widen
+from jaxops._core.sweeps.choice import Implementation
+from jaxops._ops.activation_lookup import ActivationLike
+from jaxops._ops.normalization.batch import batch_norm
+from jaxops._ops.normalization.per_example import group_norm, layer_norm
+from jaxops._ops.normalization.running_stats import RunningStats
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers import initial
 from jaxops.nn.layers.base import AxisName, Layer, Stateless, static
 from jaxops.nn.layers.functions import activated
 from jaxops.nn.layers.statistics import MissingStats, Origin, StandIn
-from jaxops.normalization.batch import batch_norm
-from jaxops.normalization.per_example import group_norm, layer_norm
-from jaxops.normalization.running_stats import RunningStats
 
 
 class BatchNormOptions(TypedDict, total=False):
@@ -56,7 +56,7 @@ class BatchNorm(Layer):
         check.activation(self)
         check.number(self, "decay", 1)
         check.number(self, "eps")
-        _checks.flag(check.name(self), "unbiased", self.unbiased)
+        checks.flag(check.name(self), "unbiased", self.unbiased)
         check.implementation(self)
 
     @classmethod
@@ -144,7 +144,7 @@ class GroupNorm(Stateless):
     eps: float = static(1e-5)
 
     def __check_init__(self) -> None:
-        _checks.integer(check.name(self), "groups", self.groups, 1)
+        checks.integer(check.name(self), "groups", self.groups, 1)
         if any(channels % self.groups for channels in getattr(self.scale, "shape", ())[-1:]):
             raise ValueError(
                 f"{check.name(self)}: groups must divide the {self.scale.shape[-1]} channels, "
@@ -214,7 +214,7 @@ class LayerNorm(Stateless):
 def plus_residual(layer: Layer, x: Array, residual: Array | None) -> Array:
     if residual is None:
         return x
-    _checks.broadcasts_to(check.name(layer), "residual", jnp.asarray(residual), x.shape)
+    checks.broadcasts_to(check.name(layer), "residual", jnp.asarray(residual), x.shape)
     return cast(widen(x) + widen(jnp.broadcast_to(residual, x.shape)), x.dtype)
 
 

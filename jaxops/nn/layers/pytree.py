@@ -11,8 +11,8 @@ from typing import Any, NoReturn, TypeVar
 import jax
 from jax import export
 
-from jaxops.int8 import Quantized
-from jaxops.normalization.running_stats import RunningStats
+from jaxops._ops.int8 import Quantized
+from jaxops._ops.normalization.running_stats import RunningStats
 
 Class = TypeVar("Class", bound=type)
 

@@ -9,13 +9,13 @@ import numpy as np
 from jax import Array, lax
 from jax.export import is_symbolic_dim
 
-from jaxops import _checks
-from jaxops._dtypes import cast, widen
-from jaxops._windows.geometry import Padding, Pair, image_channel_axis, per_axis
+from jaxops._core import checks
+from jaxops._core.dtypes import cast, widen
+from jaxops._ops.pooling import avg_pool, max_pool
+from jaxops._ops.resampling import ResizeMethod, adaptive_avg_pool, checked_method, resize
+from jaxops._ops.windows.geometry import Padding, Pair, image_channel_axis, per_axis
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import Stateless, static
-from jaxops.pooling import avg_pool, max_pool
-from jaxops.resampling import ResizeMethod, adaptive_avg_pool, checked_method, resize
 
 
 class _Pool(Stateless):
@@ -28,7 +28,7 @@ class _Pool(Stateless):
     def __check_init__(self) -> None:
         axes = _axes_of(self.window, self.stride, self.padding)
         check.windows(self, axes, self.window, self.window if self.stride is None else self.stride)
-        _checks.flag(check.name(self), "ceil_mode", self.ceil_mode)
+        checks.flag(check.name(self), "ceil_mode", self.ceil_mode)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -132,7 +132,7 @@ class Upsample(Stateless):
         checked_method("Upsample", self.method, self.align_corners)
 
     def apply(self, x: Array) -> Array:
-        x, size = _checks.array("Upsample", "x", x), self.size
+        x, size = checks.array("Upsample", "x", x), self.size
         old = [x.shape[axis] for axis in spatial_axes(self, x)]
         if self.method != "nearest":
             check.floats(self, x)

@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 from jax import Array
 
-from jaxops._activation_lookup import ActivationLike
+from jaxops._ops.activation_lookup import ActivationLike
+from jaxops._ops.normalization.folding.running import with_shortcut
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import AxisName, Layer, static
 from jaxops.nn.layers.conv_norm import ConvNorm, fusable
@@ -17,7 +18,6 @@ from jaxops.nn.layers.dense import Dense
 from jaxops.nn.layers.functions import activated
 from jaxops.nn.layers.normalization import BatchNorm, FoldedNorm, GroupNorm, plus_residual
 from jaxops.nn.layers.parts import States, walk
-from jaxops.normalization.folding.calls import with_shortcut
 
 _NORMS = BatchNorm | FoldedNorm | GroupNorm
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._activation_lookup import ActivationLike
+from jaxops._ops.activation_lookup import ActivationLike
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import Stateless, static
 from jaxops.nn.layers.convolution import Conv2d

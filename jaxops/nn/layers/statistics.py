@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.tree_util import GetAttrKey
 
-from jaxops.normalization.running_stats import RunningStats
+from jaxops._ops.normalization.running_stats import RunningStats
 
 
 class StandIn(abc.ABC):

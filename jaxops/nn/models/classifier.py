@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
+from jaxops._ops.normalization.folding.running import max_pooled
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import AxisName, Layer
 from jaxops.nn.layers.calls import tracked
@@ -14,7 +15,6 @@ from jaxops.nn.layers.conv_norm import fusable
 from jaxops.nn.layers.parts import States, is_layer
 from jaxops.nn.layers.resampling import GlobalAvgPool, MaxPool
 from jaxops.nn.layers.residual import can_fork
-from jaxops.normalization.folding.calls import max_pooled
 
 STEM_POOL = MaxPool(3, stride=2, padding=1)
 """After a `ConvNorm`, this pool runs before the norm where it can."""

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops import _checks
-from jaxops._dtypes import cast, widen
+from jaxops._core import checks
+from jaxops._core.dtypes import cast, widen
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import Stateless, static
 from jaxops.nn.layers.conv_norm import ConvNorm
@@ -40,10 +40,10 @@ class GlobalResponseNorm(Stateless):
 
     def apply(self, x: Array) -> Array:
         check.floats(self, x)
-        _checks.has_rank(check.name(self), "x", x.shape, 4)
+        checks.has_rank(check.name(self), "x", x.shape, 4)
         wide = widen(x)
         scale, bias = (
-            cast(_checks.per_channel(check.name(self), name, value, x, 3), wide.dtype)[None]
+            cast(checks.per_channel(check.name(self), name, value, x, 3), wide.dtype)[None]
             for name, value in (("scale", self.scale), ("bias", self.bias))
         )
         squares = jnp.sum(wide * wide, (1, 2))

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxops._activation_lookup import ActivationLike
-from jaxops._sweep.choice import Implementation
+from jaxops._core.sweeps.choice import Implementation
+from jaxops._ops.activation_lookup import ActivationLike
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import static
 from jaxops.nn.layers.dropout import Dropout, DropPath

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from jaxops import _checks
-from jaxops._activation_lookup import ActivationLike
-from jaxops._sweep.choice import Implementation
+from jaxops._core import checks
+from jaxops._core.sweeps.choice import Implementation
+from jaxops._ops.activation_lookup import ActivationLike
 from jaxops.nn.layers import initial
 from jaxops.nn.layers.conv_norm import ConvNorm
 from jaxops.nn.layers.convolution import Conv2d
@@ -52,8 +52,8 @@ class Options:
     output_stride: int = 32
 
     def __post_init__(self) -> None:
-        _checks.integer("model", "num_classes", self.num_classes, 0)
-        _checks.integer("model", "in_channels", self.in_channels, 1)
+        checks.integer("model", "num_classes", self.num_classes, 0)
+        checks.integer("model", "in_channels", self.in_channels, 1)
         if not isinstance(self.drop_path, numbers.Real) or not 0 <= self.drop_path <= 1:
             raise ValueError(f"model: drop_path must be between 0 and 1, got {self.drop_path!r}")
         if self.output_stride not in (8, 16, 32):

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jaxops._activation_lookup import ActivationLike
+from jaxops._ops.activation_lookup import ActivationLike
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import static
 from jaxops.nn.layers.resampling import GlobalAvgPool

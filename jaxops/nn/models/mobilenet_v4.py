@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxops.convolution import conv2d
+from jaxops._ops.convolution import conv2d
 from jaxops.nn.layers.base import Layer, Stateless
 from jaxops.nn.layers.conv_norm import ConvNorm
 from jaxops.nn.layers.dense import Dense

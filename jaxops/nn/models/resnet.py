@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._sweep.choice import Implementation
+from jaxops._core.sweeps.choice import Implementation
+from jaxops._ops.pooling import avg_pool
 from jaxops.nn.layers.base import Stateless
 from jaxops.nn.layers.dropout import DropPath
 from jaxops.nn.layers.resampling import AvgPool
@@ -14,7 +15,6 @@ from jaxops.nn.layers.residual import ResidualBlock
 from jaxops.nn.layers.sequential import Sequential
 from jaxops.nn.models.classifier import STEM_POOL, Chain, Classifier
 from jaxops.nn.models.family import Maker, Options, Place, Step, Variant
-from jaxops.pooling import avg_pool
 
 
 class ResNet(Classifier):

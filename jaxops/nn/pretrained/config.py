@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxops._tensor_files import listed
+from jaxops._core.tensor_files import listed
 from jaxops.nn.models import VARIANTS, nearest
 from jaxops.nn.models.family import Options
 from jaxops.nn.pretrained.preprocess import Preprocess

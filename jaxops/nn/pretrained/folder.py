@@ -13,7 +13,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxops._tensor_files import Tensors, finish_draft, read_tensors, write_draft
+from jaxops._core.drafts import draft_folder
+from jaxops._core.tensor_files import Tensors, finish_draft, read_tensors, write_draft
 from jaxops.nn.pretrained.config import Config, is_timms, read_config
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -79,11 +80,8 @@ def write_model(
 ) -> None:
     folder = folder.resolve()
     is_new = not folder.exists()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(
-        prefix=".unfinished-model.", dir=folder.parent if is_new else folder
-    ) as scratch:
-        draft = Path(scratch, "model")
+    with draft_folder(folder.parent if is_new else folder) as scratch:
+        draft = scratch / "model"
         draft.mkdir()
         write_draft(op, draft / WEIGHTS, folder / WEIGHTS, tensors, metadata)
         (draft / CONFIG).write_text(json.dumps(config, indent=2) + "\n")

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxops._sweep.choice import Implementation
-from jaxops._tensor_files import TensorFile, listed, read_tensors
-from jaxops.int8 import Quantized
+from jaxops._core.sweeps.choice import Implementation
+from jaxops._core.tensor_files import TensorFile, listed, read_tensors
+from jaxops._ops.int8 import Quantized
 from jaxops.nn.models import resnet
 from jaxops.nn.models.classifier import Classifier
 from jaxops.nn.models.family import Maker, Options

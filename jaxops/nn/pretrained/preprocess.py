@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxops import _checks
+from jaxops._core import checks
 from jaxops.nn.pretrained.images import pillow, read_shrinking
 
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
@@ -45,7 +45,7 @@ class Preprocess:
     channels: int = 3
 
     def __post_init__(self) -> None:
-        count = _checks.integer("Preprocess", "channels", self.channels, 1)
+        count = checks.integer("Preprocess", "channels", self.channels, 1)
         size, mean, std = _each(self.size, 2), _each(self.mean, count), _each(self.std, count)
         rules = {
             "size": (

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops._tensor_files import Tensors, listed, local_path
-from jaxops.int8 import Quantized
+from jaxops._core.tensor_files import Tensors, listed, local_path
+from jaxops._ops.int8 import Quantized
+from jaxops._ops.normalization.running_stats import RunningStats
 from jaxops.nn.layers.base import Layer
 from jaxops.nn.layers.convolution import Conv2d
 from jaxops.nn.layers.dense import Dense
@@ -28,7 +29,6 @@ from jaxops.nn.pretrained.preprocess import Preprocess
 from jaxops.nn.pretrained.tensors import name_at, stored_shapes, template, units, write_unit
 from jaxops.nn.transforms import surgery
 from jaxops.nn.transforms.freezing import thaw_all
-from jaxops.normalization.running_stats import RunningStats
 
 _OP = "save_pretrained"
 _ONLY_IN_TRAINING = {"decay", "unbiased", "dropout", "drop_path", "rate"}

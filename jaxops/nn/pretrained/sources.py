@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from jaxops._tensor_files import local_path
+from jaxops._core.tensor_files import local_path
 from jaxops.nn.pretrained.config import Config, read_config
 from jaxops.nn.pretrained.folder import CONFIG, WEIGHTS, current, locked
 

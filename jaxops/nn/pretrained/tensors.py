@@ -16,9 +16,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops._dtypes import is_float
-from jaxops._tensor_files import TensorFile, Tensors
-from jaxops.int8 import Quantized
+from jaxops._core.dtypes import is_float
+from jaxops._core.tensor_files import TensorFile, Tensors
+from jaxops._ops.int8 import Quantized
+from jaxops._ops.normalization.running_stats import RunningStats
 from jaxops.nn.layers.conv_norm import ConvNorm
 from jaxops.nn.layers.convolution import Conv2d
 from jaxops.nn.layers.dense import Dense
@@ -27,7 +28,6 @@ from jaxops.nn.layers.statistics import Origin
 from jaxops.nn.models import VARIANTS
 from jaxops.nn.models.family import Options, Place, ShapeMaker
 from jaxops.nn.transforms.surgery import carry_state
-from jaxops.normalization.running_stats import RunningStats
 
 Name = Callable[..., str]
 """Gives timm's name for a unit, or with the name of a field for that part of it."""

@@ -6,9 +6,10 @@ from typing import Any, TypeVar, overload
 
 import jax
 
-from jaxops import _checks
-from jaxops._dtypes import compute_dtype
-from jaxops.int8 import Quantized
+from jaxops._core import checks
+from jaxops._core.dtypes import compute_dtype
+from jaxops._ops.int8 import Quantized
+from jaxops._ops.normalization.running_stats import checked_stats
 from jaxops.nn.layers.base import Layer
 from jaxops.nn.layers.conv_norm import ConvNorm
 from jaxops.nn.layers.convolution import Transposed
@@ -22,7 +23,6 @@ from jaxops.nn.transforms import surgery
 from jaxops.nn.transforms.freezing import thaw_all
 from jaxops.nn.transforms.int8 import Int8Report, by_measure, by_rule
 from jaxops.nn.transforms.rounding import LINEAR, is_pointwise, library_for, mean_after
-from jaxops.normalization.running_stats import checked_stats
 
 Model = TypeVar("Model", bound=Layer)
 
@@ -76,7 +76,7 @@ def for_inference(
     ConvNorm(conv=Conv2d(weight=f32[1,1,3,8], bias=f32[8]), norm=FoldedNorm(activation='relu')) None
     """
     surgery.check_model(_OP, model)
-    _check_options(_checks.flag(_OP, "int8", int8), leave_out, examples, tolerance)
+    _check_options(checks.flag(_OP, "int8", int8), leave_out, examples, tolerance)
     thawed, state = thaw_all(_OP, model, state)
     thawed, chosen = surgery.selection(_OP, thawed, leave_out or (lambda _: ()), "leave_out")
     folded, folded_state = _fold_all(thawed, state)
@@ -186,7 +186,7 @@ def _by_output(linear: Any, weight: Any, gain: Any) -> Any:
     """Shape one value per output channel to fit the weight. A scan stacks both in front."""
     stack, transposed = gain.shape[:-1], isinstance(linear, Transposed)
     channels = weight.shape[-2] * linear.groups if transposed else weight.shape[-1]
-    _checks.has_shape(
+    checks.has_shape(
         _OP, f"the scale of the norm after a {type(linear).__name__}", gain, (*stack, channels)
     )
     if transposed:

@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import keystr
 
-from jaxops._tensor_files import listed
-from jaxops.int8 import MAX_INPUTS, Quantized
+from jaxops._core.tensor_files import listed
+from jaxops._ops.int8 import MAX_INPUTS, Quantized
 from jaxops.nn.layers.base import Layer, Stateless
 from jaxops.nn.layers.conv_norm import ConvNorm
 from jaxops.nn.layers.convolution import ConvLayer

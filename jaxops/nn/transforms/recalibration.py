@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._ops.normalization.running_stats import RunningStats
 from jaxops.nn.layers.base import Layer
 from jaxops.nn.layers.frozen import FrozenState
 from jaxops.nn.layers.parts import States
 from jaxops.nn.layers.statistics import MissingStats, started_anew
 from jaxops.nn.transforms import surgery
 from jaxops.nn.transforms.tally import Spread, Tally
-from jaxops.normalization.running_stats import RunningStats
 
 _KEPT_BYTES = 1 << 30
 

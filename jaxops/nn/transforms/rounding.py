@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._dtypes import compute_dtype
-from jaxops.int8 import Quantized
+from jaxops._core.dtypes import compute_dtype
+from jaxops._ops.int8 import Quantized
 from jaxops.nn.layers import convolution
 from jaxops.nn.layers.dense import Dense
 from jaxops.nn.layers.functions import activated

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from jaxops import _checks
-from jaxops.int8 import Quantized
+from jaxops._core import checks
+from jaxops._ops.int8 import Quantized
 from jaxops.nn.layers.base import Layer
 from jaxops.nn.layers.calls import Call, logged_calls
 from jaxops.nn.layers.frozen import Frozen, is_absent
@@ -31,7 +31,7 @@ def summary(model: Layer, x: Any, *args: Any, depth: int | None = None, **keywor
     26 parameters, of which 26 are trainable
     """
     surgery.check_model("summary", model)
-    deepest = math.inf if depth is None else _checks.integer("summary", "depth", depth, 0)
+    deepest = math.inf if depth is None else checks.integer("summary", "depth", depth, 0)
     rows = [("layer", "type", "output", "parameters")]
 
     leaves, layout = jax.tree.flatten((args, {"training": False} | keywords))

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxops import _checks
+from jaxops._core import checks
 from jaxops.nn.layers.base import Layer, Stateless
 from jaxops.nn.layers.parts import States, is_layer, parts, walk, with_parts
 from jaxops.nn.layers.sequential import Sequential
@@ -67,7 +67,7 @@ def carry_state(model: Layer, *sources: tuple[Layer, Any], fresh: bool = False) 
         return states.joined()
 
     state = state_of(model, "")
-    if _checks.flag(_OP, "fresh", fresh):
+    if checks.flag(_OP, "fresh", fresh):
         return started_anew(state)
     if any(map(is_missing, jax.tree.leaves(state, is_leaf=is_missing))):
         raise MissingStats.refusal(_OP)

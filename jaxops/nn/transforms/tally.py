@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._ops.normalization.batch import batch_norm
+from jaxops._ops.normalization.running_stats import RunningStats
 from jaxops.nn.layers.statistics import StandIn
-from jaxops.normalization.batch import batch_norm
-from jaxops.normalization.running_stats import RunningStats
 
 
 class Spread(NamedTuple):

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from layer_support import KEY, Twice, X, norm, pointwise, run
-from support import ROOT, assert_close
 
 import jaxops
 from jaxops import nn
+from tests.support.basics import ROOT, assert_close
+from tests.support.layers import KEY, Twice, X, norm, pointwise, run
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

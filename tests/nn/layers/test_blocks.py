@@ -3,11 +3,11 @@
 import jax
 import numpy as np
 import pytest
-from layer_support import KEY, X, norm, normalized, pointwise, product, run
-from support import assert_close
 
 import jaxops
 from jaxops import nn
+from tests.support.basics import assert_close
+from tests.support.layers import KEY, X, norm, normalized, pointwise, product, run
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

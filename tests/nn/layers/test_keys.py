@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
-from layer_support import KEY, Twice, X, run
 
 from jaxops import nn
+from tests.support.layers import KEY, Twice, X, run
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

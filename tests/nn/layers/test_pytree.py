@@ -5,16 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import export
-from model_support import (
-    X,
-    norm,
-    predict,
-    unit,
-    with_noisy_state,
-)
-from support import assert_close, normal, run_python
 
 from jaxops import nn
+from tests.support.basics import assert_close, normal, run_python
+from tests.support.models import X, norm, predict, unit, with_noisy_state
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from layer_support import KEY, X, norm, normalized, run
-from support import assert_close, normal
 
 from jaxops import nn
+from tests.support.basics import assert_close, normal
+from tests.support.layers import KEY, X, norm, normalized, run
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -5,12 +5,12 @@ import json
 import jax
 import numpy as np
 import pytest
-from layer_support import KEY, norm, normalized, run
-from model_support import layers_in, predict, with_noisy_state
-from support import DATA, assert_close, normal
 
 import jaxops
 from jaxops import nn
+from tests.support.basics import DATA, assert_close, normal
+from tests.support.layers import KEY, norm, normalized, run
+from tests.support.models import layers_in, predict, with_noisy_state
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

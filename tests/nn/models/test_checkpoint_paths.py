@@ -5,10 +5,10 @@ import runpy
 import jax
 import numpy as np
 import pytest
-from support import DATA, assert_close
 
 import jaxops
 from jaxops import nn
+from tests.support.basics import DATA, assert_close
 
 
 def unit_paths(depths, units, first_projects):

@@ -3,18 +3,12 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from model_support import (
-    KEY,
-    X,
-    norm,
-    small_resnet,
-    unit,
-)
-from support import assert_close
 
 import jaxops
 from jaxops import nn
 from jaxops.nn.transforms import recalibration
+from tests.support.basics import assert_close
+from tests.support.models import KEY, X, norm, small_resnet, unit
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -11,14 +11,14 @@ import onnxruntime
 import optax
 import pytest
 import safetensors.numpy
-from model_support import KEY, layers_in, predict
-from support import DATA, assert_close, timm_weights
-from timm_cases import CASES, checksum, images, seeded
 
 from jaxops import nn
 from jaxops.nn.models import VARIANTS, convnext, mobilenet_v3, mobilenet_v4, resnet
 from jaxops.nn.models.family import Options
 from jaxops.nn.pretrained.tensors import stored_shapes, template
+from tests.support.basics import DATA, assert_close, timm_weights
+from tests.support.models import KEY, layers_in, predict
+from tests.support.timm_cases import CASES, checksum, images, seeded
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -4,10 +4,10 @@ import jax
 import numpy as np
 import pytest
 from sklearn.datasets import load_sample_images
-from support import DATA, assert_close, timm_weights
 
-from benchmarks import inference
+from benchmarks.suites import inference
 from jaxops import nn
+from tests.support.basics import DATA, assert_close, timm_weights
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
 

@@ -9,9 +9,9 @@ import zlib
 import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin
-from support import DATA
 
 from jaxops import nn
+from tests.support.basics import DATA
 
 GREY = np.arange(3, 256, 4, np.uint8).reshape(4, 16)
 

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
-from pretrained_support import HUB_NAMES, IMAGES, hub_folder, logits_of, pretrained
-from support import DATA, assert_close, timm_weights
 
 import jaxops
 from jaxops import nn
+from tests.support.basics import DATA, assert_close, timm_weights
+from tests.support.pretrained import HUB_NAMES, IMAGES, hub_folder, logits_of, pretrained
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
-from pretrained_support import hub_folder, logits_of, pretrained
-from support import assert_close
 
 import jaxops
 from jaxops import nn
 from jaxops.nn.models import VARIANTS
 from jaxops.nn.models.family import Maker, Options, Variant
+from tests.support.basics import assert_close
+from tests.support.pretrained import hub_folder, logits_of, pretrained
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

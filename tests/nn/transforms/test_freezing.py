@@ -4,7 +4,11 @@ import jax
 import numpy as np
 import optax
 import pytest
-from model_support import (
+
+import jaxops
+from jaxops import nn
+from tests.support.basics import assert_close
+from tests.support.models import (
     OwnLayout,
     X,
     assert_same_bits,
@@ -15,10 +19,6 @@ from model_support import (
     unit,
     with_noisy_state,
 )
-from support import assert_close
-
-import jaxops
-from jaxops import nn
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

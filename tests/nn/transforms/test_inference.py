@@ -3,7 +3,11 @@
 import jax
 import numpy as np
 import pytest
-from model_support import (
+
+import jaxops
+from jaxops import nn
+from tests.support.basics import assert_close, normal
+from tests.support.models import (
     OwnLayout,
     X,
     assert_same_bits,
@@ -14,10 +18,6 @@ from model_support import (
     unit,
     with_noisy_state,
 )
-from support import assert_close, normal
-
-import jaxops
-from jaxops import nn
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -6,7 +6,12 @@ import jax
 import numpy as np
 import optax
 import pytest
-from model_support import (
+from sklearn.datasets import load_wine
+
+import jaxops
+from jaxops import nn
+from tests.support.basics import DATA, assert_close, normal
+from tests.support.models import (
     KEY,
     OwnLayout,
     X,
@@ -17,11 +22,6 @@ from model_support import (
     unit,
     with_noisy_state,
 )
-from sklearn.datasets import load_wine
-from support import DATA, assert_close, normal
-
-import jaxops
-from jaxops import nn
 
 pytestmark = [
     pytest.mark.usefixtures("quick_compiles"),

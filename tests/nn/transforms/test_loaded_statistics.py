@@ -5,10 +5,10 @@ import pickle
 import jax
 import optax
 import pytest
-from model_support import X, assert_same_bits, norm, predict, small_resnet
 
 import jaxops
 from jaxops import nn
+from tests.support.models import X, assert_same_bits, norm, predict, small_resnet
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

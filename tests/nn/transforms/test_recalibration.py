@@ -3,7 +3,12 @@
 import jax
 import numpy as np
 import pytest
-from model_support import (
+
+import jaxops
+from jaxops import nn
+from jaxops.nn.transforms import recalibration
+from tests.support.basics import assert_close
+from tests.support.models import (
     X,
     assert_same_bits,
     norm,
@@ -12,11 +17,6 @@ from model_support import (
     unit,
     with_noisy_state,
 )
-from support import assert_close
-
-import jaxops
-from jaxops import nn
-from jaxops.nn.transforms import recalibration
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -4,12 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from model_support import (
-    X,
-    small_resnet,
-)
 
 from jaxops import nn
+from tests.support.models import X, small_resnet
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -3,7 +3,10 @@
 import jax
 import numpy as np
 import pytest
-from model_support import (
+
+import jaxops
+from jaxops import nn
+from tests.support.models import (
     KEY,
     OwnLayout,
     assert_same_bits,
@@ -12,10 +15,7 @@ from model_support import (
     unit,
     with_noisy_state,
 )
-from pretrained_support import IMAGES, logits_of, pretrained
-
-import jaxops
-from jaxops import nn
+from tests.support.pretrained import IMAGES, logits_of, pretrained
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -1,0 +1,1 @@
+"""Timing programs, and counting what they move."""

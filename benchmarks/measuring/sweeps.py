@@ -1,0 +1,57 @@
+"""Taking an op apart into its sweeps, so that each can be timed alone."""
+
+from typing import Any
+
+import jax
+from jax import Array, ShapeDtypeStruct
+
+import custom_kernels
+import jaxops
+from benchmarks.workloads import Shape, Work, forward_and_backward
+from jaxops._core.sweeps.kernel import Kernel, launches_in
+from jaxops._core.sweeps.sweeper import Sweeper
+
+
+def folded_norm(shape: Shape, dtype: Any, implementation: Any) -> Work:
+    """Return the end of a ResNet block whose output has `shape`, with its norm folded."""
+    channels, inputs = shape[-1], shape[-1] // 4
+
+    def function(x: Array, w: Array, scale: Array, residual: Array) -> Array:
+        stats = jaxops.RunningStats.init(channels)
+        options: Any = {"activation": "relu", "implementation": implementation}
+        with jaxops.default_implementation("xla-folded"):
+            return jaxops.conv_batch_norm(
+                x, w, scale, scale, stats, training=True, residual=residual, **options
+            )[0]
+
+    x, y = ShapeDtypeStruct((*shape[:-1], inputs), dtype), ShapeDtypeStruct(shape, dtype)
+    w, scale = (ShapeDtypeStruct(s, "float32") for s in [(1, 1, inputs, channels), (channels,)])
+    return Work(forward_and_backward(function), (y, x, w, scale, y))
+
+
+def sweeps_of(work: Work) -> list[Kernel]:
+    """List the kernels that `work` launches."""
+    traced = jax.jit(work.function).trace(*work.args)
+    return [launch.kernel for launch in launches_in(traced.jaxpr)]
+
+
+def alone(kernel: Kernel, implementation: Any) -> Work:
+    """Return one sweep by itself. A kernel gets its booleans already packed, as it would."""
+
+    def operand(_: str, shape: tuple[int, ...], dtype: Any) -> Any:
+        plain = ShapeDtypeStruct(shape, dtype)
+        is_packed = plain.dtype == bool and implementation != "xla"
+        return jax.eval_shape(custom_kernels.pack, plain) if is_packed else plain
+
+    sweeper = Sweeper(kernel.op, implementation, len(kernel.shape) - 1)
+    return Work(
+        lambda *operands: sweeper(kernel.formula, kernel.shape, *operands),
+        kernel.make_operands(operand),
+    )
+
+
+def useful_bytes(kernel: Kernel) -> float:
+    """Return the bytes of the operands and results, with a boolean as one bit."""
+    work = alone(kernel, "xla")
+    arrays = jax.tree.leaves((work.args, jax.eval_shape(work.function, *work.args)))
+    return sum(a.size * (1 / 8 if a.dtype == bool else a.dtype.itemsize) for a in arrays)

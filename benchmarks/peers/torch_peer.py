@@ -1,0 +1,95 @@
+"""The same work in PyTorch, with channels-last tensors."""
+
+import io
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+from benchmarks.measuring.timing import copies_to_defeat_cache, rotating
+from benchmarks.workloads import Shape
+
+
+def _images(shape: Shape, **options: Any) -> Any:
+    return torch.randn(shape, **options).permute(0, 3, 1, 2)
+
+
+def wait(_: Any) -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
+def _batch_norm_relu(x: Any, mean: Any, var: Any, scale: Any, bias: Any) -> Any:
+    return functional.relu(functional.batch_norm(x, mean, var, scale, bias, training=True))
+
+
+def batch_norm(shape: Shape, device: str, compiled: bool) -> Callable[[], Any]:
+    """Return a call that runs batch norm and ReLU, forward and backward, in half precision."""
+    # PyTorch gives cuDNN float16 but not bfloat16. The bytes are the same.
+    dtype = torch.bfloat16 if compiled else torch.float16
+    function: Any = _batch_norm_relu
+    if compiled:
+        torch.compiler.reset()  # Past eight shapes, PyTorch would quietly stop compiling.
+        function = torch.compile(function, dynamic=False)
+    mean, var = torch.rand(2, shape[-1], device=device).unbind()
+    scale, bias = (torch.randn(shape[-1], device=device, requires_grad=True) for _ in range(2))
+
+    def call(x: Any, g: Any) -> Any:
+        return torch.autograd.grad(function(x, mean, var, scale, bias), (x, scale, bias), g)
+
+    def draw() -> tuple[Any, Any]:
+        x, g = (_images(shape, device=device, dtype=dtype) for _ in range(2))
+        return x.requires_grad_(), g
+
+    first = draw()
+    more = copies_to_defeat_cache(2 * first[0].nbytes) - 1
+    return rotating(call, [first, *(draw() for _ in range(more))])
+
+
+def small_network_step(
+    stages: Sequence[tuple[int, bool]], hidden: int, shape: Shape
+) -> Callable[[], Any]:
+    _, side, _, inputs = shape
+    layers: list[nn.Module] = []
+    for channels, pooled in stages:
+        conv = nn.Conv2d(inputs, channels, 3, padding=1, bias=False)
+        layers += [conv, nn.BatchNorm2d(channels), nn.ReLU(), *[nn.MaxPool2d(2)] * pooled]
+        inputs, side = channels, side // 2 if pooled else side
+    head = [nn.Flatten(), nn.Linear(side * side * inputs, hidden), nn.ReLU(), nn.Linear(hidden, 10)]
+    return _training_step(nn.Sequential(*layers, *head), shape)
+
+
+def timm_step(name: str, shape: Shape) -> Callable[[], Any]:
+    import timm
+
+    return _training_step(timm.create_model(name), shape)
+
+
+def timm_in_onnx_runtime(name: str, images: np.ndarray) -> Callable[[], Any]:
+    """Return a call that predicts with timm's model, exported with its own layout."""
+    import onnxruntime
+    import timm
+
+    x, file = np.ascontiguousarray(images.transpose(0, 3, 1, 2)), io.BytesIO()
+    model = timm.create_model(name, exportable=True).eval()
+    torch.onnx.export(model, (torch.from_numpy(x),), file, input_names=["x"], dynamo=False)
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # During a rival's turn.
+    session = onnxruntime.InferenceSession(file.getvalue(), options)
+    return lambda: session.run(None, {"x": x})
+
+
+def _training_step(model: Any, shape: Shape) -> Callable[[], Any]:
+    model.to(memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+    images, labels = _images(shape), torch.randint(10, shape[:1])
+
+    def step() -> None:
+        optimizer.zero_grad()
+        functional.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+
+    return step

@@ -1,0 +1,1 @@
+"""What every op is built on: checks, settings, gradient rules and sweeps."""

@@ -1,0 +1,66 @@
+"""Summing several terms over the same axes, in one pass on the CPU too."""
+
+import functools
+from typing import Any
+
+import jax
+from jax import Array, export, lax
+
+from jaxops._core.autodiff.joint_sum import joint_sum
+from jaxops._core.settings import is_plain
+
+# XLA vectorises across the channels only if it unrolls a run, which it does up to about 8 terms.
+# Longer runs are still better than none, until a running sum would start to lose digits.
+_RUN_LENGTHS = (8, 7, 6, 5, 4, *range(9, 257), 3, 2)
+
+
+def sum_together(
+    terms: dict[str, Array], axes: tuple[int, ...], *, costly: bool = False
+) -> dict[str, Array]:
+    """Return `{name: term.sum(axes)}` for terms of one shape.
+
+    XLA's CPU backend stores each term before it sums it, unless they are reduced jointly. That
+    is fast over short runs of an axis, with contiguous lanes behind it. `costly` is for two terms
+    that share so much work that XLA would store it on a GPU too.
+    """
+    run = _run(jax.typeof(next(iter(terms.values()))), axes) if terms else None
+    plain, special = functools.partial(_plain, axes), {}
+    if run is not None:
+        special["cpu"] = functools.partial(_in_runs, axes, *run)
+    if costly and axes:
+        special["cuda"] = functools.partial(_as_complex, axes)
+    if not special or is_plain():
+        return plain(terms)
+    return lax.platform_dependent(terms, default=plain, **special)
+
+
+def _run(like: Any, axes: tuple[int, ...]) -> tuple[int, int] | None:
+    """Return an axis and a length of run that divides it. The first axis may be auto-sharded."""
+    sizes = {
+        axis: like.shape[axis]
+        for axis in axes
+        if 0 < axis < like.ndim - 1
+        and like.sharding.spec[axis] is None
+        and not export.is_symbolic_dim(like.shape[axis])
+    }
+    runs = ((axis, n) for n in _RUN_LENGTHS for axis, size in sizes.items() if size % n == 0)
+    return next(runs, None)
+
+
+def _plain(axes: tuple[int, ...], terms: dict[str, Array]) -> dict[str, Array]:
+    return {name: term.sum(axes) for name, term in terms.items()}
+
+
+def _as_complex(axes: tuple[int, ...], terms: dict[str, Array]) -> dict[str, Array]:
+    total = lax.complex(*terms.values()).sum(axes)
+    return dict(zip(terms, (total.real, total.imag), strict=True))
+
+
+def _in_runs(
+    axes: tuple[int, ...], axis: int, length: int, terms: dict[str, Array]
+) -> dict[str, Array]:
+    runs = [
+        a.reshape(*a.shape[:axis], a.shape[axis] // length, length, *a.shape[axis + 1 :])
+        for a in terms.values()
+    ]
+    return _plain(axes, dict(zip(terms, joint_sum(runs, axis + 1), strict=True)))

@@ -1,0 +1,162 @@
+"""Ops that take a function."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.lax import stop_gradient
+from jax.typing import ArrayLike
+
+from jaxops._core import checks
+from jaxops._core.compat import vary, varying_axes
+from jaxops._core.dtypes import cast, compute_dtype, widen
+from jaxops._core.sharding import replicated
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def transform(fn: Callable[..., ArrayLike], *arrays: ArrayLike) -> Array:
+    """`fn(a[i], b[i], ...)` for every index, where `fn` is written for scalars.
+
+    The shapes broadcast, and the result has that shape. `fn` gets each element in its own dtype.
+
+    Gradient: JAX's derivative of `fn`.
+
+    >>> print(jaxops.transform(lambda a, b: a * b + 1, jnp.array([1.0, 2.0]), 3.0))
+    [4. 7.]
+    """
+    operands = _operands("transform", arrays)
+    _scalar_result("transform", fn, *operands)
+    operands = _spread(operands)
+    mapped: Callable[..., Any] = fn
+    for _ in operands[0].shape:
+        mapped = jax.vmap(mapped)
+    with jax.named_scope("transform"):
+        return jnp.asarray(mapped(*operands))
+
+
+def reduce(fn: Callable[..., ArrayLike], *arrays: ArrayLike, init: ArrayLike) -> Array:
+    """Fold in row-major index order, `acc = fn(a[i], b[i], ..., acc)`, starting from `init`.
+
+    The shapes broadcast; `init` and the result are 0-d. The fold is sequential, so `fn` need not
+    be associative. Where `sum`, `min` or `max` will do, they are much faster.
+
+    `fn` gets each element in its own dtype. A half-precision `acc` is held in float32 and rounded
+    at the end, unless `fn` insists on one dtype, as `lax.add` does where `jnp.add` promotes.
+
+    Gradient: JAX's derivative of `fn`.
+
+    >>> print(jaxops.reduce(lambda digit, acc: 10 * acc + digit, jnp.array([1, 2, 3]), init=0))
+    123
+    """
+    operands = _operands("reduce", arrays)
+    init = checks.scalar("reduce", "init", init)
+    dtype = jnp.result_type(init, _scalar_result("reduce", fn, *operands, init))
+    # Traced anew on each call, since what `fn` closes over may have changed.
+    traced = jax.make_jaxpr(functools.partial(_fold, fn, dtype))(init, *operands)
+    if any(isinstance(const, jax.core.Tracer) for const in traced.consts):
+        with jax.named_scope("reduce"):
+            return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, init, *operands)[0]
+    return _compiled(_Program(traced.jaxpr, fn))(traced.consts, init, *operands)[0]
+
+
+def _fold(fn: Callable[..., ArrayLike], dtype: Any, init: Array, *operands: Array) -> Array:
+    # Under shard_map, the accumulator must vary over the same axes before and after each step.
+    axes = varying_axes((init, operands))
+    flat = [replicated(x).ravel() for x in _spread(operands)]
+
+    def held_in(running: Any) -> Array:
+        def step(acc: Array, values: list[Array]) -> tuple[Array, None]:
+            return vary(jnp.asarray(fn(*values, acc)).astype(running), axes), None
+
+        return lax.scan(step, vary(init.astype(running), axes), flat)[0].astype(dtype)
+
+    if compute_dtype(dtype) != dtype:
+        with contextlib.suppress(TypeError), jax.numpy_dtype_promotion("standard"):
+            return held_in(compute_dtype(dtype))
+    return held_in(dtype)
+
+
+class _Program:
+    """Equal where one function was traced to the same equations."""
+
+    def __init__(self, jaxpr: Any, fn: Any) -> None:
+        self.jaxpr, self.fn = jaxpr, fn  # While it is held, no other function can take its id.
+        # Each look-up of a method makes a new object.
+        identity = (id(fn.__self__), id(fn.__func__)) if inspect.ismethod(fn) else id(fn)
+        hidden = map(id, _inner_constants(jaxpr))
+        self.key = (identity, str(jaxpr), *(v.aval for v in jaxpr.invars), *hidden)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Program) and self.key == other.key
+
+
+def _inner_constants(jaxpr: Any) -> Iterator[Any]:
+    """Yield the arrays that inner jitted functions close over, which a jaxpr's text leaves out."""
+    for param in jax.tree.leaves([equation.params for equation in jaxpr.eqns]):
+        if hasattr(param, "eqns"):
+            yield from getattr(param, "consts", ())
+            yield from _inner_constants(param)
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(program: _Program) -> Callable[..., list[Array]]:
+    def reduce(consts: list[Array], *args: Array) -> list[Array]:
+        return jax.core.eval_jaxpr(program.jaxpr, consts, *args)
+
+    return jax.jit(reduce)
+
+
+def no_grad(op: Callable[P, T]) -> Callable[P, T]:
+    """Return a function that computes what `op` does, with the same shapes, detached.
+
+    Gradient: 0 for every argument.
+
+    >>> print(jax.grad(lambda x: x * jaxops.no_grad(jaxops.add)(x, 1.0))(2.0))
+    3.0
+    """
+    if not callable(op):
+        raise TypeError(f"no_grad: op must be a function, got {type(op).__name__}")
+
+    def detach(tree: Any) -> Any:
+        return jax.tree.map(lambda x: stop_gradient(x) if isinstance(x, Array) else x, tree)
+
+    @functools.wraps(op)
+    def detached(*args: P.args, **kwargs: P.kwargs) -> T:
+        return detach(op(*detach(args), **detach(kwargs)))
+
+    return detached
+
+
+def _operands(op: str, arrays: tuple[ArrayLike, ...]) -> list[Array]:
+    if not arrays:
+        raise TypeError(f"{op}: arrays must be one or more arrays, got none")
+    named = {f"arrays[{i}]": x for i, x in enumerate(arrays)}
+    return checks.broadcastable(op, **named)
+
+
+def _spread(operands: Sequence[Array]) -> list[Array]:
+    """Broadcast by way of float32, so that a half-precision gradient is summed in float32."""
+    shape = jnp.broadcast_shapes(*(x.shape for x in operands))
+    spread = jnp.broadcast_arrays(*(x if x.shape == shape else widen(x) for x in operands))
+    return [cast(wide, x.dtype) for wide, x in zip(spread, operands, strict=True)]
+
+
+def _scalar_result(op: str, fn: Callable[..., ArrayLike], *operands: Array) -> Any:
+    """Return the type that `fn` gives for one element of each operand."""
+    if not callable(fn):
+        raise TypeError(f"{op}: fn must be a function, got {type(fn).__name__}")
+    scalars = (jax.ShapeDtypeStruct((), x.dtype, weak_type=x.weak_type) for x in operands)
+    result = jax.eval_shape(fn, *scalars)
+    if getattr(result, "shape", None) != ():
+        raise ValueError(f"{op}: fn must return one scalar, got {result}")
+    return result

@@ -1,0 +1,254 @@
+"""Batch normalisation: the public calls, their checks, and the running statistics."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any, Literal, TypedDict, Unpack, overload
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxops._core import checks
+from jaxops._core.compat import varying_axes
+from jaxops._core.dtypes import cast, compute_dtype, float_result_type
+from jaxops._core.settings import is_plain
+from jaxops._core.sweeps.choice import Implementation
+from jaxops._ops.activation_lookup import ActivationLike
+from jaxops._ops.normalization.arguments import Norm, checked_mask, checked_mode, checked_residual
+from jaxops._ops.normalization.moments import tied_to_input
+from jaxops._ops.normalization.passes import Kept, gradients, inverse_std
+from jaxops._ops.normalization.running_stats import RunningStats
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class BatchNormSaved:
+    """What `batch_norm_forward` hands to `batch_norm_backward`.
+
+    `mean` and `inv_std`, which is `1 / sqrt(variance + eps)`, are `(C,)`. `correction` is the part
+    of the mean that `mean` is too coarse to hold.
+
+    >>> x, one, stats = jnp.array([[1.0], [3.0]]), jnp.ones(1), jaxops.RunningStats.init(1)
+    >>> saved = jaxops.batch_norm_forward(x, one, one, stats, training=True, eps=0.0)[2]
+    >>> print(saved.mean, saved.inv_std)
+    [2.] [1.]
+    """
+
+    mean: Array
+    inv_std: Array
+    correction: Array
+    count: Array
+    mask: Array | None
+    training: bool = dataclasses.field(metadata={"static": True})
+    axis_name: Hashable | None = dataclasses.field(metadata={"static": True})
+
+
+class NormOptions(TypedDict, total=False):
+    """The keywords that do not change the type of the result."""
+
+    decay: ArrayLike
+    eps: ArrayLike
+    unbiased: bool
+    activation: ActivationLike | None
+    residual: ArrayLike | None
+    mask: ArrayLike | None
+    channel_axis: int
+    axis_name: Hashable | None
+    implementation: Implementation | None
+
+
+@overload
+def batch_norm(
+    x: ArrayLike,
+    scale: ArrayLike,
+    bias: ArrayLike,
+    stats: RunningStats,
+    *,
+    training: bool,
+    fork: Literal[False] = False,
+    **options: Unpack[NormOptions],
+) -> tuple[Array, RunningStats]: ...
+
+
+@overload
+def batch_norm(
+    x: ArrayLike,
+    scale: ArrayLike,
+    bias: ArrayLike,
+    stats: RunningStats,
+    *,
+    training: bool,
+    fork: Literal[True],
+    **options: Unpack[NormOptions],
+) -> tuple[tuple[Array, Array], RunningStats]: ...
+
+
+@overload
+def batch_norm(
+    x: ArrayLike,
+    scale: ArrayLike,
+    bias: ArrayLike,
+    stats: RunningStats,
+    *,
+    training: bool,
+    fork: bool,
+    **options: Unpack[NormOptions],
+) -> tuple[Array | tuple[Array, Array], RunningStats]: ...
+
+
+def batch_norm(
+    x: ArrayLike,
+    scale: ArrayLike,
+    bias: ArrayLike,
+    stats: RunningStats,
+    *,
+    training: bool,
+    decay: ArrayLike = 0.9,
+    eps: ArrayLike = 1e-5,
+    unbiased: bool = False,
+    activation: ActivationLike | None = None,
+    residual: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    channel_axis: int = -1,
+    axis_name: Hashable | None = None,
+    implementation: Implementation | None = None,
+    fork: bool = False,
+) -> tuple[Any, RunningStats]:
+    """`y = activation(scale * x_hat + bias + residual)`.
+
+    Here `x_hat = (x - mean) / sqrt(var + eps)`, with the mean and variance of each channel.
+    `x` has rank 2 or more, with C channels on `channel_axis`; `scale` and `bias` are `(C,)`.
+    Returns `y`, with x's shape and dtype, and the new statistics, which carry no gradient.
+
+    Gradient: with `dz` the gradient at the activation's input, `dresidual = dz`, `dbias = sum(dz)`
+    and `dscale = sum(dz * x_hat)`. In training,
+    `dx = scale / sqrt(var + eps) * (dz - (dbias + x_hat * dscale) / n)`; in evaluation the last
+    term is absent.
+
+    Args:
+        training: Normalise with the batch's mean and variance and update `stats`, or else
+            normalise with `stats` and return them unchanged. A channel whose mean or variance
+            is not finite keeps its statistics.
+        decay: The weight of the old running value.
+        unbiased: Store the variance times n / (n - 1), as PyTorch does.
+        activation: A name or an elementwise function, as for `bias_activation`.
+        residual: Broadcasts to `x`.
+        mask: Boolean, and broadcasts to `x`. Where it is false, x is ignored whatever it holds,
+            and y and dx are 0. A channel with nothing left keeps its statistics.
+        axis_name: A mapped or sharded axis, or a tuple of them, to pool the statistics over.
+        fork: Return `(y, y)` in place of `y`, one for each of two consumers. The backward kernel
+            then adds their gradients as it reads them, which saves two passes over memory.
+
+    >>> x, stats = jnp.array([[1.0], [2.0], [3.0], [4.0]]), jaxops.RunningStats.init(1)
+    >>> y, stats = jaxops.batch_norm(x, jnp.ones(1), jnp.zeros(1), stats, training=True)
+    >>> with jnp.printoptions(precision=3):
+    ...     print(y.ravel(), stats.mean, stats.var)
+    [-1.342 -0.447  0.447  1.342] [0.25] [1.025]
+    """
+    op = "batch_norm"
+    x = checks.floats(op, "x", x)
+    options = (channel_axis, axis_name, implementation, activation, fork)
+    mode = checked_mode(op, x, training, *options, saves_passes=residual is not None)
+    norm = Norm.checked(x, mode, scale, bias, stats, decay, eps, unbiased)
+    y, moments = norm.apply(x, checked_residual(op, residual, x), checked_mask(op, mask, x))
+    return y, norm.stats_after(moments)
+
+
+def batch_norm_forward(
+    x: ArrayLike,
+    scale: ArrayLike,
+    bias: ArrayLike,
+    stats: RunningStats,
+    *,
+    training: bool,
+    decay: ArrayLike = 0.9,
+    eps: ArrayLike = 1e-5,
+    unbiased: bool = False,
+    mask: ArrayLike | None = None,
+    channel_axis: int = -1,
+    axis_name: Hashable | None = None,
+    implementation: Implementation | None = None,
+) -> tuple[Array, RunningStats, BatchNormSaved]:
+    """`batch_norm` without activation or residual, for callers who drive the passes themselves.
+
+    Shapes, options and gradient are `batch_norm`'s. The third result is for `batch_norm_backward`.
+
+    >>> x, one, stats = jnp.array([[1.0], [5.0]]), jnp.ones(1), jaxops.RunningStats.init(1)
+    >>> y, stats, saved = jaxops.batch_norm_forward(x, one, 0 * one, stats, training=True, eps=0.0)
+    >>> print(y.ravel(), saved.mean, saved.inv_std)
+    [-1.  1.] [3.] [0.5]
+    """
+    op = "batch_norm_forward"
+    x = checks.floats(op, "x", x)
+    mode = checked_mode(op, x, training, channel_axis, axis_name, implementation)
+    norm = Norm.checked(x, mode, scale, bias, stats, decay, eps, unbiased)
+    mask = checked_mask(op, mask, x)
+    y, moments = norm.apply(x, None, mask)
+    assert isinstance(y, Array)
+    shift, correction, variance, count = moments
+    if mode.training:
+        correction, variance = tied_to_input(x, mask, moments, mode.channel_axis, axis_name)
+    else:
+        shift, variance = (cast(a, compute_dtype(x.dtype)) for a in norm.stats)
+        correction = jnp.zeros_like(shift)
+    # The barrier keeps XLA from simplifying the rounding error of the sum to zero.
+    settled = (lambda a: a) if is_plain() else lax.optimization_barrier
+    mean = settled(shift + correction)
+    inv_std = inverse_std(variance, jnp.asarray(eps))
+    remainder = correction - settled(mean - shift)
+    saved = BatchNormSaved(mean, inv_std, remainder, count, mask, mode.training, mode.axis_name)
+    return y, norm.stats_after(moments), saved
+
+
+def batch_norm_backward(
+    x: ArrayLike,
+    g: ArrayLike,
+    scale: ArrayLike,
+    saved: BatchNormSaved,
+    *,
+    channel_axis: int = -1,
+    implementation: Implementation | None = None,
+) -> tuple[Array, Array, Array]:
+    """Return `(dx, dscale, dbias)` for `batch_norm_forward`, as `jax.grad` would.
+
+    `g` has x's shape. The formulas are `batch_norm`'s, for the mode that `saved` records. `dscale`
+    and `dbias` have `scale`'s dtype. Its own gradient is JAX's derivative of those formulas.
+
+    >>> x, one, stats = jnp.array([[1.0], [5.0]]), jnp.ones(1), jaxops.RunningStats.init(1)
+    >>> saved = jaxops.batch_norm_forward(x, one, one, stats, training=True, eps=0.0)[2]
+    >>> dx, dscale, dbias = jaxops.batch_norm_backward(x, jnp.array([[0.0], [2.0]]), one, saved)
+    >>> print(dscale, dbias)
+    [2.] [2.]
+    """
+    op = "batch_norm_backward"
+    if not isinstance(saved, BatchNormSaved):
+        raise TypeError(
+            f"{op}: saved must be the third result of batch_norm_forward, "
+            f"got {type(saved).__name__}"
+        )
+    x = checks.floats(op, "x", x)
+    mode = checked_mode(op, x, saved.training, channel_axis, saved.axis_name, implementation)
+    g = checks.floats(op, "g", g)
+    checks.has_shape(op, "g", g, x.shape)
+    vector = checks.per_channel(op, "scale", scale, x, mode.channel_axis)
+    checks.per_channel(op, "saved.mean", saved.mean, x, mode.channel_axis)
+    dtype = compute_dtype(x.dtype)
+    kept = Kept(
+        x,
+        scale=cast(vector, dtype),
+        shift=cast(saved.mean, dtype),
+        correction=cast(saved.correction, dtype),
+        inv_std=cast(saved.inv_std, dtype),
+        n_values=cast(saved.count, dtype),
+        mask=checked_mask(op, saved.mask, x),
+    )
+    dx, dscale, dbias, _ = _jitted_gradients(kept, cast(g, dtype) if g.itemsize > 4 else g, mode)
+    # As under jax.grad, a parameter that shard_map replicates gets the sum over the shards.
+    if shards := tuple(sorted(varying_axes(dscale) - varying_axes(vector), key=str)):
+        dscale, dbias = lax.psum((dscale, dbias), shards)
+    shape, dtype = jnp.shape(scale), float_result_type(vector)
+    return dx, cast(dscale, dtype).reshape(shape), cast(dbias, dtype).reshape(shape)
+
+
+_jitted_gradients = jax.named_call(jax.jit(gradients, static_argnums=2), name="batch_norm_backward")

@@ -1,0 +1,92 @@
+"""Where a norm is folded: only where that is possible, as accurate as two ops, and cheaper."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, export
+
+from custom_kernels.activation_table import ACTIVATIONS
+from jaxops._core.dtypes import compute_dtype, is_float
+from jaxops._core.settings import current_default
+from jaxops._ops.normalization.clips import CLIPS
+from jaxops._ops.normalization.folding.pixel_sums import MOST_ROWS, Pieces
+from jaxops._ops.normalization.folding.unit import Unit
+
+# Fewer channels may be raw pixels, which are exact, so that the filter's rounding would stand out.
+_MIN_INPUTS_IN_TRAINING = 16
+_MIN_INPUTS_IN_EVALUATION = 64
+# With fewer rows for each input channel, the small matrices cost what the fold saves.
+_MIN_ROWS_PER_INPUT = 8
+_MIN_PIECE_ROWS_PER_INPUT = 2
+# The first compute capability whose tensor cores take each type.
+_TENSOR_CORES = {"float16": 7.0, "bfloat16": 8.0}
+
+
+def folds(*units: Unit, residual: Array | None = None) -> bool:
+    """Tell whether to fold one unit, or to make one product of several that are added up."""
+    setting, first = current_default.value.folding, units[0]
+    if setting == "never" or not all(_is_possible(u) and _is_accurate(u) for u in units):
+        return False
+    if residual is not None and (residual.dtype != first.x.dtype or _splits_examples(residual)):
+        return False
+    return setting == "always" or _pays(units)
+
+
+def pools_first(unit: Unit) -> bool:
+    """Tell whether to put a max pool before the norm that precedes it."""
+    activation = unit.norm.mode.activation
+    is_rising = activation is None or activation in CLIPS
+    return is_rising and current_default.value.folding != "never"
+
+
+def _is_possible(unit: Unit) -> bool:
+    x, small = unit.x, (unit.w, unit.norm.scale, unit.norm.bias, *unit.norm.stats)
+    if 0 in x.shape or _splits_examples(x) or any(any(jax.typeof(a).sharding.spec) for a in small):
+        return False
+    if any(map(export.is_symbolic_dim, unit.conv.y_shape[1:] + x.shape[1:])):
+        return False
+    return unit.is_pointwise or not unit.norm.mode.training
+
+
+def _splits_examples(images: Array) -> bool:
+    """Tell whether an axis other than the batch is explicitly sharded."""
+    return any(jax.typeof(images).sharding.spec[-3:])
+
+
+def _is_accurate(unit: Unit) -> bool:
+    x, w = unit.x, unit.w
+    # A filter in half precision is exact as it is, and would be rounded with the gain in it.
+    if not is_float(w.dtype) or w.dtype != compute_dtype(w.dtype):
+        return False
+    if unit.norm.mode.training:
+        # The covariance is float32, and needs twice as many digits as x has.
+        return x.dtype.itemsize == 2 and unit.inputs >= _MIN_INPUTS_IN_TRAINING
+    # A float16 filter could underflow, and a float32 dscale lose digits to a large mean.
+    return x.dtype == jnp.bfloat16 and unit.inputs >= _MIN_INPUTS_IN_EVALUATION
+
+
+def _pays(units: tuple[Unit, ...]) -> bool:
+    first, inputs = units[0], sum(unit.inputs for unit in units)
+    if _compute_capability() < _TENSOR_CORES[first.x.dtype.name]:
+        return False
+    if not first.norm.mode.training:
+        # For anything else XLA makes a second pass, which may as well apply the gain.
+        is_depthwise = first.conv.groups == inputs
+        return first.norm.mode.activation in (None, ACTIVATIONS["relu"]) and not is_depthwise
+    batch, pixels = first.x.shape[0], math.prod(s.steps for s in first.conv.windows.slides)
+    rows = pixels * (1 if export.is_symbolic_dim(batch) else batch)
+    return (
+        first.norm.scale.size > first.inputs
+        and rows >= _MIN_ROWS_PER_INPUT * inputs
+        and Pieces.of(first.x, pixels, MOST_ROWS).rows >= _MIN_PIECE_ROWS_PER_INPUT * inputs
+    )
+
+
+def _compute_capability() -> float:
+    """Return that of the NVIDIA GPU which will probably run the program, or else 0."""
+    device = jax.config.jax_default_device
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    capability = device.compute_capability if device.platform == "gpu" else "0"
+    return float(capability) if capability[0].isdigit() else 0  # AMD's cards give a name.

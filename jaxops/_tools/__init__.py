@@ -1,0 +1,1 @@
+"""Functions and models in, something else out."""

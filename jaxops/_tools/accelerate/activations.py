@@ -1,0 +1,126 @@
+"""Recognising an activation, by comparing its formula with what `jax.nn` traces to.
+
+Each one listed has the same gradient in jaxops as in JAX, at its kinks too. `hard_tanh` does not.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._ops import activations
+from jaxops._ops.activation_lookup import ActivationLike
+from jaxops._tools.accelerate.dataflow import Dataflow, Equation, Value, bind
+from jaxops._tools.accelerate.views import constant
+
+Term = Hashable
+"""An elementwise formula, as nested tuples of an operation and its operands."""
+
+ELEMENTWISE = {"add", "sub", "mul", "div", "neg", "max", "min", "square", "integer_pow", "logistic"}
+ELEMENTWISE |= {"tanh", "erfc", "gt", "ge", "lt", "and", "select_n", "convert_element_type", "copy"}
+_CLIPS: dict[str, Callable[..., Any]] = {"relu": jax.nn.relu, "relu6": jax.nn.relu6}
+_KNOWN: dict[Any, Callable[..., Any]] = _CLIPS | {
+    "silu": jax.nn.silu,
+    "hard_swish": jax.nn.hard_swish,
+    "hard_sigmoid": jax.nn.hard_sigmoid,
+    "gelu": jax.nn.gelu,
+    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+    "sigmoid": jax.nn.sigmoid,
+    "tanh": jnp.tanh,
+}
+_MOST_STEPS = 16
+
+
+class Activation(NamedTuple):
+    name: str
+    argument: ActivationLike
+    result: Value
+
+
+def activation_after(graph: Dataflow, z: Value) -> Activation | None:
+    """Return the activation that is the only use of z."""
+    terms, dtype = _terms(graph, {z: "z"}), z.aval.dtype
+    for value, term in reversed(terms.items()):
+        if value is z or value.aval != z.aval:
+            continue
+        if (found := _named(term, dtype)) and not graph.escapes(z, [value]):
+            return Activation(*found, value)
+    return None
+
+
+def _named(term: Any, dtype: Any) -> tuple[str, ActivationLike] | None:
+    for name, function in _KNOWN.items():
+        if term == _template(function, dtype):
+            return name, name
+    match term:
+        case ("select_n", _, _, ("mul", _, float(slope), "z"), "z"):
+            if term == _template(jax.nn.leaky_relu, dtype, slope):
+                return "leaky_relu", functools.partial(activations.leaky_relu, negative_slope=slope)
+    return None
+
+
+def _terms(graph: Dataflow, known: dict[Value, Term]) -> dict[Value, Term]:
+    """Add the values that follow, element by element, from the known ones and constants."""
+    terms, queue = dict(known), list(known)
+    for value in queue:
+        for node in value.readers:
+            if len(terms) > _MOST_STEPS or len(node.outputs) != 1 or node.outputs[0] in terms:
+                continue
+            operands = [terms.get(operand, constant(operand)) for operand in node.inputs]
+            if None not in operands and (operation := _operation(graph, node)):
+                terms[node.outputs[0]] = (*operation, *operands)
+                queue.append(node.outputs[0])
+    return terms
+
+
+def _operation(graph: Dataflow, node: Equation) -> tuple[str, Hashable] | None:
+    if node.name == "custom_jvp_call":
+        name = _clip_name(graph, node)
+        return (name, None) if name else None
+    if node.name not in ELEMENTWISE:
+        return None
+    params = node.params
+    return node.name, (node.outputs[0].aval.dtype, params.get("y"), params.get("accuracy"))
+
+
+def _clip_name(graph: Dataflow, node: Equation) -> str | None:
+    """Anyone can call a function relu, so its value and its gradient rule are both compared."""
+    if len(node.inputs) != 1:
+        return None
+    aval, value = node.inputs[0].aval, _result_terms(node.params["call_jaxpr"])
+    for name, function in _CLIPS.items():
+        own_value, own_rule = _clip_terms(function, aval.dtype)
+        if value == own_value:
+            try:
+                rule = _rule_terms(lambda z: bind(graph.jaxpr, node.eqn, [z])[0], aval)
+            except Exception:  # A rule may raise, to forbid differentiating its function.
+                return None
+            return name if rule == own_rule else None
+    return None
+
+
+@functools.cache
+def _clip_terms(function: Callable[..., Any], dtype: Any) -> tuple[list[Term], list[Term]]:
+    aval = jax.ShapeDtypeStruct((2,), dtype)
+    (call,) = jax.make_jaxpr(function)(aval).eqns
+    return _result_terms(call.params["call_jaxpr"]), _rule_terms(function, aval)
+
+
+def _rule_terms(function: Callable[..., Any], aval: Any) -> list[Term]:
+    return _result_terms(jax.make_jaxpr(lambda z, t: jax.jvp(function, (z,), (t,))[1])(aval, aval))
+
+
+@functools.cache
+def _template(function: Callable[..., Any], dtype: Any, *options: float) -> Term:
+    traced = jax.make_jaxpr(lambda z: function(z, *options))(jax.ShapeDtypeStruct((2,), dtype))
+    return _result_terms(traced)[0]
+
+
+def _result_terms(closed: Any) -> list[Term]:
+    """A result that is not an elementwise formula gets a term that equals no other."""
+    graph = Dataflow(closed, lambda eqn: eqn.primitive.name == "jit")
+    terms = _terms(graph, dict(zip(graph.arguments, "zt", strict=False)))
+    has_effects = any(node.eqn.effects and node.name != "pvary" for node in graph.nodes)
+    return [object() if has_effects else terms.get(value, object()) for value in graph.results]

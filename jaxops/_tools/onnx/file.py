@@ -1,0 +1,115 @@
+"""An ONNX file in the making: its nodes, weights and sizes. Equal ones are written once."""
+
+import ast
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from jax.export import is_symbolic_dim
+from onnx import helper, numpy_helper
+
+import jaxops
+from jaxops._tools.onnx.graph import Node, Shape, UnsupportedError
+
+OPSET = 21
+INPUT = "input"
+_IR_VERSION = 10  # The first with this opset. Runtimes refuse any that is newer than they are.
+_MOST_BYTES = 2**31 - 2**24
+_OPERATORS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Pow: "Pow"}
+
+
+class File:
+    def __init__(self, x: Node) -> None:
+        self.layer = ""
+        self._bytes = 0
+        self._graph = helper.make_graph([], "jaxops", [_described(INPUT, x)], [])
+        self._names: dict[Any, str] = {}
+
+    def add(self, op: str, *inputs: str, **options: Any) -> str:
+        """Add a node, and return the name of its result."""
+        key = (op, inputs, repr(options))
+        if key not in self._names:
+            name = self._names[key] = f"{self.layer}/{op}_{len(self._graph.node)}".lstrip("/")
+            outputs = [f"{name}_values", name] if op == "TopK" else [name]
+            self._graph.node.append(helper.make_node(op, inputs, outputs, name, **options))
+        return self._names[key]
+
+    def cast(self, name: str, dtype: Any) -> str:
+        return self.add("Cast", name, to=helper.np_dtype_to_tensor_dtype(dtype))
+
+    def constant(self, array: Any, dtype: Any = None) -> str:
+        array = np.asarray(array, dtype, order="C")
+        key = (array.dtype, array.shape, hashlib.sha256(array.data).digest())
+        if key not in self._names:
+            self._bytes += array.nbytes
+            if self._bytes > _MOST_BYTES:
+                raise UnsupportedError("more than 2 GB of weights")
+            name = f"{self.layer}/constant_{len(self._graph.initializer)}".lstrip("/")
+            self._graph.initializer.append(numpy_helper.from_array(array, name))
+            self._names[key] = name
+        return self._names[key]
+
+    def sizes(self, sizes: Sequence[Any]) -> str:
+        """An int64 vector, whose entries may be formulas of the batch size."""
+        if not any(map(is_symbolic_dim, sizes)):
+            return self.constant(sizes, np.int64)
+        formulas = (ast.parse(str(size).replace("^", "**"), mode="eval").body for size in sizes)
+        first, *others = map(self._size, formulas)
+        return self.add("Concat", first, *others, axis=0) if others else first
+
+    def _size(self, formula: ast.expr) -> str:
+        """JAX gives no other way into a symbolic size than how it prints."""
+        match formula:
+            case ast.Constant(number):
+                return self.sizes([number])
+            case ast.Name():
+                return self.add("Shape", INPUT, end=1)
+            case ast.UnaryOp(ast.USub(), x):
+                return self.add("Neg", self._size(x))
+            case ast.BinOp(a, operator, b):
+                return self.add(_OPERATORS[type(operator)], self._size(a), self._size(b))
+            case ast.Call(ast.Name("floordiv"), [a, b]):
+                top, bottom = self._size(a), self._size(b)
+                return self.add("Div", self.add("Sub", top, self.add("Mod", top, bottom)), bottom)
+            case ast.Call(ast.Name("mod" | "min" | "max" as name), operands):
+                return self.add(name.capitalize(), *map(self._size, operands))
+        raise UnsupportedError(f"an array of size {ast.unparse(formula)}")
+
+    def reshape(self, name: str, old: Shape, new: Shape) -> str:
+        if old == new:
+            return name
+        if 0 in new:
+            return self.add("Reshape", name, self.sizes(new), allowzero=1)
+        sizes = [
+            0 if is_symbolic_dim(n) and old[i : i + 1] == (n,) else n for i, n in enumerate(new)
+        ]
+        if sum(map(is_symbolic_dim, sizes)) == 1:
+            sizes = [-1 if is_symbolic_dim(n) else n for n in sizes]
+        return self.add("Reshape", name, self.sizes(sizes))
+
+    def output(self, name: str, source: str, like: Node) -> None:
+        self._graph.node.append(helper.make_node("Identity", [source], [name], name))
+        self._graph.output.append(_described(name, like))
+
+    def checked_bytes(self, metadata: Mapping[str, str]) -> bytes:
+        model = helper.make_model(
+            self._graph,
+            ir_version=_IR_VERSION,
+            opset_imports=[helper.make_opsetid("", OPSET)],
+            producer_name="jaxops",
+            producer_version=jaxops.__version__,
+        )
+        helper.set_model_props(model, dict(metadata))
+        data = model.SerializeToString()
+        try:
+            onnx.checker.check_model(data, full_check=True)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+            raise ValueError(f"export_onnx: the model has no valid form in ONNX: {error}") from None
+        return data
+
+
+def _described(name: str, x: Node) -> Any:
+    shape = [str(size) if is_symbolic_dim(size) else int(size) for size in x.shape]
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), shape)

@@ -1,0 +1,1 @@
+"""Helpers, tables of cases and float64 references."""

@@ -1,0 +1,14 @@
+"""One small call of every differentiable op, for the tests that go through them all.
+
+Each row has a function and its arguments' shapes, where "b" is the batch.
+"""
+
+import jaxops
+from tests.support.op_table import activations, arrays, batch_norm
+
+WITH_KERNELS = activations.ROWS | batch_norm.ROWS
+TABLE = WITH_KERNELS | batch_norm.FOLDED | arrays.ROWS
+
+NOT_DIFFERENTIABLE = {"equals", "rand", "no_grad", "save", "load"}
+TOOLS = {"nn", "testing", "accelerate", "autotune", "default_implementation", "differentiable"}
+NOT_OPS = TOOLS | {name for name in jaxops.__all__ if name[0].isupper()}

@@ -1,0 +1,82 @@
+"""Which checks a card gets. Activations come from the table, so a new row is covered at once.
+
+`turn` is the card's number. It rotates dtypes, shapes and options, so the cards differ in them.
+"""
+
+from functools import partial
+
+from custom_kernels.activation_table import ACTIVATIONS
+from tests.support.elementwise_checks import FUSED, alone
+from tests.support.ptx.checks import activation, batch_norm, conv_batch_norm, scale_factor
+
+F32, BF16, F16 = DTYPES = "float32", "bfloat16", "float16"
+
+ALIGNED, RAGGED, WIDE, TINY = (4, 10, 16, 64), (19, 37, 29, 3), (141, 1000), (5, 3)
+THREE_MB = (11_719, 64)  # In float32. Its blocks take four rows each.
+EIGHT_TILES = (128, 64)  # As one group, ptxas would unroll them into too many registers.
+LONG = (29 * 1024 + 9, 73)  # About the smallest with 16 rows to a word.
+
+NAMES = [*ACTIVATIONS, "mish"]
+NORM_OPTIONS = ["", "residual", "residual mask fork", "eval residual"]
+FOLD_OPTIONS = ["", "residual", "eval residual fork"]
+
+
+def _with_bias(i, name):
+    return partial(activation, name, (RAGGED, ALIGNED)[i % 2], DTYPES[i % 3], bias=True)
+
+
+def _on_every_card(turn):
+    for i, name in enumerate(NAMES, turn):
+        shape, dtype = (ALIGNED, RAGGED)[i // 4 % 2], DTYPES[(i + 1) % 3]
+        yield partial(batch_norm, name, shape, dtype, NORM_OPTIONS[i % 4])
+    for i, shape in enumerate([ALIGNED, RAGGED, WIDE], turn):
+        yield partial(scale_factor, shape, DTYPES[i % 3])
+    # These take the most registers.
+    yield partial(batch_norm, "gelu", ALIGNED, (F32, BF16)[turn % 2], "residual mask fork")
+    yield partial(conv_batch_norm, "relu", BF16, "residual fork")
+
+
+def to_compile(turn):
+    yield from _on_every_card(turn)
+    yield partial(batch_norm, "relu", EIGHT_TILES, F32)
+    yield from (_with_bias(i, name) for i, name in enumerate(NAMES[turn % 3 :: 3], turn))
+
+
+def to_execute(turn):
+    """Both cards run every activation with a bias and in batch norm. They share the rest."""
+    yield from _on_every_card(turn)
+    yield from (_with_bias(i, name) for i, name in enumerate(NAMES, turn))
+    yield from list(_shared())[turn % 2 :: 2]
+
+
+def _shared():
+    for i, (name, (argument, _)) in enumerate(FUSED.items()):
+        if alone(argument):
+            yield partial(
+                activation, name, (140, 64), (F32, F32, BF16, F32, F16)[i % 5], bias=False
+            )
+    for i, name in enumerate(NAMES):
+        yield partial(conv_batch_norm, name, DTYPES[i % 3], FOLD_OPTIONS[i // 3 % 3])
+    yield partial(activation, "relu6", THREE_MB, F32, bias=True)
+    yield partial(activation, "hard_tanh", LONG, BF16, bias=True)
+    yield partial(activation, "relu", TINY, F16, bias=True)
+    yield partial(batch_norm, None, TINY, BF16, "eval")
+    yield partial(batch_norm, "relu", WIDE, F32, "nan")
+    yield partial(batch_norm, "relu", ALIGNED, BF16, "residual fork")
+    yield partial(scale_factor, (3, 131, 37), F16, vmap=True)
+    yield partial(activation, "relu", (3, 999, 3), BF16, bias=True, vmap=True)
+    yield partial(batch_norm, "relu", (3, 999, 3), F32, "residual vmap")
+
+
+WITH_FAULTS = partial(scale_factor, (1622, 37), F32)
+# What to replace in its PTX, with what, and what the complaint must then say.
+FAULTS = [
+    (r"\bmul(\.rn)?\.f32", "add.f32", "y: .* wrong"),
+    (r"cvt\.rn\.f32\.s32", "cvt.rn.f32.u32", "y: .* wrong"),
+    (r"st\.global.*", "", "is nan"),
+    (r"(ld\.global\.v4.*\[%rd\d+)\]", r"\1+4]", "not aligned"),
+    (r"(st\.global.*\[%rd\d+)\]", r"\1+-16]", "before its buffer|another thread"),
+    (r"%ctaid\.x", "0", "another thread"),
+    (r"(min\.[su]32.*), 57;", r"\1, 58;", "past its buffer"),  # The last whole tile is 57.
+    (r"st(\.global\S*)\s+(\[.*\]), (.*);", r"ld\1 \3, \2;", "never written"),
+]

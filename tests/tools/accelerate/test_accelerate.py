@@ -1,0 +1,204 @@
+"""An accelerated function is called, transformed and nested as the original was."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import export, lax
+from jax.experimental import io_callback
+
+import jaxops
+from jaxops import accelerate
+from jaxops.testing import assert_op, assert_same
+from tests.support.accelerating import check, conv, drawn, max_pool, norm, outcome
+from tests.support.basics import assert_close
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+ARGS = X, W, SCALE, BIAS = drawn([(4, 3, 3, 2), (1, 1, 2, 2), (2,), (2,)])
+UNIT = "conv_batch_norm + relu"
+
+
+def unit(x, w, scale, bias):
+    return jax.nn.relu(norm(conv(x, w), scale, bias)[0])
+
+
+INSIDE = {
+    "scan of jit": lambda f, x: lax.scan(lambda x, _: (jax.jit(f)(x), x.sum()), x, length=2),
+    "cond": lambda f, x: lax.cond(x.sum() < 1e3, f, jnp.sin, x),
+    "checkpoint": lambda f, x: jax.checkpoint(f, policy=jax.checkpoint_policies.dots_saveable)(x),
+}
+
+
+@pytest.mark.oldest_jax
+@pytest.mark.parametrize("name", INSIDE)
+def test_it_looks_inside(name):
+    def function(x, *rest):
+        return INSIDE[name](lambda x: unit(x, *rest), x)
+
+    check(function, *ARGS, replaced=[UNIT])
+
+
+@pytest.mark.every_jax
+def test_it_looks_inside_a_while_loop():
+    def function(n, x, w):
+        return lax.fori_loop(0, n, lambda _, x: conv(x, w), x)
+
+    assert outcome(function, np.array(2), X, W) == ({"conv2d": 1}, [])
+    assert_close(jax.jit(accelerate(function))(2, X, W), X @ W[0, 0] @ W[0, 0])
+
+
+@pytest.mark.slow
+def test_every_transformation_holds_for_the_statistics_too():
+    def function(x, w, scale, bias):
+        return norm(conv(x, w), scale, bias)
+
+    fast = accelerate(lambda x: function(x, x[:1, :1, :2], x[1, 0, 0], x[1, 0, 1]))
+    assert_op(fast, X[:2, :2])
+
+
+def test_the_ops_are_in_the_program_and_the_originals_are_not():
+    text = jax.jit(accelerate(unit)).lower(*ARGS).as_text()
+    assert "call @conv_batch_norm" in text or "call @batch_norm" in text
+    assert "rsqrt" not in text
+
+
+def test_the_default_implementation_reaches_inside_a_jit():
+    @accelerate
+    @jax.jit
+    def fast(x, w, scale, bias):
+        return norm(conv(x, w.astype(x.dtype)).astype(w.dtype), scale, bias)[0].astype(x.dtype)
+
+    x, *rest = drawn([(2, 3, 3, 16), (1, 1, 16, 2), (2,), (2,)])
+
+    def folds(default):
+        with jaxops.default_implementation(default):
+            return "name=conv_batch_norm" in str(jax.make_jaxpr(fast)(jnp.bfloat16(x), *rest))
+
+    assert [folds("xla-unfolded"), folds("xla-folded")] == [False, True]
+
+
+def test_two_readers_get_a_copy_each():
+    def function(x, *rest):
+        x = unit(x, *rest)
+        return jax.nn.relu(x + norm(conv(x, rest[0]), *rest[1:])[0])
+
+    check(function, *ARGS, replaced=[UNIT, "conv_batch_norm + residual + relu"])
+
+
+@pytest.mark.every_jax
+def test_a_jitted_function_is_compiled_once(caplog):
+    fast = accelerate(jax.jit(conv))
+    fast(X, W)
+    with jax.log_compiles():
+        assert_close(fast(X, W), X @ W[0, 0])
+    assert not [record for record in caplog.records if "Compiling" in record.getMessage()]
+
+
+def test_what_is_not_an_array_stays_as_it_is():
+    def function(x, w, mode, *, repeats):
+        """Its docstring."""
+        for _ in range(repeats if mode == "on" else 0):
+            x = conv(x, w)
+        return {"y": x, "mode": mode, "count": repeats, "nothing": None}
+
+    fast = accelerate(function)
+    result = fast(X, W, "on", repeats=2)
+    assert_close(result.pop("y"), X @ W[0, 0] @ W[0, 0])
+    assert result == {"mode": "on", "count": 2, "nothing": None} and type(result["count"]) is int
+    assert (fast.__name__, fast.__doc__) == ("function", "Its docstring.")
+    assert len(fast.report(X, W, "on", repeats=2).replaced) == 2
+    assert not fast.report(X, W, "off", repeats=2).replaced
+
+
+def test_constants_keep_their_types_and_no_tracer_leaks():
+    def function(x):
+        return jnp.asarray(1.0), jnp.bfloat16(2), jnp.int8(3), conv(x, W)
+
+    with jax.checking_leaks():
+        got = accelerate(function)(jnp.asarray(X))
+    assert all(isinstance(array, jax.Array) for array in got)
+    assert [*map(jax.typeof, got)] == [*map(jax.typeof, function(jnp.asarray(X)))]
+
+
+def test_closed_over_tracers_get_their_gradients():
+    assert_same(lambda w: accelerate(lambda x: conv(x, w))(X), lambda w: conv(X, w), W)
+
+
+def test_effects_keep_their_order():
+    log = []
+
+    def note(name, value):
+        return io_callback(lambda a: log.append(name) or a, value, value, ordered=True)
+
+    def function(x, scale, bias):
+        y, mean, _ = norm(x, scale, bias)
+        note("mean", mean)
+        return y + note("residual", x)
+
+    assert outcome(function, X, SCALE, BIAS)[0] == {"batch_norm + residual": 1}
+    jax.block_until_ready(jax.jit(accelerate(function))(X, SCALE, BIAS))
+    jax.effects_barrier()
+    assert log == ["mean", "residual"]
+
+
+def test_an_assignment_in_an_argument_is_kept_or_refused():
+    def count(state):
+        state["calls"] += 1
+
+    state = {"calls": jnp.zeros(())}
+    accelerate(count)(state)
+    assert state == {"calls": 1}
+    with pytest.raises(TypeError, match="changed a dict that is in its arguments twice"):
+        accelerate(lambda a, b: count(a))(state, state)
+    with pytest.raises(TypeError, match="changed an argument's structure"):
+        accelerate(lambda state: state.update(more=1))(state)
+    with pytest.raises(TypeError, match="replaced a tuple inside an argument"):
+        accelerate(lambda state: state.update(pair=(1, 2)))({"pair": (X, X)})
+    assert state == {"calls": 1}
+
+
+def test_only_a_function_is_taken():
+    with pytest.raises(TypeError, match="accelerate: function must be callable, got dict"):
+        accelerate({})
+
+
+def test_the_report_names_the_layer_inside_a_call():
+    def function(x, w):
+        with jax.named_scope("stem"):
+            return jax.jit(jax.named_call(functools.partial(conv, precision="high"), name="a"))(
+                x, w
+            )
+
+    assert str(accelerate(function).report(X, W)).splitlines() == [
+        "replaced 0",
+        "left 1",
+        "  convolution at stem/a f32[4,3,3,2]: it states its own precision",
+    ]
+
+
+@pytest.mark.every_jax
+def test_an_explicitly_sharded_batch():
+    def loss(w, x):
+        return jnp.sin(unit(x, w, SCALE, BIAS)).sum()
+
+    mesh = jax.make_mesh((2,), ("b",), axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        x = jax.device_put(X, jax.P("b"))
+        assert outcome(unit, x, *ARGS[1:])[0] == {UNIT: 1}
+        got = jax.jit(accelerate(unit))(x, *ARGS[1:])
+        assert jax.typeof(got) == jax.typeof(x)
+        slope = jax.jit(jax.grad(accelerate(loss)))(W, x)
+    assert_close((got, slope), (jax.jit(unit)(*ARGS), jax.jit(jax.grad(loss))(W, X)), 1e-4)
+
+
+def test_export_with_a_symbolic_batch():
+    def function(x, w, scale):
+        stats = scale.reshape(1, 1, 1, 2)
+        return max_pool((conv(x, w) - stats) * lax.rsqrt(stats)), unit(x, w, scale, scale)
+
+    x = jax.ShapeDtypeStruct(export.symbolic_shape("b, 3, 3, 2"), X.dtype)
+    exported = export.export(jax.jit(accelerate(function)))(x, W, SCALE)
+    assert_close(exported.call(X, W, SCALE), jax.jit(function)(X, W, SCALE))

@@ -1,0 +1,159 @@
+"""Each op is one standard node, and gives jaxops' results."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from custom_kernels.activation_table import ACTIVATIONS
+from tests.support.exporting import as_model, exported, normal
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+SCALE, BIAS = normal(4) + 2, normal(4, seed=1)
+STATS = jaxops.RunningStats(normal(4, seed=2), np.exp(normal(4, seed=3)))
+NODES = {
+    "relu": "Relu",
+    "relu6": "Clip",
+    "hard_tanh": "Clip",
+    "sigmoid": "Sigmoid",
+    "tanh": "Tanh",
+    "softplus": "Softplus",
+    "abs": "Abs",
+    "silu": "Sigmoid Mul",
+    "gelu": "Gelu",
+    "gelu_exact": "Gelu",
+    "leaky_relu": "LeakyRelu",
+    "hard_swish": "HardSwish",
+    "hard_sigmoid": "HardSigmoid",
+    jax.nn.mish: "Mish",
+    jax.nn.elu: "Elu",
+    jax.nn.leaky_relu: "LeakyRelu",
+}
+
+
+def op(name, *arrays, **options):
+    return lambda x: getattr(jaxops, name)(x, *arrays, **options)
+
+
+def batch_norm(x, **options):
+    return jaxops.batch_norm(x, SCALE, BIAS, STATS, training=False, **options)[0]
+
+
+def nodes_of(folder, function, rank=2, x=None):
+    """Name the nodes that `function` adds to a convolution, but for mere reshapes."""
+    convolve, w = getattr(jaxops, f"conv{rank}d"), normal(*[1] * rank, 3, 4)
+    x = 2 * normal(2, *(6, 7, 5)[:rank], 3) if x is None else x
+    counts = exported(folder, as_model(lambda x: function(convolve(x, w))), None, x)
+    assert counts.pop("Transpose") <= 2
+    counts["Conv"] -= 1
+    for of_sizes in ("Shape", "Concat", "Reshape"):
+        counts.pop(of_sizes, None)
+    return sorted(name for name, count in counts.items() for _ in range(count))
+
+
+@pytest.mark.parametrize("activation", [*ACTIVATIONS, *list(NODES)[len(ACTIVATIONS) :]])
+def test_a_norm_joins_its_convolution_and_the_activation_is_one_node(tmp_path, activation):
+    nodes = nodes_of(tmp_path, functools.partial(batch_norm, activation=activation))
+    assert nodes == sorted(NODES[activation].split())
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_windows_are_one_node_each_at_any_rank(tmp_path, rank):
+    convolve, transposed = (getattr(jaxops, f"conv{kind}{rank}d") for kind in ("", "_transpose"))
+    w = normal(*[3] * rank, 2, 4) / 3
+
+    def chain(x):
+        x = batch_norm(convolve(x, w, BIAS, padding="SAME", dilation=2, groups=2))
+        x = jaxops.max_pool(x, 3, stride=2, padding=1, ceil_mode=True)
+        x = batch_norm(transposed(x, w, BIAS, stride=2, padding=1, output_padding=1, groups=2))
+        x = jaxops.avg_pool(x, 2, stride=1, padding=1)
+        return jaxops.resize(jaxops.relu_max_pool(x, 2), 5)
+
+    want = "AveragePool Conv ConvTranspose MaxPool MaxPool Relu Resize".split()  # noqa: SIM905
+    assert nodes_of(tmp_path, chain, rank) == want
+
+
+@pytest.mark.parametrize(
+    ("function", "nodes"),
+    [
+        *[
+            (op("conv2d", normal(3, 3, 4, 2), padding=(2, 1), padding_mode=mode), "Conv Pad")
+            for mode in ("reflect", "replicate", "circular")
+        ],
+        *[
+            (op("resize", size, method=method, align_corners=corners), "Resize")
+            for size in ((13, 3), (1, 14))
+            for method in ("bilinear", "bicubic")
+            for corners in (False, True)
+        ],
+        (op("resize", (12, 21), method="nearest"), "Resize"),
+        (op("resize", (11, 5), method="nearest"), "Gather Gather"),
+        (op("adaptive_avg_pool", (3, 1)), "AveragePool"),
+        (op("adaptive_avg_pool", (4, 3)), None),
+        (op("avg_pool", 4, ceil_mode=True), "AveragePool Mul"),
+        (op("layer_norm", SCALE, BIAS, eps=0.1), "LayerNormalization"),
+        (op("layer_norm", None, None), "LayerNormalization"),
+        (
+            op("group_norm", SCALE, BIAS, groups=2, activation="relu"),
+            "BatchNormalization InstanceNormalization Relu",
+        ),
+        (op("group_norm", SCALE, None, groups=4, eps=0.1), "InstanceNormalization"),
+        (op("leaky_relu", SCALE[None, None, None]), "PRelu"),
+        (lambda x: batch_norm(jaxops.relu(x)), "BatchNormalization Relu"),
+        (lambda x: batch_norm(x, residual=x, activation="relu"), "Add BatchNormalization Relu"),
+        (
+            lambda x: x * jaxops.sigmoid(x.mean((1, 2), keepdims=True)),
+            "GlobalAveragePool Mul Sigmoid",
+        ),
+        (lambda x: jaxops.bias_add(jaxops.matmul(x, normal(4, 4)), BIAS), "Conv"),
+        (lambda x: jnp.repeat(x, 2, 1), "Expand"),
+    ],
+)
+def test_an_op_becomes_its_standard_nodes(tmp_path, function, nodes):
+    got = nodes_of(tmp_path, function)
+    assert nodes is None or got == nodes.split()
+
+
+def test_channels_first_ops_need_no_transpose(tmp_path):
+    def chain(x):
+        x = batch_norm(jaxops.conv2d(x, normal(4, 3, 2, 2), channel_axis=1), channel_axis=1)
+        x = jaxops.group_norm(x, SCALE, BIAS, groups=4, channel_axis=1)
+        return jaxops.resize(jaxops.max_pool(x, 2, channel_axis=1), 3, channel_axis=1)
+
+    counts = exported(tmp_path, as_model(chain), None, normal(2, 3, 5, 5))
+    nodes = ["Conv", "InstanceNormalization", "MaxPool", "Shape", "Concat", "Resize"]
+    assert counts == dict.fromkeys(nodes, 1)
+
+
+def test_a_resize_between_transposes_survives_the_runtimes_optimiser(tmp_path):
+    exported(
+        tmp_path, as_model(lambda x: jaxops.resize(jnp.sin(x), (5, 4))), None, normal(2, 5, 2, 2)
+    )
+
+
+def test_norms_keep_their_digits_at_a_large_mean(tmp_path):
+    def norms(x):
+        stats = STATS._replace(mean=STATS.mean + 1e4)
+        return [
+            jaxops.layer_norm(x - 9900, SCALE, BIAS),
+            jaxops.group_norm(x - 9900, SCALE, BIAS, groups=2),
+            jaxops.group_norm(x - 9900, SCALE, BIAS, groups=4),
+            jaxops.batch_norm(x, SCALE, BIAS, stats, training=False)[0],
+        ]
+
+    exported(tmp_path, as_model(norms), None, 1e4 + normal(2, 9, 9, 4))
+
+
+def test_a_name_is_not_taken_on_trust(tmp_path):
+    @jax.jit
+    def layer_norm(x, scale, bias, eps):
+        return x * scale[None] / jnp.sqrt((x * x).mean(-1, keepdims=True) + eps) + bias[None]
+
+    counts = exported(
+        tmp_path, as_model(lambda x: layer_norm(x, SCALE, BIAS, 0.1)), None, normal(2, 4)
+    )
+    assert "LayerNormalization" not in counts
