@@ -13,7 +13,6 @@ from jax import P
 from jax.experimental import multihost_utils
 from tqdm import tqdm
 
-import allocator
 import command_line
 import image_data
 import jaxops
@@ -202,5 +201,5 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    allocator.keep_freed_memory()
+    jaxops.keep_freed_memory()
     command_line.run(main)

@@ -1,8 +1,9 @@
 """Pure, differentiable JAX ops with written-out gradients and Pallas GPU kernels."""
 
 from jaxops import nn, testing
+from jaxops._core.allocator import keep_freed_memory
 from jaxops._core.autodiff.rule import differentiable
-from jaxops._core.settings import Implementation, default_implementation
+from jaxops._core.settings import Implementation, default_implementation, fast_math
 from jaxops._ops.activation_lookup import ActivationLike
 from jaxops._ops.activations import (
     abs,
@@ -74,7 +75,7 @@ from jaxops._tools.autotune.step import TunedStep
 from jaxops._tools.autotune.tuning import autotune
 from jaxops._tools.checkpoint import LeftOut, load, save
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "ActivationLike",
@@ -119,6 +120,7 @@ __all__ = [
     "differentiable",
     "divide",
     "equals",
+    "fast_math",
     "fill",
     "gelu",
     "group_norm",
@@ -127,6 +129,7 @@ __all__ = [
     "hard_swish",
     "hard_tanh",
     "hybrid_dense",
+    "keep_freed_memory",
     "layer_norm",
     "leaky_relu",
     "load",

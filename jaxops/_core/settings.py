@@ -1,4 +1,4 @@
-"""What `implementation=None` means."""
+"""The settings that change what ops trace to. Each is part of jit's cache key."""
 
 import contextlib
 import dataclasses
@@ -37,8 +37,8 @@ DEFAULTS = {
     for suffix, folding in _FOLDINGS.items()
 } | {"plain": Default(folding="never", plain=True)}
 
-# Part of jit's cache key, so a change of default traces again.
 current_default = jax.make_user_context(Default())
+current_fast_math = jax.make_user_context(False)
 
 
 def is_plain() -> bool:
@@ -81,4 +81,24 @@ def default_implementation(name: str) -> AbstractContextManager[None]:
 @contextlib.contextmanager
 def using(default: Default) -> Iterator[None]:
     with current_default(default):
+        yield
+
+
+@contextlib.contextmanager
+def fast_math() -> Iterator[None]:
+    """Allow faster convolutions whose error is small only beside the largest values nearby.
+
+    By default, a convolution keeps exact zeros, signs, whole numbers and masks, and a NaN reaches
+    only the windows that hold it. Inside this block a CPU may use Winograd's algorithm for 3 x 3
+    windows, which keeps none of these. Its error is about 1e-6 in relative norm.
+
+    The setting is part of jit's cache key. It also holds for the gradient of a call in the block,
+    wherever that gradient is taken. `precision="highest"` overrides it.
+
+    >>> x, w = jnp.ones((4, 16, 16, 16)), jnp.ones((3, 3, 16, 16))
+    >>> with jaxops.fast_math():
+    ...     print(jnp.allclose(jaxops.conv2d(x, w), 144))
+    True
+    """
+    with current_fast_math(True):
         yield

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxops._core import checks
 from jaxops._core.dtypes import cast, float_result_type, widen
-from jaxops._core.settings import is_plain
+from jaxops._core.settings import current_fast_math, is_plain
 from jaxops._core.sharding import reshard_like
 from jaxops._ops.windows import patches
 from jaxops._ops.windows.cpu.forms import best_on_cpu
@@ -27,6 +27,7 @@ class Convolution:
     y_shape: tuple[int, ...]
     groups: int
     precision: Any
+    fast_math: bool
 
     @classmethod
     def checked(
@@ -101,7 +102,7 @@ class Convolution:
         y_shape = windows.output_shape(batch, outputs)
         if precision is None:  # A rule may be traced after the default's context has ended.
             precision = jax.config.jax_default_matmul_precision
-        return cls(windows, x_shape, w_shape, y_shape, groups, precision)
+        return cls(windows, x_shape, w_shape, y_shape, groups, precision, current_fast_math.value)
 
     def after_padding(self) -> "Convolution":
         """Return the same convolution, for an x that already has its padding."""

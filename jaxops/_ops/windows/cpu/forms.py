@@ -35,7 +35,7 @@ def best_on_cpu(conv: "Convolution", arrays: list[Array]) -> Form:
     if 1 < conv.groups == inputs and depthwise.pays(windows, outputs // inputs):
         return depthwise.Depthwise
     batch = 1 if export.is_symbolic_dim(conv.x_shape[0]) else conv.x_shape[0]
-    may_round_more = conv.groups == 1 and conv.precision in _FASTEST_PRECISIONS
+    may_round_more = conv.fast_math and conv.groups == 1 and conv.precision in _FASTEST_PRECISIONS
     # Products still leave some passes to XLA, unless the window is one cell.
     is_sound = not needs_patches or (windows.is_pointwise and conv.groups == 1)
     form: type[Native]
