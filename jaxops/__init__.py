@@ -9,6 +9,7 @@ from jaxops._ops.activations import (
     abs,
     bias_activation,
     gelu,
+    glu,
     hard_sigmoid,
     hard_swish,
     hard_tanh,
@@ -54,7 +55,7 @@ from jaxops._ops.normalization.batch import (
     batch_norm_forward,
 )
 from jaxops._ops.normalization.convolved import conv_batch_norm
-from jaxops._ops.normalization.per_example import group_norm, layer_norm
+from jaxops._ops.normalization.per_example import group_norm, layer_norm, rms_norm
 from jaxops._ops.normalization.running_stats import RunningStats
 from jaxops._ops.pooling import (
     avg_pool,
@@ -123,6 +124,7 @@ __all__ = [
     "fast_math",
     "fill",
     "gelu",
+    "glu",
     "group_norm",
     "hadamard",
     "hard_sigmoid",
@@ -151,6 +153,7 @@ __all__ = [
     "relu_max_pool",
     "relu_max_pool_backward",
     "resize",
+    "rms_norm",
     "save",
     "scalar_mul",
     "sigmoid",

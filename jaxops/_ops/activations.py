@@ -14,7 +14,7 @@ from custom_kernels.activation_table import ACTIVATIONS, Activation
 from jaxops._core import checks
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.dtypes import cast, compute_dtype, float_result_type, is_float, widen
-from jaxops._core.sweeps.choice import Implementation, choose
+from jaxops._core.sweeps.choice import Implementation, check_name, choose
 from jaxops._core.sweeps.sweeper import Sweeper
 from jaxops._ops.activation_lookup import ActivationLike, as_traced, is_number, lookup
 
@@ -213,6 +213,46 @@ def bias_activation(
         dtype=dtype,
         sweep=Sweeper(op, choice, axis),
     )
+
+
+def glu(
+    gate: ArrayLike,
+    x: ArrayLike,
+    activation: ActivationLike = "silu",
+    *,
+    implementation: Implementation | None = None,
+) -> Array:
+    """`activation(gate) * x`, rounded once: SwiGLU by default, and GeGLU with "gelu".
+
+    The shapes broadcast. `activation` is as in `bias_activation`.
+
+    Gradient: `dgate = g * x * slope(gate)` and `dx = g * activation(gate)`.
+
+    >>> print(jaxops.glu(jnp.array([-1.0, 2.0]), jnp.array([5.0, 3.0]), "relu"))
+    [0. 6.]
+    """
+    op = "glu"
+    check_name(op, implementation)
+    gate, x = checks.broadcastable(op, gate=gate, x=x)
+    return _glu(gate, x, activation=lookup(op, activation))
+
+
+def _glu_operands(gate: Array, x: Array) -> list[Array]:
+    dtype = compute_dtype(float_result_type(gate, x))
+    return [cast(a, dtype) for a in jnp.broadcast_arrays(gate, x)]
+
+
+def _glu_value(gate: Array, x: Array, *, activation: Activation) -> Array:
+    z, wide = _glu_operands(gate, x)
+    return cast(activation.value(z) * wide, float_result_type(gate, x))
+
+
+def _glu_backward(saved: Any, g: Array, *, activation: Activation) -> tuple[Array, Array]:
+    z, x = _glu_operands(*saved)
+    return activation.pull_back(widen(g) * x, z), widen(g) * activation.value(z)
+
+
+_glu = differentiable(_glu_value, _glu_backward, name="glu")
 
 
 def relu_backward(x: ArrayLike, g: ArrayLike) -> Array:

@@ -18,6 +18,7 @@ from custom_kernels.activation_table import Activation
 from jaxops._core import checks
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.dtypes import cast, float_result_type, widen
+from jaxops._core.sweeps.choice import Implementation, check_name
 from jaxops._core.sweeps.sums import sum_together
 from jaxops._ops.activation_lookup import ActivationLike, lookup
 from jaxops._ops.normalization.clips import CLIPS
@@ -27,7 +28,12 @@ _SAMPLE_SIZE = 8  # For each example, so it is kept small.
 
 
 def layer_norm(
-    x: ArrayLike, scale: ArrayLike | None, bias: ArrayLike | None, *, eps: ArrayLike = 1e-5
+    x: ArrayLike,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    *,
+    eps: ArrayLike = 1e-5,
+    implementation: Implementation | None = None,
 ) -> Array:
     """`y = scale * x_hat + bias`, where `x_hat = (x - mean) / sqrt(var + eps)` over the last axis.
 
@@ -42,11 +48,60 @@ def layer_norm(
     [-1.  1.]
     """
     op = "layer_norm"
+    check_name(op, implementation)
     x = checks.array(op, "x", x)
     if not x.ndim:
         raise ValueError(f"{op}: x must have rank 1 or more, got shape {x.shape}")
     arrays = _checked(op, x, scale, bias, eps, x.ndim - 1)
     return _layer_norm(*arrays, groups=_Groups(1, x.ndim - 1, ()), activation=None)
+
+
+def rms_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None,
+    *,
+    eps: ArrayLike = 1e-6,
+    implementation: Implementation | None = None,
+) -> Array:
+    """`y = scale * x_hat`, where `x_hat = x / sqrt(mean(x**2) + eps)` over the last axis.
+
+    `x` is `(..., C)`. `scale` is `(C,)`, or `None` to leave it out. The result has x's shape and
+    dtype.
+
+    Gradient: `dscale = sum(g * x_hat)` and, with `h = g * scale`,
+    `dx = (h - x_hat * mean(h * x_hat)) / sqrt(mean(x**2) + eps)`.
+
+    >>> print(jaxops.rms_norm(jnp.array([3.0, -3.0]), jnp.array([1.0, 2.0]), eps=0.0))
+    [ 1. -2.]
+    """
+    op = "rms_norm"
+    check_name(op, implementation)
+    x = checks.array(op, "x", x)
+    if not x.ndim:
+        raise ValueError(f"{op}: x must have rank 1 or more, got shape {x.shape}")
+    x, scale, _, eps = _checked(op, x, scale, None, eps, x.ndim - 1)
+    return _rms_norm(x, scale, eps)
+
+
+def _rms_parts(x: Array, scale: Array, eps: Array) -> tuple[Array, Array, Array]:
+    x = widen(x)
+    inv_rms = 1 / jnp.sqrt((x * x).mean(-1, keepdims=True) + cast(eps, x.dtype))
+    return x * inv_rms, cast(scale, x.dtype), inv_rms
+
+
+def _rms_value(x: Array, scale: Array, eps: Array) -> Array:
+    x_hat, scale, _ = _rms_parts(x, scale, eps)
+    return cast(x_hat * scale, x.dtype)
+
+
+def _rms_backward(saved: tuple[Array, ...], g: Array) -> tuple[Array, Array, Array]:
+    x_hat, scale, inv_rms = _rms_parts(*saved)
+    h = widen(g) * scale
+    dx = (h - x_hat * (h * x_hat).mean(-1, keepdims=True)) * inv_rms
+    return dx, widen(g) * x_hat, -0.5 * inv_rms * inv_rms * h * x_hat
+
+
+_rms_norm = differentiable(_rms_value, _rms_backward, name="rms_norm")
 
 
 def group_norm(

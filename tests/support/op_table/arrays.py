@@ -61,6 +61,8 @@ ROWS = {
     "resize": Row(with_options("resize", size=(3, 2)), (("b", 2, 3, 1),)),
     "adaptive_avg_pool": Row(with_options("adaptive_avg_pool", size=2), (("b", 3, 2),)),
     "layer_norm": Row(jaxops.layer_norm, (MATRIX, VECTOR, VECTOR)),
+    "rms_norm": Row(jaxops.rms_norm, (MATRIX, VECTOR)),
+    "glu": Row(jaxops.glu, (MATRIX, MATRIX)),
     "group_norm": Row(
         with_options("group_norm", groups=2, activation="tanh"), (("b", 3, 4), (4,), (4,))
     ),
