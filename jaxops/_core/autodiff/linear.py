@@ -76,7 +76,7 @@ def _defeats_transposing(jaxpr: Any) -> bool:
     JAX 0.7 takes a residual for a cotangent once both have passed one barrier.
     """
     return any(
-        equation.primitive.name in ("custom_jvp_call", "optimization_barrier")
+        equation.primitive.name in ("custom_jvp_call", "optimization_barrier", "barrier")
         or any(
             _defeats_transposing(param)
             for param in jax.tree.leaves(equation.params)

@@ -192,13 +192,17 @@ def batch_norm_forward(
     else:
         shift, variance = (cast(a, compute_dtype(x.dtype)) for a in norm.stats)
         correction = jnp.zeros_like(shift)
-    # The barrier keeps XLA from simplifying the rounding error of the sum to zero.
-    settled = (lambda a: a) if is_plain() else lax.optimization_barrier
-    mean = settled(shift + correction)
+    mean = _rounded(shift + correction)
     inv_std = inverse_std(variance, jnp.asarray(eps))
-    remainder = correction - settled(mean - shift)
+    remainder = correction - _rounded(mean - shift)
     saved = BatchNormSaved(mean, inv_std, remainder, count, mask, mode.training, mode.axis_name)
     return y, norm.stats_after(moments), saved
+
+
+def _rounded(x: Array) -> Array:
+    """Round `x` to its own dtype, so that XLA cannot simplify a sum's rounding error to zero."""
+    info = jnp.finfo(x.dtype)
+    return x if is_plain() else lax.reduce_precision(x, info.nexp, info.nmant)
 
 
 def batch_norm_backward(

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.autodiff.rule import differentiable
+from jaxops._core.barriers import barrier
 from jaxops._core.dtypes import cast, compute_dtype
 from jaxops._core.sweeps.xla import along
 from jaxops._ops.normalization.clips import CLIPS
@@ -48,11 +49,11 @@ def _forward(
     folded = _rounded_keeping_sums(folded, conv, x.dtype)
 
     # XLA can make one cuDNN call of all this, if nothing from either side is mixed into it.
-    folded, offset = lax.optimization_barrier((folded, cast(offset, x.dtype)))
+    folded, offset = barrier((folded, cast(offset, x.dtype)))
     z = conv.apply(x, folded, offset)
     z = z if residual is None else z + jnp.broadcast_to(residual, z.shape)
     clip = CLIPS.get(mode.activation)
-    z = lax.optimization_barrier(clip.value(z) if clip else z)
+    z = barrier(clip.value(z) if clip else z)
     return finish(z, mode), (x, w, folded, gain, mean, inv_std, z)
 
 

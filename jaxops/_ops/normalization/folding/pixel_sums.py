@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array, export, lax
 
+from jaxops._core.barriers import barrier
 from jaxops._ops.wide_product import wide_product
 
 MOST_ROWS = 1792
@@ -63,4 +64,4 @@ def pixel_product(x: Array, other: Array, most_rows: int, precision: Any) -> Arr
     product = functools.partial(lax.dot_general, dimension_numbers=axes, precision=precision)
     partial_sums = wide_product(product, pieces.split(x), pieces.split(other), x.dtype)
     # Without the barrier, XLA may make one long sum of the two again.
-    return lax.optimization_barrier(partial_sums).sum((0, 1))
+    return barrier(partial_sums).sum((0, 1))

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from jaxops._core.barriers import barrier
 from jaxops._core.dtypes import cast
 from jaxops._ops.normalization.clips import Clip
 from jaxops._ops.wide_product import wide_product
@@ -61,8 +62,8 @@ def product(
         return finished(_over_channels(x, matrix, precision), *terms)
 
     def as_convolution(x: Array, matrix: Array, *terms: Array | None) -> Array:
-        z = _convolved(x, lax.optimization_barrier(matrix.T), precision)
-        return lax.optimization_barrier(finished(z, *terms))
+        z = _convolved(x, barrier(matrix.T), precision)
+        return barrier(finished(z, *terms))
 
     operands = (x, cast(matrix, x.dtype), bias, added)
     # cuDNN takes in other arrays but has no upper bound, and XLA's own products are the reverse.
