@@ -28,6 +28,7 @@ CARDS = {
     "l4": Card(8, 9, 58, 100, 48, 300),
     "h100": Card(9, 0, 132, 228, 50, 3352),
     "b200": Card(10, 0, 148, 228, 126, 7672),
+    "rtx-pro-6000": Card(12, 0, 188, 100, 128, 1597),
 }
 
 # Autotuning would need a card to time on.

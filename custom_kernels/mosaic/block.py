@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from custom_kernels.mosaic import layouts
 from custom_kernels.mosaic.tile_formula import TileFormula
 from custom_kernels.mosaic.tiling import ALIGNMENT, TILE, Tiling, ceil_div
 
@@ -179,7 +180,7 @@ class Block:
 
     def load_at(self, ref: Ref, start: Array) -> Array:
         tile = ref.at[pl.ds(pl.multiple_of(start, ALIGNMENT), TILE)]
-        return plgpu.load(tile, layout=self.layout, optimized=False)
+        return layouts.load(tile, self.layout, self.plan.interpret)
 
     def store(self, ref: Ref, offset: Array, values: Array) -> None:
         ref[pl.ds(self.start_of(ref) + offset, TILE)] = self.in_layout(values)
@@ -188,7 +189,7 @@ class Block:
         return self.in_layout(jnp.zeros(TILE, dtype))
 
     def in_layout(self, values: Array) -> Array:
-        return plgpu.layout_cast(values, self.layout)
+        return layouts.cast(values, self.layout, self.plan.interpret)
 
 
 def _divmod(a: Array, b: int) -> tuple[Array, Array]:

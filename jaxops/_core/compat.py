@@ -7,7 +7,7 @@ import jax
 from jax import Array, lax
 from jax.extend import core
 
-OLDEST_WITH_KERNELS = (0, 11, 2)
+OLDEST_WITH_KERNELS = (0, 11, 1)
 
 unmapped_aval = getattr(core, "unmapped_aval", None) or jax.core.unmapped_aval  # type: ignore[attr-defined]
 trace_state = getattr(core, "get_opaque_trace_state", None) or jax.core.get_opaque_trace_state  # type: ignore[attr-defined]

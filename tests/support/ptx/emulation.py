@@ -66,7 +66,10 @@ def emulate(card: str) -> Iterator[Emulator]:
 
     jax.clear_caches()  # A cached trace would keep the other kind of kernel.
     try:
-        with mock.patch.object(plgpu, "kernel", emulated_kernel):
+        with (
+            mock.patch.object(plgpu, "kernel", emulated_kernel),
+            mock.patch("custom_kernels.mosaic.layouts.INTERPRETER_HAS_LAYOUTS", True),
+        ):
             yield emulator
     finally:
         jax.clear_caches()
