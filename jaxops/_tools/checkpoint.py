@@ -11,6 +11,8 @@ import numpy as np
 from jaxops._core.drafts import replacing
 from jaxops._core.tensor_files import TensorFile, file_to_replace, listed, read_tensors, write_draft
 from jaxops._ops.int8 import Quantized
+from jaxops._ops.normalization.running_stats import RunningStats
+from jaxops._ops.normalization.stand_ins import is_missing
 
 T = TypeVar("T")
 
@@ -120,7 +122,7 @@ def load(path: str | os.PathLike[str], like: Any, *, partial: bool = False) -> A
     for name, leaf in stored.items():
         leaves[name] = _restored(f"load: leaf {name!r} of {path}", leaf, leaves[name])
     tree = jax.tree.unflatten(jax.tree.structure(like), leaves.values())
-    _mark_as_loaded(tree, kept=leaves.keys() - stored.keys())
+    tree = _with_statistics(tree, stored)
     return (tree, left) if partial else tree
 
 
@@ -147,15 +149,17 @@ def _as_in_file(name: str, weight: Any, tensors: dict[str, Any]) -> Any:
     return stored[0] if is_int8 else Quantized(*stored)
 
 
-def _mark_as_loaded(tree: Any, kept: set[str]) -> None:
-    """Tell each batch norm that was read, so that it will not run on fresh statistics."""
+def _with_statistics(tree: Any, stored: dict[str, Any]) -> Any:
+    """Turn the blanks of pretrained norms into statistics, unless the file has blanks too."""
 
-    def is_norm(node: Any) -> bool:
-        return hasattr(type(node), "_mark_as_loaded")
+    def filled(place: Any, node: Any) -> Any:
+        is_read = is_missing(node) and not any(
+            np.isnan(stored.get(_name((*place, jax.tree_util.GetAttrKey(field))), np.nan)).all()
+            for field in RunningStats._fields
+        )
+        return RunningStats(node.mean, node.var) if is_read else node
 
-    for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_norm):
-        if is_norm(node) and _name((*path, jax.tree_util.GetAttrKey("scale"))) not in kept:
-            node._mark_as_loaded()
+    return jax.tree.map_with_path(filled, tree, is_leaf=is_missing)
 
 
 def _check_version(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:

@@ -8,12 +8,12 @@ from jaxops._core import checks
 from jaxops._ops.int8 import Quantized
 from jaxops._ops.normalization.convolved import conv_batch_norm
 from jaxops._ops.normalization.folding.unit import Unit
+from jaxops._ops.normalization.stand_ins import StandIn
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import AxisName, Layer, Stateless
 from jaxops.nn.layers.calls import is_logging, tracked
 from jaxops.nn.layers.convolution import Conv2d
 from jaxops.nn.layers.normalization import BatchNorm
-from jaxops.nn.layers.statistics import StandIn
 
 
 class ConvNorm(Layer):

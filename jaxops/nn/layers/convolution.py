@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self, TypedDict, Unpack
 
 import numpy as np
 from jax import Array
+from jax.nn.initializers import Initializer
 
 from jaxops._core import checks
 from jaxops._ops import convolution
@@ -109,13 +110,17 @@ class _Correlation(ConvLayer):
         *,
         use_bias: bool = False,
         groups: int = 1,
+        weight_init: Initializer | None = None,
         **options: Unpack[ConvOptions],
     ) -> Self:
-        """Draw the weight from He's normal distribution. A bias starts at 0."""
+        """Draw the weight with `weight_init`, or from He's normal distribution."""
         sizes = cls._checked_window(in_channels, out_channels, window, groups)
         check.options(cls, dict(options), ConvOptions)
         shape = (*sizes, in_channels // groups, out_channels)
-        weight = initial.normal(key, shape, math.sqrt(2 / math.prod(shape[:-1])))
+        if weight_init is None:
+            weight = initial.normal(key, shape, math.sqrt(2 / math.prod(shape[:-1])))
+        else:
+            weight = initial.chosen(cls, weight_init, key, shape)
         bias = initial.full(out_channels, 0) if use_bias else None
         return cls(weight, bias, groups=groups, **options)
 
@@ -124,8 +129,8 @@ class Conv2d(_Correlation):
     """`conv2d` with an HWIO `weight`, which may be `Quantized`.
 
     Make one with `init(key, in_channels, out_channels, window, *, use_bias=False, groups=1,
-    stride=1, padding=0, dilation=1, padding_mode="zeros")`, which draws the weight from He's normal
-    distribution.
+    weight_init=None, stride=1, padding=0, dilation=1, padding_mode="zeros")`. `weight_init` is one
+    of `jax.nn.initializers`; by default the weight comes from He's normal distribution.
 
     >>> layer = jaxops.nn.Conv2d.init(jax.random.key(0), 3, 8, 3, padding=1, padding_mode="reflect")
     >>> print(layer(jnp.ones((2, 5, 5, 3)))[0].shape)
@@ -180,13 +185,23 @@ class Transposed(ConvLayer):
         *,
         use_bias: bool = False,
         groups: int = 1,
+        weight_init: Initializer | None = None,
         **options: Unpack[ConvTransposeOptions],
     ) -> Self:
-        """Draw the weight from He's normal distribution, for the inputs that reach one output."""
+        """Draw the weight from He's normal distribution, for the inputs that reach one output.
+
+        A `weight_init` sees the layer's inputs and outputs on the axes where it expects them.
+        """
         sizes = cls._checked_window(in_channels, out_channels, window, groups)
         check.options(cls, dict(options), ConvTransposeOptions)
         bias = initial.full(out_channels, 0) if use_bias else None
         layer = cls(None, bias, groups=groups, **options)  # type: ignore[arg-type]
+        if weight_init is not None:
+            drawn = initial.chosen(
+                cls, weight_init, key, (*sizes, in_channels // groups, out_channels)
+            )
+            by_group = drawn.reshape(*drawn.shape[:-1], groups, -1).swapaxes(-1, -3)
+            return layer.replace(weight=by_group.reshape(*sizes, -1, in_channels))
         overlap = np.prod(np.maximum(np.divide(sizes, layer.stride), 1))
         deviation = math.sqrt(2 * groups / (overlap * in_channels))
         shape = (*sizes, out_channels // groups, in_channels)

@@ -4,6 +4,7 @@ import math
 from typing import Any, Self, TypedDict, Unpack
 
 from jax import Array
+from jax.nn.initializers import Initializer
 
 from jaxops._core.sweeps.choice import Implementation
 from jaxops._ops.activation_lookup import ActivationLike
@@ -54,12 +55,16 @@ class Dense(Stateless):
         out_features: int,
         *,
         use_bias: bool = True,
+        weight_init: Initializer | None = None,
         **options: Unpack[DenseOptions],
     ) -> Self:
-        """Draw the weight uniformly within `1 / sqrt(in_features)`. The bias starts at 0."""
+        """Draw the weight with `weight_init`, or uniformly within `1 / sqrt(in_features)`."""
         check.sizes(cls, in_features=in_features, out_features=out_features)
         check.options(cls, dict(options), DenseOptions)
-        weight = initial.uniform(key, (in_features, out_features), 1 / math.sqrt(in_features))
+        if weight_init is None:
+            weight = initial.uniform(key, (in_features, out_features), 1 / math.sqrt(in_features))
+        else:
+            weight = initial.chosen(cls, weight_init, key, (in_features, out_features))
         return cls(weight, initial.full(out_features, 0) if use_bias else None, **options)
 
     def quantized(self) -> Self:

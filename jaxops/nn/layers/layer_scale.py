@@ -3,6 +3,7 @@
 from typing import Self
 
 from jax import Array, lax
+from jax.nn.initializers import Initializer
 
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers import initial
@@ -19,10 +20,20 @@ class LayerScale(Stateless):
     scale: Array
 
     @classmethod
-    def init(cls, channels: int, value: float = 1e-5) -> Self:
-        """Start with `value` for every channel. A small one makes a new block nearly a shortcut."""
+    def init(
+        cls,
+        channels: int,
+        value: float = 1e-5,
+        *,
+        weight_init: Initializer | None = None,
+        key: Array | None = None,
+    ) -> Self:
+        """Start with `value` for every channel. A small one makes a new block nearly a shortcut.
+
+        `weight_init` takes its place, and needs `key` if it draws random numbers.
+        """
         check.sizes(cls, channels=channels)
-        return cls(initial.full(channels, value))
+        return cls(initial.scale(cls, channels, weight_init, key, value))
 
     def apply(self, x: Array) -> Array:
         scale = check.like_input(self, x, self.scale)

@@ -5,6 +5,7 @@ from typing import Any, Self, TypedDict, Unpack
 
 import jax.numpy as jnp
 from jax import Array
+from jax.nn.initializers import Initializer
 
 from jaxops._core import checks
 from jaxops._core.dtypes import cast, compute_dtype, widen
@@ -13,11 +14,11 @@ from jaxops._ops.activation_lookup import ActivationLike
 from jaxops._ops.normalization.batch import batch_norm
 from jaxops._ops.normalization.per_example import group_norm, layer_norm
 from jaxops._ops.normalization.running_stats import RunningStats
+from jaxops._ops.normalization.stand_ins import MissingStats, StandIn
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers import initial
 from jaxops.nn.layers.base import AxisName, Layer, Stateless, static
 from jaxops.nn.layers.functions import activated
-from jaxops.nn.layers.statistics import MissingStats, Origin, StandIn
 
 
 class BatchNormOptions(TypedDict, total=False):
@@ -37,6 +38,9 @@ class BatchNormOptions(TypedDict, total=False):
 class BatchNorm(Layer):
     """`batch_norm` with a `RunningStats` as state. Calls also take `residual`, `mask`, `fork`.
 
+    The loaders of pretrained models set `pretrained`, with which `init_state()` gives a blank that
+    refuses to run, so that the loaded statistics cannot be lost by mistake.
+
     >>> layer = jaxops.nn.BatchNorm.init(1, activation="relu")
     >>> y, state = layer(jnp.array([[1.0], [3.0]]), layer.init_state(), training=True)
     >>> print(y.ravel().round(3))
@@ -50,7 +54,9 @@ class BatchNorm(Layer):
     eps: float = static(1e-5)
     unbiased: bool = static(False)
     implementation: Implementation | None = static(None)
-    _origin: Origin = field(default=Origin(), repr=False, kw_only=True, metadata={"static": True})
+    pretrained: bool = field(
+        default=False, kw_only=True, metadata={"static": True, "exported": False}
+    )
 
     def __check_init__(self) -> None:
         check.activation(self)
@@ -60,10 +66,17 @@ class BatchNorm(Layer):
         check.implementation(self)
 
     @classmethod
-    def init(cls, channels: int, **options: Unpack[BatchNormOptions]) -> Self:
-        """Start with scale 1 and bias 0."""
+    def init(
+        cls,
+        channels: int,
+        *,
+        weight_init: Initializer | None = None,
+        key: Array | None = None,
+        **options: Unpack[BatchNormOptions],
+    ) -> Self:
+        """Start with bias 0, and with scale 1 or that of `weight_init`, which may need `key`."""
         check.options(cls, dict(options), BatchNormOptions)
-        return cls(*_scale_and_bias(cls, channels), **options)
+        return cls(*_scale_and_bias(cls, channels, weight_init, key), **options)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -71,15 +84,11 @@ class BatchNorm(Layer):
         return {name: getattr(self, name) for name in BatchNormOptions.__annotations__}
 
     def init_state(self) -> Any:
-        """Return mean 0 and variance 1, or for a loaded norm a blank that refuses to run."""
+        """Return mean 0 and variance 1, or for a pretrained norm a blank that refuses to run."""
         channels, dtype = self.scale.shape[-1], compute_dtype(self.scale.dtype)
-        if getattr(self._origin, "is_pretrained", False):
+        if self.pretrained:
             return MissingStats(*(initial.full(channels, jnp.nan, dtype) for _ in range(2)))
         return RunningStats(initial.full(channels, 0, dtype), initial.full(channels, 1, dtype))
-
-    def _mark_as_loaded(self) -> None:
-        """`jaxops.load` calls this on the norms that it has just made."""
-        object.__setattr__(self, "_origin", Origin(is_pretrained=True))
 
     def __call__(
         self,
@@ -161,9 +170,11 @@ class GroupNorm(Stateless):
         *,
         activation: ActivationLike | None = None,
         eps: float = 1e-5,
+        weight_init: Initializer | None = None,
+        key: Array | None = None,
     ) -> Self:
-        """Start with scale 1 and bias 0."""
-        return cls(*_scale_and_bias(cls, channels), groups, activation, eps)
+        """Start as `BatchNorm.init` does."""
+        return cls(*_scale_and_bias(cls, channels, weight_init, key), groups, activation, eps)
 
     def apply(self, x: Array) -> Array:
         options: Any = {"groups": self.groups, "eps": self.eps, "activation": self.activation}
@@ -203,9 +214,16 @@ class LayerNorm(Stateless):
         check.number(self, "eps")
 
     @classmethod
-    def init(cls, channels: int, *, eps: float = 1e-5) -> Self:
-        """Start with scale 1 and bias 0."""
-        return cls(*_scale_and_bias(cls, channels), eps)
+    def init(
+        cls,
+        channels: int,
+        *,
+        eps: float = 1e-5,
+        weight_init: Initializer | None = None,
+        key: Array | None = None,
+    ) -> Self:
+        """Start as `BatchNorm.init` does."""
+        return cls(*_scale_and_bias(cls, channels, weight_init, key), eps)
 
     def apply(self, x: Array) -> Array:
         return layer_norm(x, self.scale, self.bias, eps=self.eps)
@@ -218,6 +236,8 @@ def plus_residual(layer: Layer, x: Array, residual: Array | None) -> Array:
     return cast(widen(x) + widen(jnp.broadcast_to(residual, x.shape)), x.dtype)
 
 
-def _scale_and_bias(cls: type, channels: int) -> tuple[Array, Array]:
+def _scale_and_bias(
+    cls: type, channels: int, weight_init: Initializer | None, key: Array | None
+) -> tuple[Array, Array]:
     check.sizes(cls, channels=channels)
-    return initial.full(channels, 1), initial.full(channels, 0)
+    return initial.scale(cls, channels, weight_init, key), initial.full(channels, 0)

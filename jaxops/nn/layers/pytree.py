@@ -98,8 +98,12 @@ def _text_of(setting: Any) -> str:
 
 def _settings_from(texts: dict[str, str], fields: list[Any], names: list[str]) -> tuple[Any, ...]:
     """A setting that the class has gained since the export takes its default."""
-    defaults = {field.name: field.default for field in fields}
-    return tuple(_setting_from(texts[name]) if name in texts else defaults[name] for name in names)
+
+    def setting(field: Any) -> Any:
+        value = _setting_from(texts[field.name]) if field.name in texts else field.default
+        return value if field.metadata.get("exported", True) else _Ignored(value)
+
+    return tuple(setting(field) for field in fields if field.name in names)
 
 
 def _setting_from(text: str) -> Any:
@@ -131,3 +135,22 @@ class _KnownByName:
             f"an export holds only the name of {self.text}; to call a model that it returned, use "
             "jax.tree.unflatten(jax.tree.structure(original), jax.tree.leaves(returned))"
         )
+
+
+class _Ignored:
+    """Stands for a flag that cannot change what an exported program computes, so it fits both."""
+
+    def __init__(self, value: bool) -> None:
+        self.value = value
+
+    def __bool__(self) -> bool:
+        return self.value
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return True
+
+    def __hash__(self) -> int:
+        return 0

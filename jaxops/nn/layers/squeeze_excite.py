@@ -5,6 +5,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.nn.initializers import Initializer
 
 from jaxops._ops.activation_lookup import ActivationLike
 from jaxops.nn.layers import checks as check
@@ -46,14 +47,14 @@ class SqueezeExcite(Stateless):
         *,
         activation: ActivationLike = "relu",
         gate: ActivationLike = "sigmoid",
+        weight_init: Initializer | None = None,
     ) -> Self:
         """Draw both convolutions as `Conv2d.init` does, with biases."""
         check.sizes(cls, channels=channels, hidden=hidden)
         first, second = jax.random.split(key)
-        reduce = Conv2d.init(first, channels, hidden, 1, use_bias=True)
-        return cls(
-            reduce, Conv2d.init(second, hidden, channels, 1, use_bias=True), activation, gate
-        )
+        reduce = Conv2d.init(first, channels, hidden, 1, use_bias=True, weight_init=weight_init)
+        expand = Conv2d.init(second, hidden, channels, 1, use_bias=True, weight_init=weight_init)
+        return cls(reduce, expand, activation, gate)
 
     def apply(self, x: Array) -> Array:
         axes = spatial_axes(self, x)

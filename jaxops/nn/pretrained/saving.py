@@ -32,7 +32,7 @@ from jaxops.nn.transforms.freezing import thaw_all
 
 _OP = "save_pretrained"
 _ONLY_IN_TRAINING = {"decay", "unbiased", "dropout", "drop_path", "rate"}
-_NO_EFFECT = _ONLY_IN_TRAINING | {"implementation", "taps", "cuts", "_origin"}
+_NO_EFFECT = _ONLY_IN_TRAINING | {"implementation", "taps", "cuts", "pretrained"}
 
 
 def save_pretrained(

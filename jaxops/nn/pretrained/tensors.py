@@ -24,7 +24,6 @@ from jaxops.nn.layers.conv_norm import ConvNorm
 from jaxops.nn.layers.convolution import Conv2d
 from jaxops.nn.layers.dense import Dense
 from jaxops.nn.layers.normalization import BatchNorm, FoldedNorm, GroupNorm, LayerNorm
-from jaxops.nn.layers.statistics import Origin
 from jaxops.nn.models import VARIANTS
 from jaxops.nn.models.family import Options, Place, ShapeMaker
 from jaxops.nn.transforms.surgery import carry_state
@@ -126,7 +125,7 @@ def read_model(file: TensorFile, variant: str, like: Any) -> tuple[Any, Any]:
             scale, bias = floats(name(), "weight", "bias")
             norm = like.replace(scale=scale, bias=bias)
             if isinstance(norm, BatchNorm):
-                norm = norm.replace(_origin=Origin(is_pretrained=True))
+                norm = norm.replace(pretrained=True)
                 statistics.append((norm, RunningStats(*floats(name(), *_NORM_PARTS[2:]))))
             return norm
         if isinstance(like, _LINEAR):

@@ -10,6 +10,7 @@ from jaxops._core import checks
 from jaxops._core.dtypes import compute_dtype
 from jaxops._ops.int8 import Quantized
 from jaxops._ops.normalization.running_stats import checked_stats
+from jaxops._ops.normalization.stand_ins import is_missing
 from jaxops.nn.layers.base import Layer
 from jaxops.nn.layers.conv_norm import ConvNorm
 from jaxops.nn.layers.convolution import Transposed
@@ -18,7 +19,6 @@ from jaxops.nn.layers.parts import walk
 from jaxops.nn.layers.residual import Block, ResidualBlock
 from jaxops.nn.layers.sequential import Sequential
 from jaxops.nn.layers.squeeze_excite import SqueezeExcite
-from jaxops.nn.layers.statistics import is_missing
 from jaxops.nn.transforms import surgery
 from jaxops.nn.transforms.freezing import thaw_all
 from jaxops.nn.transforms.int8 import Int8Report, by_measure, by_rule

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._ops.normalization.running_stats import RunningStats
+from jaxops._ops.normalization.stand_ins import MissingStats, started_anew
 from jaxops.nn.layers.base import Layer
 from jaxops.nn.layers.frozen import FrozenState
 from jaxops.nn.layers.parts import States
-from jaxops.nn.layers.statistics import MissingStats, started_anew
 from jaxops.nn.transforms import surgery
 from jaxops.nn.transforms.tally import Spread, Tally
 

@@ -7,10 +7,10 @@ import jax
 
 from jaxops._core import checks
 from jaxops._ops.int8 import Quantized
+from jaxops._ops.normalization.stand_ins import started_anew
 from jaxops.nn.layers.base import Layer
 from jaxops.nn.layers.calls import Call, logged_calls
 from jaxops.nn.layers.frozen import Frozen, is_absent
-from jaxops.nn.layers.statistics import started_anew
 from jaxops.nn.transforms import surgery
 
 

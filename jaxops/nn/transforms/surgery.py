@@ -11,10 +11,10 @@ import numpy as np
 from jax.tree_util import keystr
 
 from jaxops._core import checks
+from jaxops._ops.normalization.stand_ins import MissingStats, is_missing, started_anew
 from jaxops.nn.layers.base import Layer, Stateless
 from jaxops.nn.layers.parts import States, is_layer, parts, walk, with_parts
 from jaxops.nn.layers.sequential import Sequential
-from jaxops.nn.layers.statistics import MissingStats, is_missing, started_anew
 from jaxops.nn.models.classifier import Classifier, links
 
 _OP = "carry_state"
@@ -25,7 +25,7 @@ def carry_state(model: Layer, *sources: tuple[Layer, Any], fresh: bool = False) 
 
     Each source is a pair of a model and its state. A layer is known by being the same object, or
     by having the very same arrays, as after `replace`. All others get their `init_state()`. For a
-    loaded norm that is refused, unless `fresh=True` lets it start from mean 0 and variance 1.
+    pretrained norm that is refused, unless `fresh=True` lets it start from mean 0 and variance 1.
 
     >>> norm, stats = jaxops.nn.BatchNorm.init(1), jaxops.RunningStats(jnp.ones(1), jnp.ones(1))
     >>> model = jaxops.nn.Sequential([jaxops.nn.BatchNorm.init(1), norm])

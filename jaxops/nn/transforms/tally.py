@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxops._ops.normalization.batch import batch_norm
 from jaxops._ops.normalization.running_stats import RunningStats
-from jaxops.nn.layers.statistics import StandIn
+from jaxops._ops.normalization.stand_ins import StandIn
 
 
 class Spread(NamedTuple):

@@ -145,6 +145,25 @@ class TestInit:
         assert len(np.unique(conv)) > 0.98 * conv.size
         assert -0.1 <= dense.min() < -0.099 and 0.099 < dense.max() <= 0.1
 
+    def test_weight_init_sets_every_layers_weight(self):
+        seven = {"weight_init": jax.nn.initializers.constant(7)}
+        layers = [cls.init(KEY, 2, 4, 3, **seven) for cls in (nn.Conv1d, nn.ConvTranspose3d)]
+        layers += [nn.Dense.init(KEY, 2, 4, **seven), nn.SqueezeExcite.init(KEY, 4, 2, **seven)]
+        layers += [cls.init(4, **seven) for cls in (nn.BatchNorm, nn.LayerNorm, nn.LayerScale)]
+        for path, leaf in jax.tree.leaves_with_path([*layers, nn.GroupNorm.init(4, 2, **seven)]):
+            assert leaf.dtype == np.float32
+            assert np.all(np.asarray(leaf) == (0 if path[-1].name == "bias" else 7))
+
+    def test_weight_init_sees_a_transposed_convolutions_inputs_and_outputs(self):
+        def numbered(key, shape, dtype):
+            return np.arange(np.prod(shape), dtype=dtype).reshape(shape)
+
+        plain, transposed = (
+            cls.init(KEY, 4, 6, 1, groups=2, weight_init=numbered)
+            for cls in (nn.Conv2d, nn.ConvTranspose2d)
+        )
+        assert_close(run(transposed)[0], run(plain)[0])
+
     def test_new_shapes_are_built_and_folded_without_compiling(self, caplog):
         def build(width):
             conv = nn.Conv2d.init(KEY, 3, width, 3, use_bias=True)

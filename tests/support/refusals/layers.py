@@ -86,6 +86,15 @@ WHEN_MADE = {
     "BatchNorm.init: got the unknown keyword 'momentum'; the settings are": lambda: (
         nn.BatchNorm.init(3, momentum=0.1)
     ),
+    "Dense.init: weight_init must be one of jax.nn.initializers, got 0": lambda: nn.Dense.init(
+        KEY, 3, 2, weight_init=0
+    ),
+    "Dense.init: weight_init must return an array of shape (3, 2)": lambda: nn.Dense.init(
+        KEY, 3, 2, weight_init=jax.nn.initializers.he_normal
+    ),
+    "LayerNorm.init: weight_init must take (key, shape, dtype)": lambda: nn.LayerNorm.init(
+        3, weight_init=jax.nn.initializers.normal()
+    ),
     "Frozen: make one with freeze": lambda: nn.Frozen(unit()),
 }
 
