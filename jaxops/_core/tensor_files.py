@@ -1,9 +1,11 @@
 """Reading and writing safetensors files, with errors that name the file and the cause."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +15,7 @@ import safetensors.numpy
 
 Tensors = dict[str, np.ndarray]
 
+_CHECKSUMS = "jaxops_crc32"
 _PYTORCH = (
     "is a PyTorch or other pickle file, which jaxops does not run; convert it with "
     "safetensors.torch.save_file(torch.load(path), 'model.safetensors')"
@@ -41,14 +44,14 @@ def local_path(op: str, path: str | os.PathLike[str]) -> Path:
 def read_tensors(
     op: str, path: str | os.PathLike[str], only: Container[str] | None = None
 ) -> TensorFile:
-    """Read all of a file's arrays, or `only` those named."""
+    """Read all of a file's arrays, or `only` those named, and hold them to its checksums."""
     path = local_path(op, path)
     start = _first_bytes(op, path)
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             names = file.keys()
             tensors = {n: file.get_tensor(n) for n in names if only is None or n in only}
-            return TensorFile(tensors, file.metadata() or {}, sorted(set(names) - set(tensors)))
+            found = TensorFile(tensors, file.metadata() or {}, sorted(set(names) - set(tensors)))
     except safetensors.SafetensorError as error:
         # A safetensors file starts with any length, and then the brace of its header.
         kinds = {} if start[8:9] == b"{" else _FIRST_BYTES
@@ -57,6 +60,44 @@ def read_tensors(
         raise ValueError(f"{op}: {path} {causes[0]}") from None
     except AttributeError as error:
         raise ValueError(f"{op}: {path} has a dtype that NumPy cannot read ({error})") from None
+    if damaged := _damaged(found):
+        raise ValueError(
+            f"{op}: {path} is damaged: {listed(damaged)} changed after it was saved, as its "
+            "checksums show. Copy the file again, or use an earlier one. If you edited it on "
+            f"purpose, delete {_CHECKSUMS} from its metadata"
+        )
+    return found
+
+
+def _checksums(tensors: Tensors, metadata: dict[str, str]) -> dict[str, dict[str, int]]:
+    """One for each entry, so that reading a part of a file checks just that part."""
+
+    def as_stored(array: np.ndarray) -> memoryview:
+        array = array.byteswap() if array.dtype.byteorder == ">" else array
+        return array.ravel().view(np.uint8).data
+
+    return {
+        "tensors": {name: zlib.crc32(as_stored(array)) for name, array in tensors.items()},
+        "metadata": {name: zlib.crc32(text.encode()) for name, text in metadata.items()},
+    }
+
+
+def _damaged(file: TensorFile) -> list[str]:
+    if _CHECKSUMS not in file.metadata:
+        return []  # Another program wrote it, or a release before 0.4.
+    found = _checksums(file.tensors, file.metadata)
+    try:
+        saved = json.loads(file.metadata[_CHECKSUMS])
+        return [
+            *(name for name, crc in found["tensors"].items() if saved["tensors"].get(name) != crc),
+            *(
+                name
+                for name, crc in saved["metadata"].items()
+                if found["metadata"].get(name) != crc
+            ),
+        ]
+    except (ValueError, KeyError):
+        return ["the list of checksums"]
 
 
 def _first_bytes(op: str, path: Path) -> bytes:
@@ -92,6 +133,7 @@ def write_draft(
     """Stream arrays to disk as `draft`, with the permissions that `target` has or would get."""
     draft.touch()
     usual_mode = draft.stat().st_mode
+    metadata = metadata | {_CHECKSUMS: json.dumps(_checksums(tensors, metadata))}
     try:
         safetensors.numpy.save_file(tensors, draft, metadata)
     except safetensors.SafetensorError as error:

@@ -20,6 +20,7 @@ FORMAT_VERSION = 1
 _VERSION_KEY = "jaxops_format"
 _KEY_PREFIX = "prng:"
 _DTYPE_PREFIX = "dtype:"
+_TEXT_PREFIX = "text:"
 _WEIGHT = re.compile(r".*/weight(?=(/values|/scale)?$)")
 _PYTHON_SCALARS = (bool, int, float)
 _WIDTHS = {bool: ["bool"], int: ["int32", "int64", "uint64"], float: ["float32", "float64"]}
@@ -47,11 +48,17 @@ class LeftOut(NamedTuple):
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
-    """Write a pytree of arrays, PRNG keys and Python numbers to a safetensors file.
+    """Write a pytree of arrays, PRNG keys, Python numbers and strings to a safetensors file.
 
     The file is replaced only once the new one is whole and on disk, so a save that is killed or
     runs out of space leaves the previous one. Missing folders are made. With several processes,
     call it from one, on arrays that are replicated or local to that process.
+
+    A save that is killed leaves a hidden draft beside the file, which the next save in that folder
+    clears. It never clears a running save's, which holds a lock. Where a lock proves nothing, on
+    Windows or for a draft from another machine, it waits until the draft is a day old.
+
+    A link is followed. A pipe or a device is refused, since it cannot be replaced in one step.
 
     >>> jaxops.save(folder / "run.safetensors", {"step": 3, "w": jnp.ones(2)})
     """
@@ -61,6 +68,9 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         if _is_key(leaf):
             metadata[_KEY_PREFIX + name] = str(jax.random.key_impl(leaf))
             leaf = jax.random.key_data(leaf)
+        elif isinstance(leaf, str):
+            metadata[_TEXT_PREFIX + name] = "utf-8"
+            leaf = np.frombuffer(leaf.encode("utf-8", "surrogatepass"), np.uint8)
         array = _storable(name, leaf)
         if array.itemsize == 1 and array.dtype not in (bool, np.int8, np.uint8):
             # float8, int4 and their kin, which safetensors cannot hand back to NumPy.
@@ -80,8 +90,9 @@ def load(path: str | os.PathLike[str], like: Any, *, partial: bool = False) -> A
 
     Every leaf of `like`, which may be a `jax.ShapeDtypeStruct`, must be in the file with the same
     name, shape and dtype, and the file must hold no others. Each comes back as the same kind of
-    thing as in `like`: a JAX array with its sharding, a NumPy array or a Python number. Only
-    whether a layer's `weight` is in floats or `Quantized` is for the file to say.
+    thing as in `like`: a JAX array with its sharding, a NumPy array, a number or a string. Only
+    whether a layer's `weight` is in floats or `Quantized` is for the file to say. A leaf that does
+    not match the file's checksum is refused.
 
     With `partial=True`, the leaves that have the same name and shape in both are read, and the rest
     of `like` stays as it is. The result is then a pair: the tree, and a `LeftOut` that names what
@@ -109,7 +120,7 @@ def load(path: str | os.PathLike[str], like: Any, *, partial: bool = False) -> A
     missing = sorted(leaves.keys() - file.tensors.keys())
     stored = {name: _decoded(file, name) for name in file.tensors if name in leaves}
     if partial:
-        other_shape = sorted(n for n in stored if stored[n].shape != np.shape(leaves[n]))
+        other_shape = sorted(n for n in stored if np.shape(stored[n]) != np.shape(leaves[n]))
         stored = {name: leaf for name, leaf in stored.items() if name not in other_shape}
         left = LeftOut(unread, missing, other_shape)
         _check_part(path, leaves, left)
@@ -189,6 +200,8 @@ def _check_part(path: str | os.PathLike[str], leaves: dict[str, Any], left: Left
 
 def _decoded(file: TensorFile, name: str) -> Any:
     stored: Any = file.tensors[name]
+    if _TEXT_PREFIX + name in file.metadata:
+        return stored.tobytes().decode("utf-8", "surrogatepass")
     if dtype := file.metadata.get(_DTYPE_PREFIX + name):
         stored = stored.view(dtype)
     if impl := file.metadata.get(_KEY_PREFIX + name):
@@ -218,9 +231,10 @@ def _named_leaves(op: str, tree: Any) -> dict[str, Any]:
     for path, leaf in jax.tree.leaves_with_path(tree):
         if (name := _name(path)) in named:
             raise ValueError(f"{op}: each leaf needs its own path, got two with the path {name!r}")
-        if not (isinstance(leaf, _PYTHON_SCALARS) or hasattr(leaf, "dtype")):
+        if not (isinstance(leaf, (*_PYTHON_SCALARS, str)) or hasattr(leaf, "dtype")):
             raise TypeError(
-                f"{op}: leaf {name!r} must be an array or a number, got {type(leaf).__name__}"
+                f"{op}: leaf {name!r} must be an array, a number or a string, "
+                f"got {type(leaf).__name__}"
             )
         named[name] = leaf
     return named
@@ -236,6 +250,11 @@ def _narrowed(number: Any, dtype: Any) -> Any:
 
 
 def _restored(subject: str, stored: Any, template: Any) -> Any:
+    if isinstance(template, str) != isinstance(stored, str):
+        kinds = ["a string" if isinstance(x, str) else "numbers" for x in (template, stored)]
+        raise ValueError(f"{subject} must hold {kinds[0]}, as in like, got {kinds[1]}")
+    if isinstance(stored, str):
+        return stored
     if type(template) in _PYTHON_SCALARS:
         # A Python number that has been through jit is an array of JAX's default width.
         shape, dtype = (), np.dtype(type(template))

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import pickle
 import signal
@@ -72,6 +73,37 @@ def test_everything_in_a_training_run_comes_back(path):
     )
     jaxops.save(path, tree)
     assert_identical(jaxops.load(path, tree), tree)
+
+
+def test_strings_come_back(path):
+    tree = {"names": ["chat", "é🐈\0", "", os.fsdecode(b"\xe9")], "step": 3}
+    jaxops.save(path, tree)
+    assert jaxops.load(path, {"names": [""] * 4, "step": 0}) == tree
+    assert jaxops.load(path, {"names": ["?"]}, partial=True)[0] == {"names": ["chat"]}
+    for like in ({"names": [0]}, {"step": ""}):
+        with pytest.raises(ValueError, match=r"must hold (numbers|a string), as in like"):
+            jaxops.load(path, like, partial=True)
+
+
+def test_no_damaged_byte_gives_other_values(path):
+    tree = [np.arange(1.0, 4.0), jnp.array([1, 2], "float8_e5m2"), "name"]
+    jaxops.save(path, tree)
+    whole = path.read_bytes()
+    for place in range(len(whole)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with contextlib.suppress(ValueError):
+            assert_identical(jaxops.load(path, tree), tree)
+
+
+def test_a_file_that_ends_in_zeros_is_refused_where_it_is_damaged(path):
+    tree = {"a": np.ones(1000, ">f4"), "b": np.ones(3000, "f4")}
+    jaxops.save(path, tree)
+    whole = path.read_bytes()
+    path.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+    like = {"a": np.zeros(1000, "f4")}
+    with pytest.raises(ValueError, match=r"run\.safetensors is damaged: /b changed"):
+        jaxops.load(path, like | {"b": tree["b"]})
+    assert jaxops.load(path, like, partial=True)[0]["a"].all()
 
 
 def test_every_dtype_comes_back(path):
@@ -156,7 +188,7 @@ def test_unusable_files_are_named(path):
 @pytest.mark.parametrize(
     ("tree", "message"),
     [
-        ({"name": "resnet"}, "leaf '/name' must be an array or a number, got str"),
+        ({"name": print}, "leaf '/name' must be an array, a number or a string, got builtin"),
         ({"a/b": 1, "a": {"b": 2}}, "two with the path '/a/b'"),
         ({"text": np.array(["a"])}, "leaf '/text' has dtype <U1"),
         ({"wave": np.ones(1, complex)}, "leaf '/wave' has dtype complex128"),
@@ -187,7 +219,9 @@ jaxops.save({str(path)!r}, numpy.ones(10_000))
     assert process.returncode == exit_code
     assert exit_code < 0 or f"OSError: save: {path} could not be written" in errors
     assert not jaxops.load(path, np.ones(10_000)).any()
-    assert exit_code < 0 or list(path.parent.iterdir()) == [path]
+    assert len(list(path.parent.iterdir())) == (2 if exit_code < 0 else 1)
+    jaxops.save(path, 1)
+    assert list(path.parent.iterdir()) == [path]
 
 
 def test_a_pipe_is_refused_and_stays_a_pipe(path):

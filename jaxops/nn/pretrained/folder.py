@@ -6,14 +6,12 @@ process that is killed at any point leaves the old model or the new one. Those l
 hold a lock on the folder, which readers share.
 """
 
-import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
-from jaxops._core.drafts import draft_folder
+from jaxops._core.drafts import lock, new_draft
 from jaxops._core.tensor_files import Tensors, finish_draft, read_tensors, write_draft
 from jaxops.nn.pretrained.config import Config, is_timms, read_config
 
@@ -24,20 +22,6 @@ _PENDING = ".pending-model"
 def current(folder: Path, name: str) -> Path:
     pending = folder / _PENDING / name
     return pending if pending.exists() else folder / name
-
-
-@contextlib.contextmanager
-def locked(folder: Path, *, to_write: bool = False) -> Iterator[None]:
-    """Wait for other threads and processes. The system lets go of the lock if one is killed."""
-    with contextlib.ExitStack() as stack:
-        # Windows and some network file systems lock no folders, which must not cost a model.
-        with contextlib.suppress(ImportError, OSError):
-            import fcntl
-
-            handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-            stack.callback(os.close, handle)
-            fcntl.flock(handle, fcntl.LOCK_EX if to_write else fcntl.LOCK_SH)
-        yield
 
 
 def check_replaceable(op: str, folder: Path) -> None:
@@ -51,7 +35,7 @@ def check_replaceable(op: str, folder: Path) -> None:
         raise type(error)(f"{op}: {folder} cannot be written: {error.strerror}") from None
     if not folder.exists():
         return
-    with locked(folder):
+    with lock(folder, shared=True):
         config, weights = current(folder, CONFIG), current(folder, WEIGHTS)
         taken = [path.name for path in (config, weights) if os.path.lexists(path)]
         if taken and not _is_saved_model(op, config, weights):
@@ -80,15 +64,14 @@ def write_model(
 ) -> None:
     folder = folder.resolve()
     is_new = not folder.exists()
-    with draft_folder(folder.parent if is_new else folder) as scratch:
-        draft = scratch / "model"
+    with new_draft(folder.parent if is_new else folder) as draft:
         draft.mkdir()
         write_draft(op, draft / WEIGHTS, folder / WEIGHTS, tensors, metadata)
         (draft / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
         finish_draft(draft / CONFIG, folder / CONFIG)
         if is_new and _became(draft, folder):
             return
-        with locked(folder, to_write=True):
+        with lock(folder):
             _move_into_place(folder)  # What a killed save left.
             draft.rename(folder / _PENDING)
             _move_into_place(folder)

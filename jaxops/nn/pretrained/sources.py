@@ -5,9 +5,10 @@ import os
 import re
 from pathlib import Path
 
+from jaxops._core.drafts import lock
 from jaxops._core.tensor_files import local_path
 from jaxops.nn.pretrained.config import Config, read_config
-from jaxops.nn.pretrained.folder import CONFIG, WEIGHTS, current, locked
+from jaxops.nn.pretrained.folder import CONFIG, WEIGHTS, current
 
 Source = str | os.PathLike[str]
 
@@ -17,12 +18,12 @@ _PICKLE_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt")
 _ANTI_ALIASED = re.compile(r"(se)?resnex?t(aa|blur)\d+d?(_\d+x\d+d)?")
 
 
-def unchanged(op: str, source: Source) -> contextlib.AbstractContextManager[None]:
+def unchanged(op: str, source: Source) -> contextlib.AbstractContextManager[object]:
     """Hold off saves to the source's folder, so that its config and weights are one model's."""
     if _hub_name(source):
         return contextlib.nullcontext()
     path = local_path(op, source)
-    return locked(path if path.is_dir() else path.parent)
+    return lock(path if path.is_dir() else path.parent, shared=True)
 
 
 def find_config(op: str, source: Source) -> Config:

@@ -41,7 +41,7 @@ def test_a_save_that_stops_at_any_step_leaves_one_whole_model(tmp_path, monkeypa
 
     names, outcomes = ("config.json", "model.safetensors"), []
     for steps in range(12):
-        folder, countdown = tmp_path / str(steps), itertools.count(steps, -1)
+        folder, countdown = tmp_path / str(steps) / "model", itertools.count(steps, -1)
         if replaces:
             write(folder, 1)
         with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
