@@ -1,6 +1,7 @@
 """Layers and models as pytrees, and the functions that load, adapt and ship them."""
 
 from jaxops._tools.onnx import export_onnx
+from jaxops.nn.layers.attention import Attention
 from jaxops.nn.layers.base import AxisName, Layer, Stateless, static
 from jaxops.nn.layers.conv_norm import ConvNorm
 from jaxops.nn.layers.convolution import (
@@ -15,6 +16,7 @@ from jaxops.nn.layers.convolution import (
 )
 from jaxops.nn.layers.dense import Dense, DenseOptions
 from jaxops.nn.layers.dropout import Dropout, DropPath
+from jaxops.nn.layers.embedding import Embedding
 from jaxops.nn.layers.frozen import Frozen, FrozenState
 from jaxops.nn.layers.functions import Activation, Lambda
 from jaxops.nn.layers.layer_scale import LayerScale
@@ -24,6 +26,7 @@ from jaxops.nn.layers.normalization import (
     FoldedNorm,
     GroupNorm,
     LayerNorm,
+    RMSNorm,
 )
 from jaxops.nn.layers.resampling import (
     AdaptiveAvgPool,
@@ -65,6 +68,7 @@ from jaxops.nn.transforms.surgery import carry_state
 __all__ = [
     "Activation",
     "AdaptiveAvgPool",
+    "Attention",
     "AvgPool",
     "AxisName",
     "BatchNorm",
@@ -87,6 +91,7 @@ __all__ = [
     "DropPath",
     "Dropout",
     "EfficientNet",
+    "Embedding",
     "Flatten",
     "FoldedNorm",
     "Frozen",
@@ -103,6 +108,7 @@ __all__ = [
     "MaxPool",
     "MobileNet",
     "Preprocess",
+    "RMSNorm",
     "ResNet",
     "ResidualBlock",
     "Sequential",

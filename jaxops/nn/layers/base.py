@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from inspect import Parameter
 from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform
 
 import jax
@@ -81,9 +82,20 @@ class Layer(AnyLayer, abc.ABC):
         """Return `_inner` with all of its parameters, and the state and mode that it runs with."""
         return self, state, training
 
+    def _keywords(self) -> Mapping[str, Parameter]:
+        """Return the parameters of the call that this layer's keywords end up in."""
+        return type(self._inner).__call__.parameters  # type: ignore[attr-defined]
+
+    def _draws(self) -> bool:
+        """Whether the layer itself may draw random numbers, which one of yours says with `key`."""
+        call: Any = type(self).__call__
+        return "key" in call.parameters and not call.__module__.startswith("jaxops.")
+
     def replace(self, **changes: Any) -> Self:
         """Return a copy with other values in some fields."""
-        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+        copy = dataclasses.replace(self, **changes)  # type: ignore[type-var]
+        vars(copy).update({k: v for k, v in vars(self).items() if k in ("_way", "_random_place")})
+        return copy
 
     def __repr__(self) -> str:
         return wadler_lindig.pformat(self, width=100, custom=_shape_and_dtype)

@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array
 
 from jaxops._core.compat import trace_state
-from jaxops.nn.layers.parts import parts, walk
+from jaxops.nn.layers.parts import path_along, placed
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -31,40 +31,24 @@ class Call:
         self.output: Any = None
         self.counts: collections.Counter[str] = collections.Counter()
         self.key = given_key if _is_key(given_key) else None
-        steps = parent.steps_to(layer, self.key is not None, self.trace) if parent else [""]
-        self.step = steps[0] if len(steps) == 1 else f"<{type(layer).__name__}>"
-        self.rivals: list[str] = steps if len(steps) > 1 else parent.rivals if parent else []
-        if parent:
-            self._derive_key(parent)
-        placed = parts(layer)
-        if len({id(part) for _, part in placed}) < len(placed):
-            # One object stands at two places. It comes apart here, as it does under jit.
-            placed = parts(layer := jax.tree.map(lambda leaf: leaf, layer))
-        self.layer = layer
-        self.steps = {id(part): jax.tree_util.keystr(place)[1:] for place, part in placed}
-
-    def steps_to(self, layer: Any, has_key: bool, trace: Any) -> list[str]:
-        """Return where `layer` may stand in this call's layer: nowhere if it was just made."""
-        if layer is self.layer or self.layer._inner is not self.layer:
-            return [""]
-        if id(layer) in self.steps:
-            return [self.steps[id(layer)]]
-        alike = [(path, node) for path, node in walk(self.layer) if type(node) is type(layer)]
-        if same := [path for path, node in alike if node is layer]:
-            return same[:1]
-        # checkpoint and jit hand their function a copy of a layer that is among its arguments.
-        may_be_copy = has_key and (trace != self.trace or jax.tree.leaves(layer) or parts(layer))
-        return [path for path, node in alike if may_be_copy and _form(node) == _form(layer)]
-
-    def _derive_key(self, parent: "Call") -> None:
+        self.layer, self.step = placed(layer), ""
+        self.is_stray = False
+        """Whether this may be any of several layers that share one trace."""
+        if parent is None:
+            return
+        is_same_trace = self.trace == parent.trace
+        if parent.layer._inner is parent.layer:
+            self.step = _step_to(layer)
+        is_copy = not is_same_trace and self.step.startswith("<") and not self.layer._random_place
+        self.is_stray = parent.is_stray or is_copy
         repeat = 0
-        if self.given_key is None:
+        if given_key is None:
             # Inside an inner scan or jit, a key from outside would repeat on every step or call.
-            self.key = parent.key if self.trace == parent.trace else None
+            self.key = parent.key if is_same_trace else None
             repeat = parent.counts[self.step]
             if not self.step:
                 self.counts = parent.counts
-        parent.counts[self.step] += 1
+        parent.counts[self.step] += is_same_trace  # JAX may skip an inner trace.
         if self.step and self.key is not None:
             place = zlib.crc32(f"{self.step} {repeat}".encode())
             self.key = jax.random.fold_in(self.key, np.uint32(place))
@@ -79,15 +63,21 @@ _log: contextvars.ContextVar[list[Call] | None] = contextvars.ContextVar("log", 
 
 
 def tracked(method: Method) -> Method:
-    """Put a layer's method on the stack. It then accepts `key=`, whether it names one or not."""
+    """Put a layer's method on the stack. It then always accepts `key=` and `axis_name=None`."""
     parameters = inspect.signature(method).parameters
     positional = [name for name, p in parameters.items() if p.kind == p.POSITIONAL_OR_KEYWORD][1:]
     position = positional.index("key") if "key" in positional else np.inf
+
+    takes_axis = "axis_name" in parameters or any(
+        p.kind == p.VAR_KEYWORD for p in parameters.values()
+    )
 
     @functools.wraps(method)
     def run(self: Any, /, *args: Any, **keywords: Any) -> Any:
         given = args[int(position)] if len(args) > position else keywords.get("key")
         call = Call(self, _current.get(), given)
+        if not takes_axis and keywords.get("axis_name") is None:
+            keywords.pop("axis_name", None)
         if "key" not in parameters:
             keywords.pop("key", None)
         elif call.key is not None and len(args) > position:
@@ -129,12 +119,11 @@ def own_key() -> Array:
     """Return the key with which the running layer is to draw."""
     call = cast(Call, _current.get())
     name = type(call.layer).__name__
-    if call.rivals:
+    if call.is_stray and call.key is not None:
         raise ValueError(
-            f"{name}: a mask follows from its layer's place, got a copy of one of "
-            f"{', '.join(call.rivals)}; let the function under jit or checkpoint close over the "
-            "layer instead of taking it as an argument, and stack layers for a scan when you make "
-            "the model"
+            f"{name}: a mask follows from its layer's place, got a {name} that is made in the call "
+            "of a layer under jit, scan or checkpoint, where alike layers would share it; keep it "
+            "in a field, or add key=None to that layer's __call__"
         )
     if call.key is not None:
         return cast(Array, call.key)
@@ -150,9 +139,10 @@ def own_key() -> Array:
     raise ValueError(f"{name}: training needs one PRNG key, got {got!r}; {fix}")
 
 
-def _form(layer: Any) -> Any:
-    leaves, structure = jax.tree.flatten(layer)
-    return structure, list(map(np.shape, leaves))
+def _step_to(layer: Any) -> str:
+    if layer._random_place:
+        return layer._random_place[1:]
+    return f"<{type(layer).__name__}>" if layer._way is None else path_along(layer._way)
 
 
 def _is_key(value: Any) -> bool:

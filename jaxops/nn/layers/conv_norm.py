@@ -11,12 +11,13 @@ from jaxops._ops.normalization.folding.unit import Unit
 from jaxops._ops.normalization.stand_ins import StandIn
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import AxisName, Layer, Stateless
-from jaxops.nn.layers.calls import is_logging, tracked
+from jaxops.nn.layers.calls import tracked
 from jaxops.nn.layers.convolution import Conv2d
 from jaxops.nn.layers.normalization import BatchNorm
+from jaxops.nn.layers.plan import Plan, Planned, follows_plan, run
 
 
-class ConvNorm(Layer):
+class ConvNorm(Planned):
     """A convolution and its batch norm, whose state and extra keywords it takes.
 
     A `Conv2d` that has no bias and pads with zeros runs with a `BatchNorm` as one
@@ -30,6 +31,7 @@ class ConvNorm(Layer):
     """
 
     only_calls_parts = True
+    _follows_plan = True
 
     conv: Any
     norm: Any
@@ -51,6 +53,23 @@ class ConvNorm(Layer):
     def join_state(self, states: dict[str, Any]) -> Any:
         return states["norm"] if isinstance(self.conv, Stateless) else states
 
+    def _plan(self) -> Plan:
+        return Plan((self.conv, self.norm))
+
+    def _keywords(self) -> Any:
+        return self.norm._keywords() if follows_plan(self) else super()._keywords()
+
+    def _fused(self, state: Any, training: bool) -> "Fused | None":
+        if type(self.conv._inner) is not Conv2d or type(self.norm._inner) is not BatchNorm:
+            return None
+        states, training = self.split_state(state), checks.flag("ConvNorm", "training", training)
+        conv = self.conv._opened(states["conv"], training)[0]
+        norm, stats, training = self.norm._opened(states["norm"], training)
+        is_plain = conv.bias is None and conv.padding_mode == "zeros"
+        if not is_plain or isinstance(conv.weight, Quantized) or isinstance(stats, StandIn):
+            return None
+        return Fused(self, state, conv, norm, stats, training)
+
     def __call__(
         self,
         x: Any,
@@ -61,15 +80,13 @@ class ConvNorm(Layer):
         key: Array | None = None,
         **extras: Any,
     ) -> tuple[Any, Any]:
-        if fused := _fused(self, state, training):
+        if fused := self._fused(state, training):
             check.floats(fused.conv, x)
             options = {**fused.options, "axis_name": axis_name, **extras}
             y, stats = conv_batch_norm(x, *fused.arrays, **options)
             return y, fused.state_after(stats)
-        states, mode = dict(self.split_state(state)), {"training": training, "axis_name": axis_name}
-        x, states["conv"] = self.conv(x, states["conv"], **mode)
-        y, states["norm"] = self.norm(x, states["norm"], **mode, **extras)
-        return y, self.join_state(states)
+        (y,), state = run(self, self._plan(), x, state, training, axis_name, **extras)
+        return y, state
 
 
 class Fused(NamedTuple):
@@ -99,29 +116,9 @@ class Fused(NamedTuple):
         return self.layer.join_state(self.layer.split_state(self.state) | {"norm": stats})
 
 
-def fusable(layer: Layer | None, state: Any, training: bool) -> Fused | None:
-    """For a layer that would fuse a `ConvNorm` in it with more. `None` means: just call it."""
-    if layer is None or type(layer._inner) is not ConvNorm or is_logging():
-        return None
-    fused = _fused(*layer._opened(state, training))
-    return fused and fused._replace(layer=layer, state=state)
-
-
 @tracked
 def _unit(layer: Layer, fused: Fused, x: Array, **options: Any) -> Unit:
     """Check a call of `layer`, so that an error names it, without making the call."""
     check.floats(fused.conv, x)
     weight, scale, bias, stats = fused.arrays
     return Unit.checked(x, weight, scale, bias, stats, **fused.options, **options)
-
-
-def _fused(layer: Any, state: Any, training: bool) -> Fused | None:
-    if type(layer.conv._inner) is not Conv2d or type(layer.norm._inner) is not BatchNorm:
-        return None
-    states, training = layer.split_state(state), checks.flag("ConvNorm", "training", training)
-    conv = layer.conv._opened(states["conv"], training)[0]
-    norm, stats, training = layer.norm._opened(states["norm"], training)
-    is_plain = conv.bias is None and conv.padding_mode == "zeros"
-    if not is_plain or isinstance(conv.weight, Quantized) or isinstance(stats, StandIn):
-        return None
-    return Fused(layer, state, conv, norm, stats, training)

@@ -30,6 +30,9 @@ class Dropout(Layer):
     def __check_init__(self) -> None:
         check.number(self, "rate", 1)
 
+    def _draws(self) -> bool:
+        return True
+
     def _mask_shape(self, x: Array) -> tuple[int, ...]:
         return x.shape
 

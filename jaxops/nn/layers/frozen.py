@@ -88,6 +88,9 @@ class Frozen(Layer):
     def _inner(self) -> Layer:
         return self.layer
 
+    def _keywords(self) -> Any:
+        return self.layer._keywords()
+
     def _opened(self, state: Any, training: bool) -> tuple[Any, Any, bool]:
         layer, inner = self.thawed(state)
         if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(layer)):
@@ -101,28 +104,30 @@ class Frozen(Layer):
         self,
         x: Any,
         state: Any = None,
-        *,
+        *inputs: Any,
         training: bool = False,
         axis_name: AxisName = None,
         key: Array | None = None,
         **extras: Any,
     ) -> tuple[Any, Any]:
-        return self._run("__call__", x, state, axis_name=axis_name, **extras)
+        return self._run("__call__", x, state, *inputs, axis_name=axis_name, **extras)
 
     @tracked
-    def features(self, x: Any, state: Any, **options: Any) -> tuple[Array, Any]:
+    def features(self, x: Any, state: Any, *inputs: Any, **options: Any) -> tuple[Array, Any]:
         """Call `features` of a frozen model."""
-        return self._run("features", x, state, **options)
+        return self._run("features", x, state, *inputs, **options)
 
     @tracked
-    def feature_maps(self, x: Any, state: Any, **options: Any) -> tuple[list[Array], Any]:
+    def feature_maps(
+        self, x: Any, state: Any, *inputs: Any, **options: Any
+    ) -> tuple[list[Array], Any]:
         """Call `feature_maps` of a frozen model."""
-        return self._run("feature_maps", x, state, **options)
+        return self._run("feature_maps", x, state, *inputs, **options)
 
     @tracked
-    def classify(self, x: Any, state: Any, **options: Any) -> tuple[Array, Any]:
+    def classify(self, x: Any, state: Any, *inputs: Any, **options: Any) -> tuple[Array, Any]:
         """Call `classify` of a frozen model."""
-        return self._run("classify", x, state, **options)
+        return self._run("classify", x, state, *inputs, **options)
 
     def apply(self, x: Array) -> NoReturn:
         raise TypeError(
@@ -130,9 +135,11 @@ class Frozen(Layer):
             "apply does not take; call layer(x, state), or freeze the layer around it"
         )
 
-    def _run(self, method: str, x: Any, state: Any, **options: Any) -> tuple[Any, Any]:
+    def _run(
+        self, method: str, x: Any, state: Any, *inputs: Any, **options: Any
+    ) -> tuple[Any, Any]:
         layer, inner, _ = self._opened(state, False)
-        return getattr(layer, method)(x, inner, **options | {"training": False})[0], state
+        return getattr(layer, method)(x, inner, *inputs, **options | {"training": False})[0], state
 
 
 def frozen(layer: Layer, state: Any) -> tuple[Frozen, FrozenState]:

@@ -12,7 +12,7 @@ from jaxops._core.dtypes import cast, compute_dtype, widen
 from jaxops._core.sweeps.choice import Implementation
 from jaxops._ops.activation_lookup import ActivationLike
 from jaxops._ops.normalization.batch import batch_norm
-from jaxops._ops.normalization.per_example import group_norm, layer_norm
+from jaxops._ops.normalization.per_example import group_norm, layer_norm, rms_norm
 from jaxops._ops.normalization.running_stats import RunningStats
 from jaxops._ops.normalization.stand_ins import MissingStats, StandIn
 from jaxops.nn.layers import checks as check
@@ -227,6 +227,36 @@ class LayerNorm(Stateless):
 
     def apply(self, x: Array) -> Array:
         return layer_norm(x, self.scale, self.bias, eps=self.eps)
+
+
+class RMSNorm(Stateless):
+    """`rms_norm`, over the last axis.
+
+    >>> print(jaxops.nn.RMSNorm.init(2)(jnp.array([[-3.0, 3.0]]))[0].round(3))
+    [[-1.  1.]]
+    """
+
+    scale: Array
+    eps: float = static(1e-6)
+
+    def __check_init__(self) -> None:
+        check.number(self, "eps")
+
+    @classmethod
+    def init(
+        cls,
+        channels: int,
+        *,
+        eps: float = 1e-6,
+        weight_init: Initializer | None = None,
+        key: Array | None = None,
+    ) -> Self:
+        """Start with scale 1 or that of `weight_init`, which may need `key`."""
+        check.sizes(cls, channels=channels)
+        return cls(initial.scale(cls, channels, weight_init, key), eps)
+
+    def apply(self, x: Array) -> Array:
+        return rms_norm(x, self.scale, eps=self.eps)
 
 
 def plus_residual(layer: Layer, x: Array, residual: Array | None) -> Array:

@@ -16,8 +16,8 @@ from jaxops._ops.normalization.running_stats import RunningStats
 
 Class = TypeVar("Class", bound=type)
 
-_REBUILT = "_is_rebuilt"
-_FLAG_FIELD = {f.name: f for f in dataclasses.fields(dataclasses.make_dataclass("_", [_REBUILT]))}
+_PLACE = "_random_place"
+_PLACE_FIELD = {f.name: f for f in dataclasses.fields(dataclasses.make_dataclass("_", [_PLACE]))}
 _definitions: collections.Counter[str] = collections.Counter()
 
 export.register_namedtuple_serialization(RunningStats, serialized_name="jaxops.RunningStats")
@@ -30,8 +30,8 @@ def register(cls: Class) -> Class:
     settings = [field.name for field in fields if field.metadata.get("static")]
     parts = [field.name for field in fields if field.name not in settings]
     _check_when_made(cls)
-    _register_with_flag(cls, parts, settings)
-    names = [*parts, *settings, _REBUILT]
+    _register_with_place(cls, parts, settings)
+    names = [*parts, *settings, _PLACE]
     export.register_pytree_node_serialization(
         cls,
         serialized_name=_serialized_name(cls),
@@ -40,7 +40,7 @@ def register(cls: Class) -> Class:
         ).encode(),
         deserialize_auxdata=lambda data: _settings_from(json.loads(data), fields, settings),
         from_children=lambda options, children: cls(
-            **dict(zip(names, (*children, *options, True), strict=True))
+            **dict(zip(names, (*children, *options, None), strict=True))
         ),
     )
     return cls
@@ -52,7 +52,9 @@ def _check_when_made(cls: Any) -> None:
 
     @functools.wraps(fill)
     def make(self: Any, /, *args: Any, **keywords: Any) -> None:
-        if keywords.pop(_REBUILT, False):
+        if _PLACE in keywords:
+            if keywords[_PLACE] is None:
+                del keywords[_PLACE]
             self.__dict__.update(keywords)
             if post_init:
                 post_init(self)
@@ -70,15 +72,15 @@ def _check_when_made(cls: Any) -> None:
     cls.__init__ = make
 
 
-def _register_with_flag(cls: Any, parts: list[str], settings: list[str]) -> None:
+def _register_with_place(cls: Any, parts: list[str], settings: list[str]) -> None:
     """`register_dataclass` flattens four times as fast as Python, but rebuilds with `__init__`.
 
-    So it is shown one more setting, which is always true, and which only JAX then passes.
+    So it is shown one more setting, the layer's place, which only JAX then passes.
     """
-    setattr(cls, _REBUILT, True)
+    setattr(cls, _PLACE, None)
     fields = cls.__dataclass_fields__
-    cls.__dataclass_fields__ = fields | _FLAG_FIELD
-    jax.tree_util.register_dataclass(cls, parts, [*settings, _REBUILT])
+    cls.__dataclass_fields__ = fields | _PLACE_FIELD
+    jax.tree_util.register_dataclass(cls, parts, [*settings, _PLACE])
     cls.__dataclass_fields__ = fields
 
 

@@ -1,21 +1,25 @@
 """Layers applied in order."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, overload
 
 import jax
-from jax import Array
 
 from jaxops.nn.layers import checks as check
-from jaxops.nn.layers.base import AxisName, Layer
+from jaxops.nn.layers.base import Layer
+from jaxops.nn.layers.plan import Plan, Planned
 
 
-class Sequential(Layer):
+class Sequential(Planned):
     """Layers applied in order. The state is a tuple of theirs.
+
+    `model[i]` is a layer, and a slice is a `Sequential` whose state is that slice of the state.
 
     >>> model = jaxops.nn.Sequential([jaxops.nn.BatchNorm.init(3), jaxops.nn.GlobalAvgPool()])
     >>> print(model(jnp.ones((2, 4, 4, 3)), model.init_state(), training=True)[0].shape)
     (2, 3)
+    >>> print(len(model), model[-1])
+    2 GlobalAvgPool()
     """
 
     only_calls_parts = True
@@ -42,16 +46,22 @@ class Sequential(Layer):
     def join_state(self, states: dict[str, Any]) -> tuple[Any, ...]:
         return tuple(states["layers"])
 
-    def __call__(
-        self,
-        x: Any,
-        state: Any,
-        *,
-        training: bool,
-        axis_name: AxisName = None,
-        key: Array | None = None,
-    ) -> tuple[Array, tuple[Any, ...]]:
-        states = list(self.split_state(state)["layers"])
-        for i, layer in enumerate(self.layers):
-            x, states[i] = layer(x, states[i], training=training, axis_name=axis_name)
-        return x, self.join_state({"layers": states})
+    def _plan(self) -> Plan:
+        return Plan(self.layers)
+
+    @overload
+    def __getitem__(self, index: int) -> Layer: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Sequential": ...
+    def __getitem__(self, index: int | slice) -> Layer:
+        return Sequential(self.layers[index]) if isinstance(index, slice) else self.layers[index]
+
+    def __iter__(self) -> Iterator[Layer]:
+        return iter(self.layers)
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __bool__(self) -> bool:
+        """An empty one is still a layer, as in `if self.shortcut:`."""
+        return True

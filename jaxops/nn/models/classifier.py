@@ -7,17 +7,11 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from jaxops._ops.normalization.folding.running import max_pooled
 from jaxops.nn.layers import checks as check
-from jaxops.nn.layers.base import AxisName, Layer
+from jaxops.nn.layers.base import AxisName
 from jaxops.nn.layers.calls import tracked
-from jaxops.nn.layers.conv_norm import fusable
-from jaxops.nn.layers.parts import States, is_layer
-from jaxops.nn.layers.resampling import GlobalAvgPool, MaxPool
-from jaxops.nn.layers.residual import can_fork
-
-STEM_POOL = MaxPool(3, stride=2, padding=1)
-"""After a `ConvNorm`, this pool runs before the norm where it can."""
+from jaxops.nn.layers.plan import Plan, Planned, links, run
+from jaxops.nn.layers.resampling import GlobalAvgPool
 
 
 class Chain(NamedTuple):
@@ -37,7 +31,7 @@ class Chain(NamedTuple):
     head: Any
 
 
-class Classifier(Layer):
+class Classifier(Planned):
     """A `stem`, `stages` of layers, an average pool and a `head`: images give `(N, classes)`.
 
     It is the base of the built-in models, and of your own: add fields, and override `chain`.
@@ -51,6 +45,7 @@ class Classifier(Layer):
     """
 
     only_calls_parts = True
+    _follows_plan, _calling_methods = True, ("__call__", "features")
 
     stem: Any
     stages: Sequence[Sequence[Any]]
@@ -62,6 +57,10 @@ class Classifier(Layer):
     def chain(self) -> Chain:
         """Return the order, from which the call, the feature maps and recalibration follow."""
         return Chain([self.stem, *self.stages], GlobalAvgPool(), self.head)
+
+    def _plan(self) -> Plan:
+        levels, pool, head = self.chain()
+        return _in_order([*levels, pool, head])
 
     def split_state(self, state: Any) -> dict[str, Any]:
         """A head without arrays in its state has no entry, so it can be swapped for another."""
@@ -136,26 +135,9 @@ class Classifier(Layer):
         self, groups: Sequence[Any], x: Any, state: Any, training: bool, axis_name: AxisName
     ) -> tuple[list[Array], Any]:
         """Run groups of layers one after another, and return the result of each group."""
-        states, mode = States(self, state), {"training": training, "axis_name": axis_name}
-        layers, done = links(groups), 0
-        ends = list(itertools.accumulate(len(links(group)) for group in groups))
-        results = {0: x}
-        while done < len(layers):
-            layer, following = layers[done], layers[done + 1 : done + 2]
-            done += 1
-            is_pooled = following == [STEM_POOL] and done not in ends
-            if is_pooled and (fused := fusable(layer, states.get(layer), training)):
-                x, stats = max_pooled(fused.unit(x, axis_name), STEM_POOL.apply)
-                states.set(layer, fused.state_after(stats))
-                done += 1
-            else:
-                fork = {"fork": True} if following and can_fork(layer, *following) else {}
-                x = states.call(layer, x, **fork, **mode)
-            if done in ends:
-                is_forked = done < len(layers) and can_fork(layers[done - 1], layers[done])
-                results[done] = x[0] if is_forked else x
-        return [results[end] for end in ends], states.joined()
+        return run(self, _in_order(groups), x, state, training, axis_name)
 
 
-def links(nest: Any) -> list[Layer]:
-    return jax.tree.leaves(nest, is_leaf=is_layer)
+def _in_order(groups: Sequence[Any]) -> Plan:
+    ends = itertools.accumulate(len(links(group)) for group in groups)
+    return Plan(links(groups), taps=tuple(ends))

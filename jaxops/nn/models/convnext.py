@@ -16,10 +16,11 @@ from jaxops.nn.layers.dense import Dense
 from jaxops.nn.layers.dropout import DropPath
 from jaxops.nn.layers.layer_scale import LayerScale
 from jaxops.nn.layers.normalization import LayerNorm
+from jaxops.nn.layers.plan import Plan, links
 from jaxops.nn.layers.resampling import GlobalAvgPool
-from jaxops.nn.layers.residual import Block, Plan
+from jaxops.nn.layers.residual import Block
 from jaxops.nn.layers.sequential import Sequential
-from jaxops.nn.models.classifier import Chain, Classifier, links
+from jaxops.nn.models.classifier import Chain, Classifier
 from jaxops.nn.models.family import Maker, Place, Variant
 
 _EPS, _DEVIATION, _FIRST_SCALE = 1e-6, 0.02, 1e-6
@@ -74,14 +75,14 @@ class ConvNeXtBlock(Block):
     drop_path: float = static(0.0)
 
     def __check_init__(self) -> None:
-        super().__check_init__()
         check.layers(self, "depthwise", "norm", "expand", "response", "project", "scale")
         check.number(self, "drop_path", 1)
+        super().__check_init__()
 
-    def _plan(self, training: bool) -> Plan:
-        drop = DropPath(self.drop_path) if self.drop_path and training else None
+    def _plan(self) -> Plan:
+        drop = DropPath(self.drop_path) if self.drop_path else None
         mlp = self.expand, self.response, self.project
-        return Plan(links([self.depthwise, self.norm, mlp, self.scale, drop]))
+        return self._residual_plan(links([self.depthwise, self.norm, mlp, self.scale, drop]))
 
 
 class ConvNeXt(Classifier):

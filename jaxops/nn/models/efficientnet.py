@@ -11,9 +11,10 @@ from jaxops._ops.activation_lookup import ActivationLike
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import static
 from jaxops.nn.layers.dropout import Dropout, DropPath
+from jaxops.nn.layers.plan import Plan, links
 from jaxops.nn.layers.resampling import GlobalAvgPool
-from jaxops.nn.layers.residual import Block, Plan
-from jaxops.nn.models.classifier import Chain, Classifier, links
+from jaxops.nn.layers.residual import Block
+from jaxops.nn.models.classifier import Chain, Classifier
 from jaxops.nn.models.family import Maker, Options, Place, Step, Variant, rounded
 
 _STEM_WIDTH, _NECK_WIDTH = 32, 1280
@@ -41,14 +42,14 @@ class InvertedResidual(Block):
     drop_path: float = static(0.0)
 
     def __check_init__(self) -> None:
-        super().__check_init__()
         check.layers(self, "expand", "depthwise", "excite", "project")
         check.number(self, "drop_path", 1)
+        super().__check_init__()
 
-    def _plan(self, training: bool) -> Plan:
-        drop = DropPath(self.drop_path) if self.residual and self.drop_path and training else None
+    def _plan(self) -> Plan:
+        drop = DropPath(self.drop_path) if self.residual and self.drop_path else None
         path = links([self.expand, self.depthwise, self.excite, self.project, drop])
-        return Plan(path, adds=self.residual)
+        return self._residual_plan(path) if self.residual else Plan(path)
 
 
 class EfficientNet(Classifier):

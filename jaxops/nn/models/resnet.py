@@ -10,10 +10,11 @@ from jaxops._core.sweeps.choice import Implementation
 from jaxops._ops.pooling import avg_pool
 from jaxops.nn.layers.base import Stateless
 from jaxops.nn.layers.dropout import DropPath
+from jaxops.nn.layers.plan import STEM_POOL
 from jaxops.nn.layers.resampling import AvgPool
 from jaxops.nn.layers.residual import ResidualBlock
 from jaxops.nn.layers.sequential import Sequential
-from jaxops.nn.models.classifier import STEM_POOL, Chain, Classifier
+from jaxops.nn.models.classifier import Chain, Classifier
 from jaxops.nn.models.family import Maker, Options, Place, Step, Variant
 
 

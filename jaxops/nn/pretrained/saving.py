@@ -18,9 +18,10 @@ from jaxops.nn.layers.dense import Dense
 from jaxops.nn.layers.dropout import Dropout, DropPath
 from jaxops.nn.layers.normalization import BatchNorm, FoldedNorm
 from jaxops.nn.layers.parts import walk
+from jaxops.nn.layers.plan import links
 from jaxops.nn.layers.sequential import Sequential
 from jaxops.nn.models import VARIANTS
-from jaxops.nn.models.classifier import Classifier, links
+from jaxops.nn.models.classifier import Classifier
 from jaxops.nn.models.family import Options
 from jaxops.nn.models.mobilenet_v3 import MobileNet
 from jaxops.nn.pretrained import folder as folders

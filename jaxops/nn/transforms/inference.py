@@ -86,7 +86,7 @@ def for_inference(
     means = _input_means(thawed, state)
     if examples is None:
         return by_rule(folded, left_out, means), folded_state
-    results_of = _results_on(examples, folded_state)
+    results_of = _results_on(examples, folded, folded_state)
     tolerance = 0.02 if tolerance is None else tolerance
     small, report = by_measure(folded, left_out, means, results_of, tolerance)
     return small, folded_state, report
@@ -101,11 +101,11 @@ def _check_options(int8: bool, leave_out: Any, examples: Any, tolerance: Any) ->
         )
 
 
-def _results_on(examples: Any, state: Any) -> Callable[[Layer], Any]:
+def _results_on(examples: Any, model: Layer, state: Any) -> Callable[[Layer], Any]:
     if callable(examples):
         return functools.partial(jax.jit(lambda state, model: examples(model, state)), state)
-    predict = jax.jit(lambda state, x, model: model(x, state, training=False)[0])
-    return functools.partial(predict, state, jax.device_put(examples))
+    predict = jax.jit(lambda state, x, model: model(x[0], state, *x[1:], training=False)[0])
+    return functools.partial(predict, state, jax.device_put(surgery.inputs_of(model, examples)))
 
 
 def _input_means(model: Layer, state: Any) -> dict[str, Any]:
@@ -118,7 +118,7 @@ def _input_means(model: Layer, state: Any) -> dict[str, Any]:
     means = {}
     for block in (layer for layer in paths if isinstance(layer, Block)):
         before = excite = None
-        for layer in block._plan(training=False).path:
+        for layer in block._plan().path:
             gates = (layer.reduce, layer.expand) if type(layer) is SqueezeExcite else ()
             if gates and not excite and all(map(is_pointwise, gates)):
                 excite = layer

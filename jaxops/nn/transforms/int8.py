@@ -14,12 +14,11 @@ from jax.tree_util import keystr
 from jaxops._core.tensor_files import listed
 from jaxops._ops.int8 import MAX_INPUTS, Quantized
 from jaxops.nn.layers.base import Layer, Stateless
-from jaxops.nn.layers.conv_norm import ConvNorm
 from jaxops.nn.layers.convolution import ConvLayer
 from jaxops.nn.layers.dense import Dense
 from jaxops.nn.layers.normalization import BatchNorm, FoldedNorm
 from jaxops.nn.layers.parts import parts, walk, with_parts
-from jaxops.nn.layers.residual import Block
+from jaxops.nn.layers.plan import follows_plan, links
 from jaxops.nn.transforms import surgery
 from jaxops.nn.transforms.rounding import LINEAR, in_int8, library_for
 
@@ -169,14 +168,10 @@ def _is_raw_after(layer: Any, is_raw: bool, readers: set[Layer]) -> bool:
     def is_raw_after(chain: Any) -> bool:
         return all(_is_raw_after(link, True, readers) for link in chain)
 
-    if type(layer).__call__ is Block.__call__:
-        plan = layer._plan(training=False)
-        shortcut = plan.adds and is_raw_after([plan.shortcut] if plan.shortcut else [])
+    if follows_plan(layer):
+        plan = layer._plan()
+        shortcut = bool(plan.add) and is_raw_after(links(plan.shortcut))
         return is_raw_after(plan.path) or shortcut
-    if type(layer).__call__ is ConvNorm.__call__:
-        return is_raw_after([layer.conv, layer.norm])
-    if chain := surgery.chain_of(layer):
-        return is_raw_after(chain)
     # The order is not known, so any part may get the input, and the input may be passed on.
     for _, part in parts(layer):
         _is_raw_after(part, True, readers)

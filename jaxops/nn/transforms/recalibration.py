@@ -6,6 +6,7 @@ model is cut into a chain of links, such as residual blocks, and the batches mov
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,11 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._core.tensor_files import listed
 from jaxops._ops.normalization.running_stats import RunningStats
 from jaxops._ops.normalization.stand_ins import MissingStats, started_anew
 from jaxops.nn.layers.base import Layer
 from jaxops.nn.layers.frozen import FrozenState
 from jaxops.nn.layers.parts import States
+from jaxops.nn.layers.plan import plan_of
 from jaxops.nn.transforms import surgery
 from jaxops.nn.transforms.tally import Spread, Tally
 
@@ -40,8 +43,12 @@ def recalibrate(model: Layer, state: Any, batches: Iterable[Any]) -> Any:
     The result is what one batch of all the examples would give, however they are split and
     ordered. Frozen layers keep their statistics, and dropout is off. Call it outside `jit`.
 
-    `batches` yields the model's inputs, without labels, and is read once. They are all held in
-    memory, with up to 1 GB of activations.
+    `batches` yields the model's inputs, without labels, and is read once. For a model that is
+    called as `model(x, state, t)` they are tuples `(x, t)`. They are all held in memory, with up to
+    1 GB of activations. A warning names any norm that they do not reach.
+
+    The norms are settled in order, so each block runs once for each norm in it and once more. A
+    layer with a `__call__` of your own counts as one block. Each batch shape is compiled once.
 
     >>> norm, batches = jaxops.nn.BatchNorm.init(1), [jnp.zeros((3, 1)), jnp.full((1, 1), 4.0)]
     >>> stats = jaxops.nn.recalibrate(norm, norm.init_state(), batches)
@@ -49,7 +56,7 @@ def recalibrate(model: Layer, state: Any, batches: Iterable[Any]) -> Any:
     [1.] [3.]
     """
     surgery.check_model("recalibrate", model)
-    inputs = _Inputs(batches)
+    inputs = _Inputs(model, batches)
     slotted = jax.tree.map_with_path(
         lambda path, node: (
             _Slot(jax.tree_util.keystr(path), node, node)
@@ -59,13 +66,12 @@ def recalibrate(model: Layer, state: Any, batches: Iterable[Any]) -> Any:
         _with_blanks_filled(state),
         is_leaf=lambda node: isinstance(node, RunningStats | FrozenState),
     )
-    # In the copy, a layer that stood at two places is two objects.
-    for link, link_state in _links(jax.tree.map(lambda leaf: leaf, model), slotted):
+    for link, link_state in _links(model, slotted):
         slots = _slots(link_state)
         # Each round makes at least one more norm exact. A scan may hold a stack of them in a slot.
         for _ in range(sum(np.prod(slot.stats.mean.shape[:-1], dtype=int) for slot in slots)):
             tallied = _with_tallies(link_state)
-            by_batch = [jax.device_get(_run(link, tallied, x)[1]) for x in inputs]
+            by_batch = [jax.device_get(_run(link, tallied, *x)[1]) for x in inputs]
             for slot, *tallies in zip(slots, *by_batch, strict=True):
                 slot.stats = _pooled(slot.stats, tallies, unbiased=0)
                 slot.result = _pooled(slot.result, tallies, tallies[0].unbiased)
@@ -82,16 +88,26 @@ def recalibrate(model: Layer, state: Any, batches: Iterable[Any]) -> Any:
             "recalibrate: batches must reach a batch norm, got no values from any; your layers "
             "must return the states that the layers in them return, also when training=False"
         )
+    if left := [f"state{slot.path}" for slot in slots if not slot.is_measured]:
+        warnings.warn(
+            f"recalibrate: no batch reached the norms of {listed(left)}, so these stay as they "
+            "were; the model does not call them, or drops their states, when training=False",
+            stacklevel=2,
+        )
     return jax.tree.map(lambda leaf: leaf.result if isinstance(leaf, _Slot) else leaf, slotted)
 
 
 class _Inputs:
     """The batches as they leave the links settled so far. Those that fit are kept on the way."""
 
-    def __init__(self, batches: Iterable[Any]) -> None:
+    def __init__(self, model: Layer, batches: Iterable[Any]) -> None:
         # A loader may fill one buffer again and again.
         is_lent = not isinstance(batches, Sequence)
-        self.batches = [x.copy() if is_lent and isinstance(x, np.ndarray) else x for x in batches]
+
+        def own(leaf: Any) -> Any:
+            return leaf.copy() if is_lent and isinstance(leaf, np.ndarray) else leaf
+
+        self.batches = [jax.tree.map(own, surgery.inputs_of(model, batch)) for batch in batches]
         if not self.batches:
             raise ValueError(
                 "recalibrate: batches must yield at least one batch, got none; "
@@ -106,7 +122,7 @@ class _Inputs:
             done, x = self.kept.pop(i, (0, batch))
             self.sizes.pop(i, None)
             for link, state in self.links[done:]:
-                x = _run(link, state, x)[0]
+                x = (_run(link, state, *x)[0],)
             size = sum(
                 np.size(leaf) * jnp.result_type(leaf).itemsize for leaf in jax.tree.leaves(x)
             )
@@ -125,12 +141,12 @@ def _with_blanks_filled(state: Any) -> Any:
 
 
 def _links(layer: Any, state: Any) -> list[tuple[Layer, Any]]:
-    """A layer with a call of its own stays one link, as does one that runs a part twice."""
-    chain = surgery.chain_of(layer)
-    if not chain or len(set(chain)) < len(chain):
+    """A layer stays one link unless it is a plain chain that runs each of its parts once."""
+    plan = plan_of(layer) if len(_slots(state)) > 1 else None
+    if plan is None or plan.add or plan.activation or len(set(plan.path)) < len(plan.path):
         return [(layer, state)]
     states = States(layer, state, "recalibrate")
-    return [link for part in chain for link in _links(part, states.get(part))]
+    return [link for part in plan.path for link in _links(part, states.get(part))]
 
 
 def _slots(state: Any) -> list[_Slot]:
@@ -147,9 +163,9 @@ def _tallies(state: Any) -> list[Tally]:
 
 
 @jax.jit
-def _run(link: Layer, state: Any, x: Any) -> tuple[Any, list[Tally]]:
+def _run(link: Layer, state: Any, x: Any, *inputs: Any) -> tuple[Any, list[Tally]]:
     try:
-        y, new_state = link(x, state, training=False)
+        y, new_state = link(x, state, *inputs, training=False)
     except (TypeError, AttributeError) as error:
         if Tally.__name__ not in str(error):
             raise

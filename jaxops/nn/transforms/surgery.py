@@ -14,8 +14,6 @@ from jaxops._core import checks
 from jaxops._ops.normalization.stand_ins import MissingStats, is_missing, started_anew
 from jaxops.nn.layers.base import Layer, Stateless
 from jaxops.nn.layers.parts import States, is_layer, parts, walk, with_parts
-from jaxops.nn.layers.sequential import Sequential
-from jaxops.nn.models.classifier import Classifier, links
 
 _OP = "carry_state"
 
@@ -131,13 +129,15 @@ def only_calls_parts(layer: Layer) -> bool:
     return False
 
 
-def chain_of(layer: Any) -> list[Layer]:
-    """Return the layers that `layer` runs one after another, or none if it does anything else."""
-    cls = type(layer)
-    if cls.__call__ is Sequential.__call__:
-        return list(layer.layers)
-    is_chain = cls.__call__ is Classifier.__call__ and cls.features is Classifier.features
-    return links(layer.chain()) if is_chain else []
+def inputs_of(model: Layer, batch: Any) -> tuple[Any, ...]:
+    """A tuple is x and the further inputs, if the model's call takes any after its state."""
+    named = list(type(model._inner).__call__.parameters.values())[3:]  # type: ignore[attr-defined]
+    takes_more = any(
+        p.kind in (p.POSITIONAL_OR_KEYWORD, p.POSITIONAL_ONLY, p.VAR_POSITIONAL)
+        and p.name not in ("training", "axis_name", "key")
+        for p in named
+    )
+    return batch if takes_more and isinstance(batch, tuple) else (batch,)
 
 
 def contains(layer: Layer, kind: type) -> bool:

@@ -150,6 +150,8 @@ class TestInit:
         layers = [cls.init(KEY, 2, 4, 3, **seven) for cls in (nn.Conv1d, nn.ConvTranspose3d)]
         layers += [nn.Dense.init(KEY, 2, 4, **seven), nn.SqueezeExcite.init(KEY, 4, 2, **seven)]
         layers += [cls.init(4, **seven) for cls in (nn.BatchNorm, nn.LayerNorm, nn.LayerScale)]
+        layers += [nn.RMSNorm.init(4, **seven), nn.Embedding.init(KEY, 2, 4, **seven)]
+        layers += [nn.Attention.init(KEY, 4, 2, **seven)]
         for path, leaf in jax.tree.leaves_with_path([*layers, nn.GroupNorm.init(4, 2, **seven)]):
             assert leaf.dtype == np.float32
             assert np.all(np.asarray(leaf) == (0 if path[-1].name == "bias" else 7))

@@ -6,6 +6,7 @@ import pytest
 
 import jaxops
 from jaxops import nn
+from jaxops._core.settings import current_fast_math
 from tests.support.basics import assert_close
 from tests.support.layers import KEY, X, norm, normalized, pointwise, product, run
 
@@ -107,13 +108,34 @@ class TestWhereTheSumGoes:
         keywords = r'takes any keyword.*add="inside".*add="after"'
         sides = r'activation\(z\) \+ x, pass add="after". For activation\(z \+ x\), take'
         cases = [
-            (nn.ResidualBlock([Wrapper(unit)]), keywords),
-            (nn.ResidualBlock([Wrapper(unit, 1)]), keywords),
-            (nn.ResidualBlock([unit, nn.DropPath(0.0)]), sides),
-            (nn.ResidualBlock([nn.Sequential([unit])]), sides),
-            (nn.InvertedResidual(None, pointwise("d"), None, unit, True, 0.1), sides),
-            (nn.ResidualBlock([unit, nn.DropPath(0.0)], add="inside"), "takes residual="),
+            ([Wrapper(unit)], None, keywords),
+            ([Wrapper(unit, 1)], None, keywords),
+            ([unit, nn.DropPath(0.0)], None, sides),
+            ([nn.Sequential([unit])], None, sides),
+            ([unit, nn.DropPath(0.0)], "inside", "takes residual="),
         ]
-        for block, message in cases:
+        for path, add, message in cases:
             with pytest.raises(ValueError, match=message):
-                run(block, training=False)
+                nn.ResidualBlock(path, add=add)
+        with pytest.raises(ValueError, match=sides):
+            nn.InvertedResidual(None, pointwise("d"), None, unit, True, 0.1)
+
+
+def test_a_sequential_is_indexed_sliced_and_counted():
+    model = nn.Sequential([pointwise("a"), norm(), nn.Flatten()])
+    assert len(model) == 3 and model[-1] is model.layers[2] and list(model) == model.layers
+    assert_close(run(model[:2])[0], normalized(norm(), product(model[0])))
+    assert_close(run(nn.ResidualBlock([nn.Sequential([])], nn.Sequential([])))[0], 2 * X)
+
+
+def test_only_a_convolution_that_a_group_norm_reads_may_use_fast_math(monkeypatch):
+    def apply(self, x):
+        seen.append(current_fast_math.value)
+        return x
+
+    seen, conv, group = [], pointwise("w"), nn.GroupNorm.init(4, 2)
+    monkeypatch.setattr(nn.Conv2d, "apply", apply)
+    body = nn.Sequential([conv, group, conv, nn.LayerNorm.init(4), nn.ConvNorm(conv, group)])
+    model = nn.Classifier([body, conv], [[group]], None)
+    jax.eval_shape(lambda: model.feature_maps(X, model.init_state(), training=False))
+    assert seen == [True, False, True, False]

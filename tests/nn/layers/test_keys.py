@@ -84,6 +84,7 @@ WAYS = {
     "plain": call,
     "closure": lambda layer, x, key: jax.checkpoint(functools.partial(call, layer))(x, key),
     "argument": lambda *args: jax.checkpoint(lambda *inner: call(*inner))(*args),
+    "shared": jax.checkpoint(jax.jit(call)),  # JAX reuses its traces.
     "implicit": lambda layer, x, key: call(layer, x, None),
 }
 
@@ -108,14 +109,14 @@ def are_independent(first, second):
 
 
 @pytest.mark.oldest_jax
-@pytest.mark.parametrize("way", ["closure", "argument"])
+@pytest.mark.parametrize("way", ["closure", "argument", "shared"])
 def test_one_key_and_one_place_give_one_mask_with_or_without_checkpoint(way):
     plain = masks([DROP], (0,) * 4)
     assert (plain == plain[0]).all() and 0.45 < plain.mean() < 0.55
     assert np.array_equal(masks([DROP], (0,) * 4, way), plain)
 
 
-@pytest.mark.parametrize("way", ["closure", "implicit"])
+@pytest.mark.parametrize("way", ["closure", "argument", "shared", "implicit"])
 def test_each_place_has_its_mask_whatever_else_runs(way):
     first, second = masks([DROP, DROP], (0, 1))
     assert are_independent(first, second)
@@ -127,9 +128,50 @@ def test_one_object_at_two_places_draws_as_it_does_under_jit():
     assert np.array_equal(call(model, ONES, KEY) != 0, masks([DROP, DROP], (1, 0)))
 
 
-def test_a_copy_that_could_be_either_of_two_layers_is_refused():
-    with pytest.raises(ValueError, match=r"one of layers\[0\], layers\[1\]; let the function"):
-        masks([DROP, DROP], (0, 1), "argument")
+def test_alike_blocks_in_alike_stages_drop_independently_under_one_checkpoint():
+    class Stage(nn.Layer):
+        blocks: list
+
+        def __call__(self, x, state, *, training, key=None):
+            for block in self.blocks:
+                x = WAYS["shared"](block, x, key)
+            return x, state
+
+    block = nn.Sequential([nn.DropPath(0.5)])
+    model = nn.Sequential([Stage([block]), Stage([block] * 4)])
+    y = np.asarray(run(model, np.ones((20_000, 1), np.float32), KEY)[0])
+    assert np.mean(y != 0) == pytest.approx(1 / 32, rel=0.15)
+    assert y.mean() == pytest.approx(1, rel=0.15)
+
+
+def test_blocks_that_make_their_drop_path_know_their_places_too():
+    block = nn.InvertedResidual(None, nn.Lambda(abs), None, None, True, 0.5)
+    plain, shared = (
+        run(Caller([block] * 2, (0, 1), way), ONES, KEY)[0] for way in ("plain", "shared")
+    )
+    assert np.array_equal(plain, shared) and not np.array_equal(*plain)
+
+
+def test_a_layer_that_hides_its_randomness_is_refused_as_a_copy():
+    class Hidden(nn.Layer):
+        def __call__(self, x, state, **mode):
+            return nn.Dropout(0.5)(x, **mode)
+
+    assert are_independent(*masks([Hidden()] * 2, (0, 1), "closure"))
+    with pytest.raises(ValueError, match="keep it in a field, or add key=None"):
+        masks([Hidden()] * 2, (0, 1), "shared")
+
+
+def test_alike_layers_without_randomness_share_a_trace():
+    traces = []
+    masks([nn.Sequential([nn.Lambda(lambda x: traces.append(x) or x)])] * 3, (0, 1, 2), "shared")
+    assert len(traces) == 1
+
+
+def test_a_key_gives_the_masks_of_earlier_releases():
+    model = nn.Sequential([nn.Flatten(), Twice(nn.ResidualBlock([nn.Dropout(0.5)]))])
+    kept = np.asarray(run(model, ONES[:1, :16], KEY)[0]) > 1
+    assert np.packbits(kept).tolist() == [200, 227, 239, 152]
 
 
 def test_scans_over_alike_stacks_draw_with_the_keys_that_they_are_given():

@@ -92,15 +92,14 @@ def test_subclasses_are_recalibrated_link_by_link(monkeypatch):
 
 
 def test_a_resnet_pools_first_forks_and_shares_its_shortcuts_product(monkeypatch):
-    from jaxops.nn.layers import residual
-    from jaxops.nn.models import classifier
+    from jaxops.nn.layers import plan
 
     def note(module, name):
         function = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *a: seen.append((name, a[0])) or function(*a))
 
-    note(classifier, "max_pooled")
-    note(residual, "with_shortcut")
+    note(plan, "max_pooled")
+    note(plan, "with_shortcut")
     plain = small_resnet()
     for model, state in plain, nn.freeze(*plain, lambda m: [m.stem, m.stages[0]]):
         seen = []

@@ -85,3 +85,12 @@ class TestRecalibrate:
             nn.recalibrate(*with_noisy_state(Direct.init(4)), [X])
         with pytest.raises(ValueError, match=r"NaN or inf in state\[0\]"):
             nn.recalibrate(*with_noisy_state(nn.Sequential([norm("a")])), [X * np.nan])
+
+    def test_a_norm_that_no_batch_reaches_is_named(self):
+        class FirstOnly(nn.Sequential):
+            def __call__(self, x, state, **mode):
+                y, first = self[0](x, state[0], **mode)
+                return y, (first, state[1])
+
+        with pytest.warns(UserWarning, match=r"no batch reached the norms of state\[1\], so"):
+            nn.recalibrate(*with_noisy_state(FirstOnly([norm("a"), norm("b")])), [X])

@@ -95,10 +95,16 @@ WHEN_MADE = {
     "LayerNorm.init: weight_init must take (key, shape, dtype)": lambda: nn.LayerNorm.init(
         3, weight_init=jax.nn.initializers.normal()
     ),
+    "Attention: heads must divide 6 features, got 4": lambda: nn.Attention.init(KEY, 6, 4),
+    "Embedding: dtype must be a float dtype": lambda: nn.Embedding.init(KEY, 6, 4, dtype=int),
     "Frozen: make one with freeze": lambda: nn.Frozen(unit()),
 }
 
 WHEN_CALLED = {
+    "Embedding: x must have an integer dtype, got float32": lambda: nn.Embedding(M)(M),
+    "Attention: x must have shape (N, ..., C)": lambda: nn.Attention.init(KEY, 3, 1)(M),
+    "Attention: state must not be an array": lambda: nn.Attention.init(KEY, 3, 1)(IMAGE, IMAGE),
+    "Attention: mask must have rank 4": lambda: nn.Attention.init(KEY, 3, 1)(IMAGE, mask=M > 0),
     "Dense: x must have a float dtype, got int32": lambda: nn.Dense.init(KEY, 3, 2)(ACC),
     "GlobalAvgPool: x must have rank 3, 4 or 5": lambda: nn.GlobalAvgPool()(M),
     "Upsample: scale must be an int, got (2, 2)": lambda: nn.Upsample((2, 2))(IMAGE[0]),
