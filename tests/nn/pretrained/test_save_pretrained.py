@@ -136,7 +136,7 @@ def test_a_new_family_needs_only_its_variant(tmp_path, monkeypatch):
     model, rng = build(Maker(jax.random.key(0), Options(2))), np.random.default_rng(0)
     pair = jax.tree.map(lambda a: rng.random(a.shape, np.float32), (model, model.init_state()))
     nn.save_pretrained(tmp_path, *pair, nn.Preprocess())
-    chex.assert_trees_all_equal(nn.load_pretrained(tmp_path)[:2], pair)
+    chex.assert_trees_all_equal(*map(jax.tree.leaves, (nn.load_pretrained(tmp_path)[:2], pair)))
     stored = safetensors.numpy.load_file(tmp_path / "model.safetensors")
     assert np.array_equal(stored["stages.0.0.dense.weight"].T, pair[0].stages[0][0].dense.weight)
     assert {"stages.0.0.gamma", "stages.0.0.norm.weight", "stem.layers.1.running_var"} <= set(
