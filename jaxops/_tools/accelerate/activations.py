@@ -39,13 +39,13 @@ class Activation(NamedTuple):
     result: Value
 
 
-def activation_after(graph: Dataflow, z: Value) -> Activation | None:
+def activation_after(flow: Dataflow, z: Value) -> Activation | None:
     """Return the activation that is the only use of z."""
-    terms, dtype = _terms(graph, {z: "z"}), z.aval.dtype
+    terms, dtype = _terms(flow, {z: "z"}), z.aval.dtype
     for value, term in reversed(terms.items()):
         if value is z or value.aval != z.aval:
             continue
-        if (found := _named(term, dtype)) and not graph.escapes(z, [value]):
+        if (found := _named(term, dtype)) and not flow.escapes(z, [value]):
             return Activation(*found, value)
     return None
 
@@ -61,40 +61,44 @@ def _named(term: Any, dtype: Any) -> tuple[str, ActivationLike] | None:
     return None
 
 
-def _terms(graph: Dataflow, known: dict[Value, Term]) -> dict[Value, Term]:
+def _terms(flow: Dataflow, known: dict[Value, Term]) -> dict[Value, Term]:
     """Add the values that follow, element by element, from the known ones and constants."""
     terms, queue = dict(known), list(known)
     for value in queue:
-        for node in value.readers:
-            if len(terms) > _MOST_STEPS or len(node.outputs) != 1 or node.outputs[0] in terms:
+        for equation in value.readers:
+            if (
+                len(terms) > _MOST_STEPS
+                or len(equation.outputs) != 1
+                or equation.outputs[0] in terms
+            ):
                 continue
-            operands = [terms.get(operand, constant(operand)) for operand in node.inputs]
-            if None not in operands and (operation := _operation(graph, node)):
-                terms[node.outputs[0]] = (*operation, *operands)
-                queue.append(node.outputs[0])
+            operands = [terms.get(operand, constant(operand)) for operand in equation.inputs]
+            if None not in operands and (operation := _operation(flow, equation)):
+                terms[equation.outputs[0]] = (*operation, *operands)
+                queue.append(equation.outputs[0])
     return terms
 
 
-def _operation(graph: Dataflow, node: Equation) -> tuple[str, Hashable] | None:
-    if node.name == "custom_jvp_call":
-        name = _clip_name(graph, node)
+def _operation(flow: Dataflow, equation: Equation) -> tuple[str, Hashable] | None:
+    if equation.name == "custom_jvp_call":
+        name = _clip_name(flow, equation)
         return (name, None) if name else None
-    if node.name not in ELEMENTWISE:
+    if equation.name not in ELEMENTWISE:
         return None
-    params = node.params
-    return node.name, (node.outputs[0].aval.dtype, params.get("y"), params.get("accuracy"))
+    params = equation.params
+    return equation.name, (equation.outputs[0].aval.dtype, params.get("y"), params.get("accuracy"))
 
 
-def _clip_name(graph: Dataflow, node: Equation) -> str | None:
+def _clip_name(flow: Dataflow, equation: Equation) -> str | None:
     """Anyone can call a function relu, so its value and its gradient rule are both compared."""
-    if len(node.inputs) != 1:
+    if len(equation.inputs) != 1:
         return None
-    aval, value = node.inputs[0].aval, _result_terms(node.params["call_jaxpr"])
+    aval, value = equation.inputs[0].aval, _result_terms(equation.params["call_jaxpr"])
     for name, function in _CLIPS.items():
         own_value, own_rule = _clip_terms(function, aval.dtype)
         if value == own_value:
             try:
-                rule = _rule_terms(lambda z: bind(graph.jaxpr, node.eqn, [z])[0], aval)
+                rule = _rule_terms(lambda z: bind(flow.jaxpr, equation.eqn, [z])[0], aval)
             except Exception:  # A rule may raise, to forbid differentiating its function.
                 return None
             return name if rule == own_rule else None
@@ -120,7 +124,9 @@ def _template(function: Callable[..., Any], dtype: Any, *options: float) -> Term
 
 def _result_terms(closed: Any) -> list[Term]:
     """A result that is not an elementwise formula gets a term that equals no other."""
-    graph = Dataflow(closed, lambda eqn: eqn.primitive.name == "jit")
-    terms = _terms(graph, dict(zip(graph.arguments, "zt", strict=False)))
-    has_effects = any(node.eqn.effects and node.name != "pvary" for node in graph.nodes)
-    return [object() if has_effects else terms.get(value, object()) for value in graph.results]
+    flow = Dataflow(closed, lambda eqn: eqn.primitive.name == "jit")
+    terms = _terms(flow, dict(zip(flow.arguments, "zt", strict=False)))
+    has_effects = any(
+        equation.eqn.effects and equation.name != "pvary" for equation in flow.equations
+    )
+    return [object() if has_effects else terms.get(value, object()) for value in flow.results]

@@ -44,7 +44,7 @@ class Geometry:
 
 @dataclasses.dataclass(frozen=True)
 class Conv:
-    node: Equation
+    equation: Equation
     x: Value
     w: View
     geometry: Geometry
@@ -52,9 +52,9 @@ class Conv:
     """Only a transposed convolution has it."""
 
     @classmethod
-    def of(cls, node: Equation) -> "Conv":
-        (x, w), params = node.inputs, node.params
-        _check(node)
+    def of(cls, equation: Equation) -> "Conv":
+        (x, w), params = equation.inputs, equation.params
+        _check(equation)
         lhs, rhs, _ = params["dimension_numbers"]
         axis = 1 if tuple(lhs[:2]) == (0, 1) else -1
         stride, spread, dilation, *padding = (
@@ -80,7 +80,7 @@ class Conv:
             x, pads = zeros[0], pads + zeros[1]
         sides = tuple((before, after) for before, after in pads.tolist())
         geometry = Geometry(stride, sides, dilation, params["feature_group_count"], axis)
-        return cls(node, x, _unrounded(w), geometry, extra)
+        return cls(equation, x, _unrounded(w), geometry, extra)
 
     @property
     def name(self) -> str:
@@ -94,14 +94,14 @@ class Conv:
     @property
     def result_axes(self) -> Axes:
         """For each axis of jaxops' result, the axis of the original's."""
-        return _order(self.node.params["dimension_numbers"].out_spec, self.geometry.layouts[0])
+        return _order(self.equation.params["dimension_numbers"].out_spec, self.geometry.layouts[0])
 
     def operands(self, arrays: Arrays) -> tuple[Array, Array]:
         """Return x and w in jaxops' layout. w may be wider than x."""
-        lhs, rhs, _ = self.node.params["dimension_numbers"]
+        lhs, rhs, _ = self.equation.params["dimension_numbers"]
         image, filter_ = self.geometry.layouts
         order = _order(rhs, filter_)
-        shape = [self.node.inputs[1].aval.shape[i] for i in order]
+        shape = [self.equation.inputs[1].aval.shape[i] for i in order]
         w = self.w.read(arrays, labelled(shape, order), shape)
         return jnp.transpose(arrays[self.x], _order(lhs, image)), w
 
@@ -111,7 +111,7 @@ class Conv:
         if self.output_padding is not None:
             w, options["output_padding"] = self._transposed(w), self.output_padding
         y = getattr(convolution, self.name)(x, cast(w, x.dtype), **options)
-        return [typed_as(y.transpose(np.argsort(self.result_axes)), self.node.outputs[0])]
+        return [typed_as(y.transpose(np.argsort(self.result_axes)), self.equation.outputs[0])]
 
     def _transposed(self, w: Array) -> Array:
         """Flip the filter, and exchange each group's inputs with its outputs."""
@@ -128,8 +128,8 @@ def _order(old: Axes, new: Axes) -> Axes:
     return tuple(int(old[i]) for i in np.argsort(new))
 
 
-def _check(node: Equation) -> None:
-    (x, w), (y,), params = node.inputs, node.outputs, node.params
+def _check(equation: Equation) -> None:
+    (x, w), (y,), params = equation.inputs, equation.outputs, equation.params
     check_types(y, x, w)
     if not 3 <= y.aval.ndim <= 5:
         raise Mismatch(f"it has {y.aval.ndim - 2} spatial axes")
@@ -151,8 +151,8 @@ def _default_precision(setting: str | None) -> Any:
     """JAX writes `jax_default_matmul_precision` into each convolution, as it will into jaxops'."""
     if setting is None:
         return None
-    span = jax.ShapeDtypeStruct((1, 1, 1), "float32")
-    return jax.make_jaxpr(_smallest)(span).eqns[-1].params["precision"]
+    pixel = jax.ShapeDtypeStruct((1, 1, 1), "float32")
+    return jax.make_jaxpr(_smallest)(pixel).eqns[-1].params["precision"]
 
 
 def _smallest(x: Array) -> Array:
@@ -161,14 +161,16 @@ def _smallest(x: Array) -> Array:
 
 def _zero_padding(x: Value, lhs: Axes) -> tuple[Value, np.ndarray] | None:
     """Find the zeros that a layer of its own has put around the image, as Keras' models do."""
-    node = x.node
-    if node is None or node.name != "pad" or constant(node.inputs[1]) != 0:
+    equation = x.equation
+    if equation is None or equation.name != "pad" or constant(equation.inputs[1]) != 0:
         return None
-    config = np.array([node.params["padding_config"][i] for i in lhs])
-    is_plain = config.dtype != object and config.min() >= 0 and 0 not in node.inputs[0].aval.shape
+    config = np.array([equation.params["padding_config"][i] for i in lhs])
+    is_plain = (
+        config.dtype != object and config.min() >= 0 and 0 not in equation.inputs[0].aval.shape
+    )
     if not is_plain or config[:2].any() or config[:, 2].any():
         return None
-    return node.inputs[0], config[2:, :2]
+    return equation.inputs[0], config[2:, :2]
 
 
 def _unrounded(w: Value) -> View:

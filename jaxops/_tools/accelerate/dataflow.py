@@ -22,14 +22,18 @@ Arrays = Mapping["Value", Any]
 _PURE = {"psum", "psum_invariant", "pvary"}
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Value:
     aval: Any
-    node: "Equation | None" = None
+    equation: "Equation | None" = None
     """What makes it in the original program."""
     literal: Any = None
     readers: list["Equation"] = dataclasses.field(default_factory=list)
     """Those of the original program that a result or an effect depends on."""
+
+    @property
+    def depth(self) -> int:
+        return self.equation.depth if self.equation else 0
 
     @property
     def varying_axes(self) -> frozenset[Hashable]:
@@ -38,10 +42,10 @@ class Value:
         return frozenset(self.aval.vma if kind is None else kind.varying)
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Equation:
     eqn: Any
-    """The equation, or for a replacement the one whose name and settings it takes over."""
+    """JAX's equation, or for a replacement the one whose name and settings it takes over."""
     scope: str
     """The names around the inlined calls that the equation is in."""
     inputs: list[Value]
@@ -59,6 +63,10 @@ class Equation:
     @property
     def params(self) -> dict[str, Any]:
         return dict(self.eqn.params)
+
+    @property
+    def has_effects(self) -> bool:
+        return bool(self.eqn.effects) and self.name not in _PURE
 
     @property
     def path(self) -> str:
@@ -92,21 +100,35 @@ def bind(within: Any, eqn: Any, arrays: Sequence[Any]) -> list[Any]:
     return jax.core.eval_jaxpr(alone, (), *given.values())
 
 
+def depends(values: Iterable[Value], on: Value) -> bool:
+    """Tell whether the original program makes any of `values` from `on`."""
+    stack, seen = [*values], set()
+    while stack:
+        value = stack.pop()
+        if value is on:
+            return True
+        if value.equation and value.depth > on.depth and value not in seen:
+            seen.add(value)
+            stack += value.equation.inputs
+    return False
+
+
 class Dataflow:
     def __init__(self, closed: Any, inlines: Callable[[Any], bool]) -> None:
-        """`inlines` picks the calls whose equations become nodes of this graph."""
+        """`inlines` picks the calls whose equations are taken into this graph."""
         self.jaxpr, _ = opened(closed)
         self._inlines = inlines
         self._known: dict[Value, Any] = {}
         self._sources: dict[Value, Equation] = {}
         self._all: list[Equation] = []
-        self._last_effect: Equation | None = None
+        self.last_effect: Equation | None = None
         self.arguments = [Value(var.aval) for var in self.jaxpr.invars]
         self.results = self._add(closed, self.arguments, "")
-        self.nodes = self.needed()
-        for node in self.nodes:
-            for value in dict.fromkeys(node.inputs):
-                value.readers.append(node)
+        self._returned = set(self.results)
+        self.equations = self.needed()
+        for equation in self.equations:
+            for value in dict.fromkeys(equation.inputs):
+                value.readers.append(equation)
 
     def _add(self, closed: Any, arguments: list[Value], scope: str) -> list[Value]:
         jaxpr, constants = opened(closed)
@@ -123,76 +145,86 @@ class Dataflow:
             return value
 
         for eqn in jaxpr.eqns:
-            node = Equation(eqn, scope, [*map(read, eqn.invars)], [])
+            equation = Equation(eqn, scope, [*map(read, eqn.invars)], [])
             if self._inlines(eqn):
-                node.outputs = self._add(eqn.params["jaxpr"], node.inputs, node.path)
+                equation.outputs = self._add(eqn.params["jaxpr"], equation.inputs, equation.path)
             else:
-                node.outputs = [Value(var.aval, node) for var in eqn.outvars]
-                node.depth = 1 + max((v.node.depth for v in node.inputs if v.node), default=0)
-                if eqn.effects and node.name not in _PURE:
-                    node.earlier_effect, self._last_effect = self._last_effect, node
-                self._all.append(node)
-            values.update(zip(eqn.outvars, node.outputs, strict=True))
+                equation.outputs = [Value(var.aval, equation) for var in eqn.outvars]
+                if equation.has_effects:
+                    equation.earlier_effect, self.last_effect = self.last_effect, equation
+                equation.depth = 1 + max((e.depth for e in self._before(equation)), default=0)
+                self._all.append(equation)
+            values.update(zip(eqn.outvars, equation.outputs, strict=True))
         return [*map(read, jaxpr.outvars)]
 
     def source(self, value: Value) -> Equation | None:
-        return self._sources.get(value, value.node)
+        return self._sources.get(value, value.equation)
 
-    def replace(self, node: Equation) -> None:
-        self._sources.update(dict.fromkeys(node.outputs, node))
+    def replace(self, equation: Equation) -> None:
+        self._sources.update(dict.fromkeys(equation.outputs, equation))
 
-    def _before(self, node: Equation) -> list[Equation]:
-        return [*filter(None, [node.earlier_effect, *map(self.source, node.inputs)])]
+    def _before(self, equation: Equation) -> list[Equation]:
+        return [*filter(None, [equation.earlier_effect, *map(self.source, equation.inputs)])]
 
     def _upstream(
-        self, nodes: Iterable[Equation | None], seen: set[Equation]
+        self, equations: Iterable[Equation | None], seen: set[Equation]
     ) -> Iterator[Equation]:
-        """Yield the nodes and all that they need, each after what it needs."""
-        stack = [(node, False) for node in nodes if node]
+        """Yield the equations and all that they need, each after what it needs."""
+        stack = [(equation, False) for equation in equations if equation]
         while stack:
-            node, is_ready = stack.pop()
+            equation, is_ready = stack.pop()
             if is_ready:
-                yield node
-            elif node not in seen:
-                seen.add(node)
-                stack += [(node, True), *((other, False) for other in self._before(node))]
+                yield equation
+            elif equation not in seen:
+                seen.add(equation)
+                stack += [(equation, True), *((other, False) for other in self._before(equation))]
 
     def needed(self) -> list[Equation]:
         """Return what the results and effects need, as nearly as can be in the original order."""
-        live = set(self._upstream([self._last_effect, *map(self.source, self.results)], set()))
-        places = [n for node in self._all for n in (node, *map(self.source, node.outputs))]
-        return [*self._upstream([node for node in reversed(places) if node in live], set())]
+        live = set(self._upstream([self.last_effect, *map(self.source, self.results)], set()))
+        places = [
+            n for equation in self._all for n in (equation, *map(self.source, equation.outputs))
+        ]
+        return [
+            *self._upstream([equation for equation in reversed(places) if equation in live], set())
+        ]
 
-    def depends(self, values: Iterable[Value], on: Collection[Value]) -> bool:
-        values = list(values)
-        upstream = self._upstream(map(self.source, values), set())
-        return any(v in on for v in values) or any(v in on for n in upstream for v in n.inputs)
+    def downstream(self, values: Collection[Value]) -> set[Value]:
+        """Return `values` and all that must wait for them, with the replacements so far."""
+        found, waiting = set(values), set[Equation | None]()
+        for equation in self.needed():
+            if equation.earlier_effect in waiting or not found.isdisjoint(equation.inputs):
+                waiting.add(equation)
+                found.update(equation.outputs)
+        return found
 
     def escapes(self, value: Value, exits: Collection[Value]) -> bool:
         """Tell whether a result or an effect needs `value` other than through `exits`."""
-        stack, seen = [value], {value, *exits}
+        stack, seen, last = [value], {value, *exits}, max(exit.depth for exit in exits)
         while stack:
             value = stack.pop()
-            if value in self.results:
+            if value in self._returned:
                 return True
-            for node in value.readers:
-                if node.eqn.effects and node.name not in _PURE:
+            for equation in value.readers:
+                # Every reader is needed, and one that lies deeper than the exits leads to none.
+                if equation.depth > last or equation.has_effects:
                     return True
-                stack += [output for output in node.outputs if output not in seen]
-                seen.update(node.outputs)
+                stack += [output for output in equation.outputs if output not in seen]
+                seen.update(equation.outputs)
         return False
 
     def sole_reader(self, value: Value) -> Equation | None:
-        return value.readers[0] if len(value.readers) == 1 and value not in self.results else None
+        is_read_once = len(value.readers) == 1 and value not in self._returned
+        return value.readers[0] if is_read_once else None
 
-    def uses(self, nodes: Iterable[Equation]) -> collections.Counter[Value]:
-        """Count each value's readers among `nodes`. The caller is one more, of the results."""
-        groups = [self.results, *(node.inputs for node in nodes)]
+    def uses(self, equations: Iterable[Equation]) -> collections.Counter[Value]:
+        """Count each value's readers among `equations`. The caller is one more, of the results."""
+        groups = [self.results, *(equation.inputs for equation in equations)]
         return collections.Counter(value for group in groups for value in set(group))
 
     def evaluate(self, arguments: Sequence[Any]) -> list[Any]:
-        nodes = self.needed()
-        uses = self.uses(nodes)
+        equations = self.needed()
+        uses = self.uses(equations)
         held = self._known | dict(zip(self.arguments, arguments, strict=True))
 
         def take(values: list[Value]) -> Arrays:
@@ -200,14 +232,14 @@ class Dataflow:
             taken = {v: held[v] if uses[v] else held.pop(v) for v in dict.fromkeys(values)}
             return {v: a.arrays.pop() if isinstance(a, Copies) else a for v, a in taken.items()}
 
-        for node in nodes:
-            run = node.run or functools.partial(self._as_traced, node)
-            with jax.named_scope(node.scope) if node.scope else contextlib.nullcontext():
-                with node.eqn.ctx.manager:
-                    outputs = zip(node.outputs, run(take(node.inputs)), strict=True)
-                held.update({v: a for v, a in outputs if uses[v] and self.source(v) is node})
+        for equation in equations:
+            run = equation.run or functools.partial(self._as_traced, equation)
+            with jax.named_scope(equation.scope) if equation.scope else contextlib.nullcontext():
+                with equation.eqn.ctx.manager:
+                    outputs = zip(equation.outputs, run(take(equation.inputs)), strict=True)
+                held.update({v: a for v, a in outputs if uses[v] and self.source(v) is equation})
         results = take(self.results)
         return [results[v] if v.literal is None else jnp.asarray(v.literal) for v in self.results]
 
-    def _as_traced(self, node: Equation, arrays: Arrays) -> list[Any]:
-        return bind(self.jaxpr, node.eqn, [arrays[value] for value in node.inputs])
+    def _as_traced(self, equation: Equation, arrays: Arrays) -> list[Any]:
+        return bind(self.jaxpr, equation.eqn, [arrays[value] for value in equation.inputs])

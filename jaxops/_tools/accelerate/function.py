@@ -1,34 +1,37 @@
 """`accelerate`: from a Python function to its traced program and back."""
 
 import functools
+import re
+import sys
 from collections.abc import Callable
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
+import numpy as np
+from jax import lax
+from jax.extend import backend
 
-from jaxops._core.leaves import Leaves
-from jaxops._tools.accelerate.mutation import Snapshot, write_back
-from jaxops._tools.accelerate.programs import rewritten
+from jaxops._core.settings import is_plain
+from jaxops._tools.accelerate.programs import Rewrite
+from jaxops._tools.accelerate.recipes import Pieces
 from jaxops._tools.accelerate.report import Finding, Report
+from jaxops._tools.accelerate.tracing import traced
 
 P = ParamSpec("P")
 R = TypeVar("R")
-R_co = TypeVar("R_co", covariant=True)
+
+_MEASURED_PLATFORMS = ("cpu", "cuda")
 
 
-class Accelerated(Protocol[P, R_co]):
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
-
-    def report(self, *args: P.args, **kwargs: P.kwargs) -> Report: ...
-
-
-def accelerate(function: Callable[P, R]) -> Accelerated[P, R]:
-    """Return `function` with jaxops' convolutions, pools and batch norms inside.
+def accelerate(function: Callable[P, R]) -> "Accelerated[P, R]":
+    """Return `function` with jaxops' convolutions, pools and norms inside.
 
     It takes the same arguments and gives the same results and gradients, up to rounding, so
     differentiate and jit it as before. `function` is traced, as by `jax.jit`, and may use Flax,
-    Keras, Equinox or plain JAX. Arguments and results that are not arrays stay as they are.
-    Whatever does not match one of the ops exactly is left alone.
+    Keras, Equinox or plain JAX. What it assigns in its arguments, in NNX's modules and in Keras'
+    variables is carried over. Whatever does not match one of the ops exactly is left alone, and so
+    is a whole program for any platform but a CPU or an NVIDIA GPU. If the trace shows nothing to
+    replace, `function` itself is then called.
 
     The result's `report(*args, **kwargs)` gives a `Report` of that call, without running it.
     Arrays may be given there as `jax.ShapeDtypeStruct`.
@@ -44,39 +47,93 @@ def accelerate(function: Callable[P, R]) -> Accelerated[P, R]:
     """
     if not callable(function):
         raise TypeError(f"accelerate: function must be callable, got {type(function).__name__}")
+    return Accelerated(function)
 
-    @functools.wraps(function, updated=())
-    def fast(*args: Any, **kwargs: Any) -> Any:
-        given = Leaves.of((args, kwargs))
-        arrays, returned = _call(function, given, given.arrays, [])
-        result, changes = returned.filled(arrays)
-        write_back((args, kwargs), changes)
-        return result
 
-    def report(*args: Any, **kwargs: Any) -> Report:
-        given, findings = Leaves.of((args, kwargs)), list[Finding]()
-        jax.eval_shape(lambda arrays: _call(function, given, arrays, findings)[0], given.arrays)
+class Accelerated(Generic[P, R]):
+    """What `accelerate` returns. It binds and pickles as its function does."""
+
+    __wrapped__: Callable[P, R]
+
+    def __init__(self, function: Callable[P, R]) -> None:
+        functools.update_wrapper(self, function, updated=())
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if _why_left_whole() is None:
+            with traced(self.__wrapped__, args, kwargs) as call:
+                rewrite = Rewrite(call.program)
+                if rewrite.replaces or not call.can_run_again:
+                    if call.refusal:
+                        raise TypeError(call.refusal)
+                    result: R = call.finish(_run(rewrite))
+                    return result
+        return self.__wrapped__(*args, **kwargs)
+
+    def report(self, /, *args: P.args, **kwargs: P.kwargs) -> Report:
+        """Say what this call would replace and leave, without running it."""
+        if why := _why_left_whole():
+            return Report((), (Finding("everything", "the top level", why),))
+        kinds = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+        given = Pieces((args, kwargs), lambda value: isinstance(value, kinds))
+        findings: list[Finding] = []
+
+        def plan(*arrays: Any) -> None:
+            with traced(self.__wrapped__, *given.recipe(arrays)) as call:
+                findings.extend(Rewrite(call.program).findings)
+
+        _trace_with_any_named_axes(plan, given.parts)
         replaced = tuple(finding for finding in findings if finding.why is None)
         return Report(replaced, tuple(finding for finding in findings if finding.why))
 
-    accelerated: Any = fast
-    accelerated.report = report
-    return accelerated
+    def __get__(self, instance: Any, owner: type | None = None) -> "Accelerated[..., R]":
+        bind = getattr(type(self.__wrapped__), "__get__", None)
+        if instance is None or bind is None:
+            return self
+        return Accelerated(bind(self.__wrapped__, instance, owner))
+
+    def __reduce__(self) -> Any:
+        # A decorated function has given up its name, under which pickle would look for it.
+        name = getattr(self, "__qualname__", "")
+        module = sys.modules.get(self.__module__)
+        found = functools.reduce(lambda o, part: getattr(o, part, None), name.split("."), module)
+        return name if found is self else (accelerate, (self.__wrapped__,))
+
+    def __repr__(self) -> str:
+        return f"accelerate({self.__wrapped__!r})"
 
 
-def _call(
-    function: Callable[..., Any], given: Leaves, arrays: list[Any], findings: list[Finding]
-) -> tuple[list[Any], Leaves]:
-    """Return the arrays in the result and in the changes to the arguments, and where they go."""
-    returned = []
+def _why_left_whole() -> str | None:
+    if is_plain():
+        return 'the default implementation is "plain", which asks for standard operations'
+    if (platform := _default_platform()) not in _MEASURED_PLATFORMS:
+        return f"jaxops is not known to be as fast as plain JAX on {platform}"
+    return None
 
-    def flat(*arrays: Any) -> list[Any]:
-        args, kwargs = copies = given.filled(arrays)
-        before = Snapshot(copies)
-        result = function(*args, **kwargs)
-        leaves = Leaves.of((result, before.changes(copies)), jax.Array)
-        returned.append(leaves.emptied())  # No tracer may outlive its trace.
-        return leaves.arrays
 
-    flat.__name__ = getattr(function, "__name__", flat.__name__)
-    return rewritten(jax.make_jaxpr(flat)(*arrays), arrays, findings), returned[0]
+def _default_platform() -> str:
+    """Return "cuda" or "rocm" where `jax.default_backend` would say "gpu"."""
+    default = backend.get_backend()
+    return next(name for name, client in backend.backends().items() if client is default)
+
+
+def _run(rewrite: Rewrite) -> list[Any]:
+    """A program may yet be lowered for another platform, which then gets the original."""
+    if not rewrite.fits_in_a_branch:
+        return rewrite.run()
+    branches = dict.fromkeys(_MEASURED_PLATFORMS, rewrite.run)
+    results: list[Any] = lax.platform_dependent(default=rewrite.run_original, **branches)
+    return results
+
+
+def _trace_with_any_named_axes(function: Callable[..., None], arrays: list[Any]) -> None:
+    """Outside its vmap or shard_map, an axis name is unbound, and only the error tells which."""
+    axes: dict[str, int] = {}
+    while True:
+        try:
+            jax.make_jaxpr(lambda *a: function(*a), axis_env=[*axes.items()])(*arrays)
+            return
+        except NameError as error:
+            found = re.search(r"unbound axis name: (.+?)(\. To fix|$)", str(error), re.MULTILINE)
+            if found is None or found[1] in axes:
+                raise
+            axes[found[1]] = 2

@@ -56,20 +56,20 @@ def run(span: Span, with_statistics: bool, arrays: Arrays) -> list[Any]:
     return results
 
 
-def _max_pooled(span: Unit, pool: Pool) -> tuple[Array, RunningStats]:
-    axis = span.norm.mode.channel_axis
+def _max_pooled(unit: Unit, pool: Pool) -> tuple[Array, RunningStats]:
+    axis = unit.norm.mode.channel_axis
     axes = (2, 3) if axis == 1 else (1, 2)
 
     def maxima(x: Array) -> Array:
         y = pool.along(axes, x, axis)
-        if not pools_first(span):
+        if not pools_first(unit):
             return y
         # A scale of 0 makes a channel flat, so the original picks each window's first cell. That
         # cell decides the scale's gradient, and gets none itself.
-        is_flat = along(span.norm.scale == 0, axis, 4)
+        is_flat = along(unit.norm.scale == 0, axis, 4)
         return jnp.where(is_flat, stop_gradient(pool.first_cells(x)), y)
 
-    return folding.max_pooled(span, maxima)
+    return folding.max_pooled(unit, maxima)
 
 
 class _Call:

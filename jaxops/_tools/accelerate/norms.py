@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from jaxops._tools.accelerate.dataflow import Dataflow, Equation, Value
+from jaxops._tools.accelerate.dataflow import Dataflow, Equation, Value, depends
 from jaxops._tools.accelerate.report import Finding, Mismatch
 from jaxops._tools.accelerate.statistics import Batch, Names
 from jaxops._tools.accelerate.views import Labels, View, check_types, constant, holds, labelled
@@ -63,20 +63,22 @@ class FoundNorm(NamedTuple):
         return [self.y, *(view.value for view in self.statistics)]
 
 
-def find_norms(graph: Dataflow) -> tuple[list[FoundNorm], list[Finding]]:
+def find_norms(flow: Dataflow) -> tuple[list[FoundNorm], list[Finding]]:
     """Return the batch norms in the program's order, and the look-alikes that must stay."""
     found: dict[Value, FoundNorm] = {}
     left: dict[Value, Finding] = {}
     # Backwards, so that a whole norm is met before the same norm less its bias.
-    for node in reversed(graph.nodes):
-        if node.name not in ("add", "mul", "div"):
+    for equation in reversed(flow.equations):
+        if equation.name not in ("add", "mul", "div"):
             continue
-        for formula in _formulas(View.of(node.outputs[0], range(node.outputs[0].aval.ndim))):
+        for formula in _formulas(
+            View.of(equation.outputs[0], range(equation.outputs[0].aval.ndim))
+        ):
             try:
                 if formula.root.value not in found:
-                    found[formula.root.value] = _checked(graph, node, formula)
+                    found[formula.root.value] = _checked(flow, equation, formula)
             except Mismatch as why:
-                left[formula.root.value] = node.finding("normalisation", str(why))
+                left[formula.root.value] = equation.finding("normalisation", str(why))
     return [*reversed(found.values())], [left[r] for r in reversed(left) if r not in found]
 
 
@@ -127,8 +129,8 @@ def _offsets(offset: View, gain: View) -> Iterator[tuple[View, View | None]]:
         yield from ((mean, pair[0]) for mean, factor in pair[1].either("mul") if factor == gain)
 
 
-def _checked(graph: Dataflow, node: Equation, formula: NormTerms) -> FoundNorm:
-    y, x = node.outputs[0], formula.x
+def _checked(flow: Dataflow, equation: Equation, formula: NormTerms) -> FoundNorm:
+    y, x = equation.outputs[0], formula.x
     vectors = [*filter(None, (formula.mean, formula.spread, formula.scale, formula.bias))]
     check_types(y, x.value)
     channel, *more = set().union(*(view.axes for view in vectors)) or [None]
@@ -139,9 +141,9 @@ def _checked(graph: Dataflow, node: Equation, formula: NormTerms) -> FoundNorm:
         raise Mismatch("its result is narrower than its input")
     if y.varying_axes != x.value.varying_axes:
         raise Mismatch("its parameters differ between shards that share their input")
-    if graph.depends([formula.mean.value, formula.spread.value], on=[_undetached(x).value]):
+    if depends([formula.mean.value, formula.spread.value], on=_undetached(x).value):
         norm = norm._replace(batch=_batch_statistics(formula, Batch(x, channel)))
-    if graph.escapes(formula.first_step.value, norm.exits):
+    if flow.escapes(formula.first_step.value, norm.exits):
         raise Mismatch("a value inside it has another reader")
     return norm
 

@@ -19,15 +19,15 @@ _OPTIONS = {"window": "window_dimensions", "stride": "window_strides", "padding"
 
 @dataclasses.dataclass(frozen=True)
 class Pool:
-    node: Equation
+    equation: Equation
     axes: range
     """From the first axis that the window moves along to the last."""
 
     @classmethod
-    def of(cls, graph: Dataflow, node: Equation) -> "Pool":
-        if node.name not in _NAMES:
+    def of(cls, flow: Dataflow, equation: Equation) -> "Pool":
+        if equation.name not in _NAMES:
             raise Mismatch("it is neither a maximum from -inf nor a sum from 0")
-        (x,), (y,), params = node.inputs, node.outputs, node.params
+        (x,), (y,), params = equation.inputs, equation.outputs, equation.params
         check_types(y, x)
         if {*params["base_dilation"], *params["window_dilation"]} - {1}:
             raise Mismatch("it is dilated")
@@ -41,27 +41,29 @@ class Pool:
             raise Mismatch("it pools along an explicitly sharded axis")
         if any(not 0 <= side < window for window, _, sides in slides for side in sides):
             raise Mismatch("its padding is negative, or as wide as its window")
-        if node.name == "reduce_window_sum" and not _is_divided(graph, y):
-            # An average times the area is not exact, as a sum of whole numbers is.
+        if equation.name == "reduce_window_sum" and not _is_divided(flow, y):
+            # An average's gradient times the area is not exact, as that of a sum is.
             raise Mismatch("it is a sum that is not divided into an average")
-        return cls(node, range(moving[0], moving[-1] + 1))
+        return cls(equation, range(moving[0], moving[-1] + 1))
 
     @property
     def name(self) -> str:
-        return _NAMES[self.node.name]
+        return _NAMES[self.equation.name]
 
     @property
     def inputs(self) -> list[Value]:
-        return self.node.inputs
+        return self.equation.inputs
 
     def along(self, axes: range | tuple[int, ...], x: Array, channel_axis: int) -> Array:
         """Pool a batch of images whose spatial axes were `axes` in the original."""
-        options = {key: [self.node.params[name][i] for i in axes] for key, name in _OPTIONS.items()}
+        options = {
+            key: [self.equation.params[name][i] for i in axes] for key, name in _OPTIONS.items()
+        }
         return getattr(pooling, self.name)(x, **options, channel_axis=channel_axis)
 
     def first_cells(self, x: Array) -> Array:
         """Return each window's first cell that is not padding. x has the original's layout."""
-        params, shape = self.node.params, self.node.outputs[0].aval.shape
+        params, shape = self.equation.params, self.equation.outputs[0].aval.shape
         x = jnp.pad(x, [(before, 0) for before, _ in params["padding"]], "edge")
         for axis in self.axes:
             stride = params["window_strides"][axis]
@@ -69,7 +71,22 @@ class Pool:
         return x
 
     def run(self, arrays: Arrays) -> list[Array]:
-        x, (result,) = jnp.asarray(arrays[self.inputs[0]]), self.node.outputs
+        x = jnp.asarray(arrays[self.inputs[0]])
+        return [self._pooled(x) if self.name == "max_pool" else self._summed(x)]
+
+    def _summed(self, x: Array) -> Array:
+        """Only the gradient is jaxops'. The sums keep their bits, and can still be transposed."""
+
+        @jax.custom_jvp
+        def sums(x: Array) -> Array:
+            result: Array = self.equation.eqn.primitive.bind(x, **self.equation.params)
+            return result
+
+        sums.defjvp(lambda x, t: (sums(*x), jax.jvp(self._pooled, x, t)[1]))
+        return sums(x)
+
+    def _pooled(self, x: Array) -> Array:
+        (result,) = self.equation.outputs
         before, after = x.shape[: self.axes.start], x.shape[self.axes.stop :]
         sizes = x.shape[self.axes.start : self.axes.stop]
         if after:
@@ -79,13 +96,13 @@ class Pool:
         if self.name == "max_pool":
             y = self.along(self.axes, x, axis)
         else:
-            area = math.prod(map(int, self.node.params["window_dimensions"]))
+            area = math.prod(map(int, self.equation.params["window_dimensions"]))
             y = self.along(self.axes, widen(x), axis) * area
-        return [typed_as(y.reshape(result.aval.shape), result)]
+        return typed_as(y.reshape(result.aval.shape), result)
 
 
-def _is_divided(graph: Dataflow, total: Value) -> bool:
-    node = graph.sole_reader(total)
-    if node and node.name in {*LAYOUT, "convert_element_type"}:
-        return _is_divided(graph, node.outputs[0])
-    return node is not None and node.name == "div" and node.inputs[0] is total
+def _is_divided(flow: Dataflow, total: Value) -> bool:
+    equation = flow.sole_reader(total)
+    if equation and equation.name in {*LAYOUT, "convert_element_type"}:
+        return _is_divided(flow, equation.outputs[0])
+    return equation is not None and equation.name == "div" and equation.inputs[0] is total

@@ -1,8 +1,9 @@
 """Rewriting a traced program, and the programs inside its calls, loops and branches."""
 
+import dataclasses
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jax.sharding import Sharding
 from jaxops._tools.accelerate import norm_ops
 from jaxops._tools.accelerate.activations import ELEMENTWISE
 from jaxops._tools.accelerate.convolutions import Conv
-from jaxops._tools.accelerate.dataflow import Arrays, Dataflow, Equation, bind, opened
+from jaxops._tools.accelerate.dataflow import Dataflow, Equation, Value, bind, opened
 from jaxops._tools.accelerate.norms import find_norms
 from jaxops._tools.accelerate.pools import Pool
 from jaxops._tools.accelerate.report import Finding, Mismatch
@@ -27,21 +28,43 @@ _PARTS_OF_PATTERNS = {*LAYOUT, *ELEMENTWISE, "reduce_sum", "pad", "sqrt", "rsqrt
 _OF_A_GRADIENT = "it is part of a gradient; accelerate the function before differentiating it"
 
 
-def rewritten(closed: Any, arguments: Sequence[Any], findings: list[Finding]) -> list[Any]:
-    """Run a program with jaxops' ops in it, and add what was replaced or left to `findings`."""
-    graph = Dataflow(closed, _is_small_helper)
-    norms, left = find_norms(graph)
-    spans = grown(graph, norms)
-    for span in spans:
-        findings.append(_install(graph, span))
-    for node in graph.needed():
-        if node.run is None:
-            _replace_alone(graph, node, findings)
-    findings += left
-    uses = graph.uses(graph.needed())
-    for span in spans:
-        span.forks = uses[span.result] == 2 and not span.pool
-    return graph.evaluate(arguments)
+class Rewrite:
+    """A program with jaxops' ops in it, and the list of what was replaced or left."""
+
+    def __init__(self, closed: Any) -> None:
+        self._closed = closed
+        self._flow = flow = Dataflow(closed, _is_small_helper)
+        norms, left = find_norms(flow)
+        spans = grown(flow, norms)
+        self.findings = _install(flow, spans)
+        for equation in flow.needed():
+            if equation.run is None:
+                self.findings += _replace_alone(flow, equation)
+        self.findings += left
+        uses = flow.uses(flow.needed())
+        for span in spans:
+            span.forks = uses[span.result] == 2 and not span.pool
+
+    @property
+    def replaces(self) -> bool:
+        return _any_replaced(self.findings)
+
+    @property
+    def fits_in_a_branch(self) -> bool:
+        """JAX cannot differentiate some effects in one, or an explicitly sharded convolution."""
+        values = (value for equation in self._flow.equations for value in equation.outputs)
+        is_sharded = any(hasattr(v.aval, "sharding") and any(v.aval.sharding.spec) for v in values)
+        return self._flow.last_effect is None and not is_sharded
+
+    def run(self, *arguments: Any) -> list[Any]:
+        return self._flow.evaluate(arguments)
+
+    def run_original(self, *arguments: Any) -> list[Any]:
+        return jax.core.eval_jaxpr(*opened(self._closed), *arguments)
+
+
+def _any_replaced(findings: Sequence[Finding]) -> bool:
+    return any(finding.why is None for finding in findings)
 
 
 def _is_small_helper(eqn: Any) -> bool:
@@ -67,40 +90,48 @@ def _may_be_a_clip(eqn: Any) -> bool:
     return all(map(_is_small_helper, eqn.params["call_jaxpr"].eqns))
 
 
-def _install(graph: Dataflow, span: Span) -> Finding:
-    statistics = [view.value for view in span.statistics]
-    # An operand that is made from the statistics cannot wait for the op to provide them.
-    statistics = [] if graph.depends(span.inputs, on=statistics) else statistics
-    node, run = span.norm.y.node, functools.partial(norm_ops.run, span, bool(statistics))
-    assert node
-    graph.replace(node.replacement(span.inputs, [span.result, *statistics], run))
-    return node.finding(span.name)
+def _install(flow: Dataflow, spans: list[Span]) -> list[Finding]:
+    def replace(span: Span, statistics: list[Value]) -> Finding:
+        equation = span.norm.y.equation
+        assert equation
+        run = functools.partial(norm_ops.run, span, bool(statistics))
+        flow.replace(equation.replacement(span.inputs, [span.result, *statistics], run))
+        return equation.finding(span.name)
+
+    findings = [replace(span, []) for span in spans]
+    statistics = [[view.value for view in span.statistics] for span in spans]
+    derived = flow.downstream({value for values in statistics for value in values})
+    for span, values in zip(spans, statistics, strict=True):
+        # An operand that is made from statistics cannot wait for the op to provide them. Any such
+        # circle has an operand that comes no earlier than its own op's statistics.
+        first = min((value.depth for value in values), default=0)
+        if values and not any(v in derived and v.depth >= first for v in span.inputs):
+            replace(span, values)
+    return findings
 
 
-def _replace_alone(graph: Dataflow, node: Equation, findings: list[Finding]) -> None:
-    is_gradient = "transpose(" in node.path or node.params.get("differentiated")
-    if node.name in _WINDOWED:
-        if _WINDOWED[node.name] == "pool" and constant(node.inputs[0]) is not None:
-            return  # It only counts the cells of an average's windows.
+def _replace_alone(flow: Dataflow, equation: Equation) -> list[Finding]:
+    name = equation.name
+    is_gradient = "transpose(" in equation.path or equation.params.get("differentiated")
+    if name in _WINDOWED:
+        if _WINDOWED[name] == "pool" and constant(equation.inputs[0]) is not None:
+            return []  # It only counts the cells of an average's windows.
         try:
             if is_gradient:
                 raise Mismatch(_OF_A_GRADIENT)
-            op = Pool.of(graph, node) if _WINDOWED[node.name] == "pool" else Conv.of(node)
+            op = Pool.of(flow, equation) if _WINDOWED[name] == "pool" else Conv.of(equation)
         except Mismatch as mismatch:
-            findings.append(node.finding(_WINDOWED[node.name], str(mismatch)))
-        else:
-            graph.replace(node.replacement(op.inputs, node.outputs, op.run))
-            findings.append(node.finding(op.name))
-    elif node.name in _CALLS and not is_gradient:
-        if {*_primitives(node.eqn)} & {*_WINDOWED, "sqrt", "rsqrt"}:
-            # In place, so that it keeps its turn among the effects.
-            node.run = functools.partial(_run_call, graph, node, findings)
-    else:
-        why = f"it is inside {node.name}, which is not rewritten"
-        if node.name.startswith(("custom_jvp", "custom_vjp")):
-            why = "it is inside a function with its own gradient rule"
-        kinds = [_WINDOWED[name] for name in _primitives(node.eqn) if name in _WINDOWED]
-        findings += [node.finding(kind, _OF_A_GRADIENT if is_gradient else why) for kind in kinds]
+            return [equation.finding(_WINDOWED[name], str(mismatch))]
+        flow.replace(equation.replacement(op.inputs, equation.outputs, op.run))
+        return [equation.finding(op.name)]
+    if name in _CALLS and not is_gradient:
+        is_of_interest = {*_primitives(equation.eqn)} & {*_WINDOWED, "sqrt", "rsqrt"}
+        return _replace_inside(flow, equation) if is_of_interest else []
+    why = f"it is inside {name}, which is not rewritten"
+    if name.startswith(("custom_jvp", "custom_vjp")):
+        why = "it is inside a function with its own gradient rule"
+    kinds = [_WINDOWED[inner] for inner in _primitives(equation.eqn) if inner in _WINDOWED]
+    return [equation.finding(kind, _OF_A_GRADIENT if is_gradient else why) for kind in kinds]
 
 
 def _primitives(eqn: Any) -> Iterator[str]:
@@ -110,48 +141,58 @@ def _primitives(eqn: Any) -> Iterator[str]:
             yield from _primitives(inner)
 
 
-class _Body:
-    """An inner program's rewrite. It is kept, so that JAX traces and compiles it only once."""
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Found:
+    """Findings as a part of a jitted function's result, so that they are cached with its trace."""
 
-    def __init__(self, jaxpr: Any) -> None:
-        findings: list[Finding] = []
-        original = weakref.ref(jaxpr)
-
-        def accelerated(*arguments: Any) -> list[Any]:
-            findings.clear()
-            return rewritten(original(), arguments, findings)
-
-        self.findings, self.function = findings, jax.jit(accelerated)
+    findings: tuple[Finding, ...]
 
 
-_bodies: weakref.WeakKeyDictionary[Any, _Body] = weakref.WeakKeyDictionary()
+_bodies: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-def _run_call(
-    graph: Dataflow, node: Equation, findings: list[Finding], arrays: Arrays
-) -> Sequence[Any]:
-    params, operands = node.params, [arrays[value] for value in node.inputs]
-    inner = {key: value for key, value in params.items() if key in _BODIES}
-    jaxprs = jax.tree.leaves(inner)
-    bodies = {jaxpr: _bodies.setdefault(jaxpr, _Body(jaxpr)) for jaxpr in jaxprs}
-    function = bodies[jaxprs[0]].function
-    results: Sequence[Any]
-    if node.name == "shard_map":
-        options = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
-        axes: Any = params.get("newly_manual_axes", params.get("manual_axes"))  # As JAX 0.7 has it.
-        results = jax.shard_map(lambda *a: tuple(function(*a)), axis_names=axes, **options)(
-            *operands
-        )
-    elif node.name == "remat2":
-        options = {name: params[name] for name in ("prevent_cse", "policy")}
-        results = jax.checkpoint(function, **options)(*operands)
-    else:
+def _rewritten(jaxpr: Any) -> Any:
+    """Return an inner program's rewrite. It is kept, so that JAX traces and compiles it once."""
+    original = weakref.ref(jaxpr)
 
-        def traced(jaxpr: Any) -> Any:
-            return bodies[jaxpr].function.trace(*(v.aval for v in opened(jaxpr)[0].invars)).jaxpr
+    def accelerated(*arguments: Any) -> tuple[list[Any], _Found]:
+        rewrite = Rewrite(original())
+        return rewrite.run(*arguments), _Found(tuple(rewrite.findings))
 
-        eqn = node.eqn.replace(params=params | jax.tree.map(traced, inner))
-        results = bind(graph.jaxpr, eqn, operands)
-    for finding in (finding for body in bodies.values() for finding in body.findings):
-        findings.append(finding._replace(where=f"{node.path}/{finding.where}".lstrip("/")))
-    return results
+    return _bodies.setdefault(jaxpr, jax.jit(accelerated))
+
+
+def _replace_inside(flow: Dataflow, call: Equation) -> list[Finding]:
+    params = call.params
+    bodies = {key: value for key, value in params.items() if key in _BODIES}
+    findings: list[Finding] = []
+
+    def traced(jaxpr: Any) -> Any:
+        trace = _rewritten(jaxpr).trace(*(var.aval for var in opened(jaxpr)[0].invars))
+        findings.extend(trace.out_info[1].findings)
+        return trace.jaxpr
+
+    def results(*operands: Any) -> tuple[Any, ...]:
+        arrays, found = _rewritten(params["jaxpr"])(*operands)
+        findings[:] = found.findings
+        return tuple(arrays)
+
+    run: Callable[..., Sequence[Any]]
+    with call.eqn.ctx.manager:
+        if call.name == "shard_map":
+            options = {key: params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
+            axes: Any = params.get("newly_manual_axes", params.get("manual_axes"))  # For JAX 0.7.
+            run = jax.shard_map(results, axis_names=axes, **options)
+            # Only in there are the body's named axes known.
+            jax.make_jaxpr(run)(*(value.aval for value in call.inputs))
+        elif call.name == "remat2":
+            run = jax.checkpoint(results, **{key: params[key] for key in ("prevent_cse", "policy")})
+            traced(params["jaxpr"])
+        else:
+            eqn = call.eqn.replace(params=params | jax.tree.map(traced, bodies))
+            run = lambda *operands: bind(flow.jaxpr, eqn, operands)  # noqa: E731
+    if _any_replaced(findings):
+        # In place, so that it keeps its turn among the effects.
+        call.run = lambda arrays: run(*(arrays[value] for value in call.inputs))
+    return [found._replace(where=f"{call.path}/{found.where}".lstrip("/")) for found in findings]

@@ -56,28 +56,24 @@ class Span:
         return self.norm.statistics + (self.shortcut.statistics if self.shortcut else [])
 
 
-def grown(graph: Dataflow, norms: list[FoundNorm]) -> list[Span]:
-    spans = [_with_convolution(graph, norm) for norm in norms]
+def grown(flow: Dataflow, norms: list[FoundNorm]) -> list[Span]:
+    spans = [_with_convolution(flow, norm) for norm in norms]
     waiting = {span.result: span for span in spans}
     finished = []
     # Where two norms are added up, the one at the end of the longer path takes in the other.
-    for span in sorted(spans, key=lambda span: -_depth(span.result)):
+    for span in sorted(spans, key=lambda span: -span.result.depth):
         if waiting.pop(span.result, None):
-            _add_residual(graph, span, waiting)
-            span.activation = activation_after(graph, span.result)
+            _add_residual(flow, span, waiting)
+            span.activation = activation_after(flow, span.result)
             span.result = span.activation.result if span.activation else span.result
-            _add_pool(graph, span)
+            _add_pool(flow, span)
             finished.append(span)
     return finished[::-1]
 
 
-def _depth(value: Value) -> int:
-    return value.node.depth if value.node else 0
-
-
-def _with_convolution(graph: Dataflow, norm: FoundNorm) -> Span:
+def _with_convolution(flow: Dataflow, norm: FoundNorm) -> Span:
     x, result = norm.formula.x, norm.y
-    rounding = graph.sole_reader(result)
+    rounding = flow.sole_reader(result)
     if rounding and rounding.name == "convert_element_type":
         (rounded,) = rounding.outputs
         if rounded.aval.dtype == x.value.aval.dtype and not rounded.aval.weak_type:
@@ -88,35 +84,35 @@ def _with_convolution(graph: Dataflow, norm: FoundNorm) -> Span:
     for product, vector in [] if is_pooled else x.either("add"):
         if product.axes == x.axes and vector.axes <= {norm.channel}:
             x, bias = product, vector
-    node = x.made_by("conv_general_dilated")
-    if node and holds(x.value.aval.dtype, result.aval.dtype):
+    equation = x.made_by("conv_general_dilated")
+    if equation and holds(x.value.aval.dtype, result.aval.dtype):
         with contextlib.suppress(Mismatch):
-            conv = Conv.of(node)
+            conv = Conv.of(equation)
             labels = tuple(x.labels[i] for i in conv.result_axes)
             fits = conv.name == "conv2d" and labels[conv.geometry.channel_axis] == norm.channel
-            if fits and not graph.escapes(x.value, norm.exits):
+            if fits and not flow.escapes(x.value, norm.exits):
                 span.conv, span.conv_bias, span.labels = conv, bias, labels
     return span
 
 
-def _add_residual(graph: Dataflow, span: Span, others: dict[Value, Span]) -> None:
-    node = graph.sole_reader(span.result)
-    if node is None or node.name != "add":
+def _add_residual(flow: Dataflow, span: Span, others: dict[Value, Span]) -> None:
+    equation = flow.sole_reader(span.result)
+    if equation is None or equation.name != "add":
         return
-    rest = [value for value in node.inputs if value is not span.result]
-    if len(rest) != 1 or not rest[0].aval == node.outputs[0].aval == span.result.aval:
+    rest = [value for value in equation.inputs if value is not span.result]
+    if len(rest) != 1 or not rest[0].aval == equation.outputs[0].aval == span.result.aval:
         return
-    span.residual, span.result, other = rest[0], node.outputs[0], others.get(rest[0])
-    if other and span.conv and other.conv and graph.sole_reader(other.result):
-        axes = [(u.labels, u.conv and u.conv.geometry.channel_axis) for u in (span, other)]
+    span.residual, span.result, other = rest[0], equation.outputs[0], others.get(rest[0])
+    if other and span.conv and other.conv and flow.sole_reader(other.result):
+        axes = [(s.labels, s.conv and s.conv.geometry.channel_axis) for s in (span, other)]
         if axes[0] == axes[1]:
             span.shortcut = others.pop(other.result)
 
 
-def _add_pool(graph: Dataflow, span: Span) -> None:
-    node = graph.sole_reader(span.result)
-    if node and node.name == "reduce_window_max" and span.conv and not span.residual:
+def _add_pool(flow: Dataflow, span: Span) -> None:
+    equation = flow.sole_reader(span.result)
+    if equation and equation.name == "reduce_window_max" and span.conv and not span.residual:
         with contextlib.suppress(Mismatch):
-            pool, spatial = Pool.of(graph, node), span.conv.geometry.layouts[0][2:]
+            pool, spatial = Pool.of(flow, equation), span.conv.geometry.layouts[0][2:]
             if span.labels == span.norm.labels and set(pool.axes) <= set(spatial):
-                span.pool, span.result = pool, node.outputs[0]
+                span.pool, span.result = pool, equation.outputs[0]

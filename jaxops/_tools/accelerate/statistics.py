@@ -68,15 +68,15 @@ class Batch(NamedTuple):
         dtype = compute_dtype(self.x.value.aval.dtype)
         names: list[Hashable] = []
         divisor, terms = 1.0, 1
-        while view.value is not self.x.value and (node := view.value.node):
+        while view.value is not self.x.value and (equation := view.value.equation):
             if scaled := _scaled(view):
                 view, divisor = scaled[0], divisor * scaled[1]
-            elif node.name == "slice" and (labels := _before_slice(node, view)):
-                view = View.of(node.inputs[0], labels)
-            elif _is_sum(node):
-                operand = node.inputs[node.outputs.index(view.value)]
-                named = [axis for axis in node.params["axes"] if not _is_position(axis)]
-                places = [axis for axis in node.params["axes"] if _is_position(axis)]
+            elif equation.name == "slice" and (labels := _before_slice(equation, view)):
+                view = View.of(equation.inputs[0], labels)
+            elif _is_sum(equation):
+                operand = equation.inputs[equation.outputs.index(view.value)]
+                named = [axis for axis in equation.params["axes"] if not _is_position(axis)]
+                places = [axis for axis in equation.params["axes"] if _is_position(axis)]
                 kept, shape = iter(view.labels), operand.aval.shape
                 labels = [_Summed() if i in places else next(kept) for i in range(len(shape))]
                 view, names = View.of(operand, labels), names + named
@@ -101,21 +101,21 @@ def _scaled(view: View) -> tuple[View, float] | None:
     return None
 
 
-def _is_sum(node: Equation) -> bool:
-    is_whole = node.params.get("axis_index_groups") is None
-    return node.name in ("reduce_sum", "psum", "psum_invariant") and is_whole
+def _is_sum(equation: Equation) -> bool:
+    is_whole = equation.params.get("axis_index_groups") is None
+    return equation.name in ("reduce_sum", "psum", "psum_invariant") and is_whole
 
 
 def _is_position(axis: Hashable) -> bool:
     return hasattr(axis, "__index__")
 
 
-def _before_slice(node: Equation, view: View) -> list[Hashable] | None:
+def _before_slice(equation: Equation, view: View) -> list[Hashable] | None:
     """Label the operand of a slice that takes each axis whole or at one index."""
-    old, new = node.inputs[0].aval.shape, view.value.aval.shape
+    old, new = equation.inputs[0].aval.shape, view.value.aval.shape
     if any(size not in (1, whole) for size, whole in zip(new, old, strict=True)):
         return None
-    starts = zip(view.labels, node.params["start_indices"], strict=True)
+    starts = zip(view.labels, equation.params["start_indices"], strict=True)
     return [At(start) if label is None else label for label, start in starts]
 
 

@@ -48,13 +48,13 @@ class View(NamedTuple):
         return set(self.labels) - {None}
 
     def made_by(self, *names: str) -> Equation | None:
-        node = self.value.node
-        return node if node and node.name in names else None
+        equation = self.value.equation
+        return equation if equation and equation.name in names else None
 
     def operands(self, name: str) -> list["View"]:
         """Return the operands, if the elementwise operation `name` made this value."""
-        node = self.made_by(name)
-        return [View.of(value, self.labels) for value in node.inputs] if node else []
+        equation = self.made_by(name)
+        return [View.of(value, self.labels) for value in equation.inputs] if equation else []
 
     def either(self, name: str) -> list[tuple["View", "View"]]:
         """Return the operands of a commutative operation in both orders."""
@@ -65,11 +65,11 @@ class View(NamedTuple):
         return arranged(arrays[self.value], self.labels, labels, shape)
 
     def _earlier(self) -> tuple[Value, Sequence[Hashable]] | None:
-        node, labels = self.value.node, self.labels
-        if node is None or not node.inputs:
+        equation, labels = self.value.equation, self.labels
+        if equation is None or not equation.inputs:
             return None
-        first, params = node.inputs[0], node.params
-        match node.name:
+        first, params = equation.inputs[0], equation.params
+        match equation.name:
             case "copy" | "pvary":
                 return first, labels
             case "convert_element_type" if holds(self.value.aval.dtype, first.aval.dtype):
@@ -78,16 +78,16 @@ class View(NamedTuple):
                 return first, [labels[i] for i in params["broadcast_dimensions"]]
             case "transpose":
                 return first, [labels[i] for i in np.argsort(params["permutation"])]
-            case "reshape" | "squeeze" if _only_moves_unit_axes(node):
+            case "reshape" | "squeeze" if _only_moves_unit_axes(equation):
                 kept = (label for label in labels if label is not None)
                 return first, [None if size == 1 else next(kept) for size in first.aval.shape]
             case "select_n" if (choice := constant(first)) is not None:
-                return node.inputs[1 + int(choice)], labels
+                return equation.inputs[1 + int(choice)], labels
             case "stack" if isinstance(at := labels[axis := params["axis"]], At):
-                return node.inputs[at.position], labels[:axis] + labels[axis + 1 :]
+                return equation.inputs[at.position], labels[:axis] + labels[axis + 1 :]
             case "concatenate" if isinstance(at := labels[axis := params["dimension"]], At):
-                if all(value.aval.shape[axis] == 1 for value in node.inputs):
-                    return node.inputs[at.position], labels
+                if all(value.aval.shape[axis] == 1 for value in equation.inputs):
+                    return equation.inputs[at.position], labels
         return None
 
 
@@ -97,9 +97,11 @@ def labelled(shape: Sequence[int], labels: Sequence[Hashable]) -> Labels:
     return tuple(None if size == 1 else label for size, label in zip(shape, labels, strict=True))
 
 
-def _only_moves_unit_axes(node: Equation) -> bool:
-    old, new = ([n for n in v.aval.shape if n != 1] for v in (node.inputs[0], node.outputs[0]))
-    return old == new and (node.name == "squeeze" or node.params["dimensions"] is None)
+def _only_moves_unit_axes(equation: Equation) -> bool:
+    old, new = (
+        [n for n in v.aval.shape if n != 1] for v in (equation.inputs[0], equation.outputs[0])
+    )
+    return old == new and (equation.name == "squeeze" or equation.params["dimensions"] is None)
 
 
 def holds(wide: Any, narrow: Any) -> bool:
@@ -112,18 +114,18 @@ def holds(wide: Any, narrow: Any) -> bool:
 
 def constant(value: Value, depth: int = 8) -> float | None:
     """Return the one real number that `value` is filled with, if the program spells it out."""
-    node, dtype = value.node, getattr(value.aval, "dtype", None)
+    equation, dtype = value.equation, getattr(value.aval, "dtype", None)
     if not isinstance(dtype, np.dtype) or dtype.kind == "c":
         return None
-    if node is None:
+    if equation is None:
         is_number = value.literal is not None and not value.aval.shape
         return float(np.asarray(value.literal).astype(dtype)) if is_number else None
-    if not depth or node.name not in {*LAYOUT, *_FOLDED, "convert_element_type"}:
+    if not depth or equation.name not in {*LAYOUT, *_FOLDED, "convert_element_type"}:
         return None
-    numbers = [constant(operand, depth - 1) for operand in node.inputs]
+    numbers = [constant(operand, depth - 1) for operand in equation.inputs]
     if None in numbers:
         return None
-    number: Any = _FOLDED[node.name](*numbers) if node.name in _FOLDED else numbers[0]
+    number: Any = _FOLDED[equation.name](*numbers) if equation.name in _FOLDED else numbers[0]
     with np.errstate(all="ignore"):
         rounded = float(np.asarray(number).astype(dtype))
     return rounded if is_float(dtype) or rounded == number else None

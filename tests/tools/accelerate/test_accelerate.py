@@ -1,6 +1,10 @@
 """An accelerated function is called, transformed and nested as the original was."""
 
+import collections
+import cProfile
 import functools
+import pickle
+import re
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +12,7 @@ import numpy as np
 import pytest
 from jax import export, lax
 from jax.experimental import io_callback
+from jax.extend import backend
 
 import jaxops
 from jaxops import accelerate
@@ -144,20 +149,118 @@ def test_effects_keep_their_order():
     assert log == ["mean", "residual"]
 
 
-def test_an_assignment_in_an_argument_is_kept_or_refused():
-    def count(state):
-        state["calls"] += 1
+def test_a_change_to_a_reference_is_kept_and_differentiated():
+    def function(x, w):
+        total = jax.new_ref(jnp.zeros(()))
+        total[...] += conv(x, w).sum()
+        return total[...]
 
-    state = {"calls": jnp.zeros(())}
-    accelerate(count)(state)
-    assert state == {"calls": 1}
-    with pytest.raises(TypeError, match="changed a dict that is in its arguments twice"):
-        accelerate(lambda a, b: count(a))(state, state)
-    with pytest.raises(TypeError, match="changed an argument's structure"):
-        accelerate(lambda state: state.update(more=1))(state)
-    with pytest.raises(TypeError, match="replaced a tuple inside an argument"):
-        accelerate(lambda state: state.update(pair=(1, 2)))({"pair": (X, X)})
-    assert state == {"calls": 1}
+    check(function, X, W, replaced=["conv2d"])
+
+
+def test_tracing_grows_in_proportion():
+    def calls(norms):
+        def function(x, scale, bias):
+            for _ in range(norms):
+                y, mean, _ = norm(x, scale, bias)
+                x = jax.nn.relu(y + x)
+                statistics.append(mean)
+            return x, statistics
+
+        statistics, profile = [], cProfile.Profile()
+        profile.runcall(accelerate(function).report, X, SCALE, BIAS)
+        return sum(e.callcount for e in profile.getstats() if "accelerate/" in str(e.code))
+
+    calls(1)
+    assert calls(40) < 4.2 * calls(10)
+
+
+def stablehlo_counts(function, platform):
+    def loss(x, *rest):
+        return max_pool(function(x, *rest)).sum()
+
+    lowered = (
+        jax.jit(jax.grad(loss, (0, 1, 2, 3))).trace(*ARGS).lower(lowering_platforms=(platform,))
+    )
+    counts = collections.Counter(re.findall(r"stablehlo\.(\w+)", lowered.as_text()))
+    # A branch leaves zeros, which nothing reads, in place of what the other one would save.
+    return {name: n for name, n in counts.items() if name not in ("constant", "broadcast_in_dim")}
+
+
+@pytest.mark.parametrize("platform", ["tpu", "rocm"])
+def test_a_program_that_is_lowered_for_another_platform_is_the_original(platform):
+    def function(*args):
+        return max_pool(unit(*args))
+
+    assert stablehlo_counts(accelerate(function), platform) == stablehlo_counts(function, platform)
+    assert stablehlo_counts(accelerate(function), "cuda") != stablehlo_counts(function, "cuda")
+
+
+def test_on_another_platform_the_function_itself_runs(monkeypatch):
+    monkeypatch.setattr(backend, "backends", lambda: {"tpu": backend.get_backend()})
+    assert str(jax.make_jaxpr(accelerate(unit))(*ARGS)) == str(jax.make_jaxpr(unit)(*ARGS))
+    assert outcome(unit, *ARGS) == ({}, ["jaxops is not known to be as fast as plain JAX on tpu"])
+
+
+def test_a_mask_counted_by_a_window_sum_stays_exact():
+    def is_full(mask):
+        def window_sum(a):
+            return lax.reduce_window(a, 0.0, lax.add, (1, 7, 7, 1), (1, 1, 1, 1), "SAME")
+
+        return window_sum(mask) / window_sum(jnp.ones_like(mask)) == 1
+
+    mask = jnp.ones((1, 20, 20, 1))
+    assert outcome(is_full, mask) == ({"avg_pool": 1}, [])
+    assert jax.jit(accelerate(is_full))(mask).sum() == accelerate(is_full)(mask).sum() == 400
+
+
+LINEAR = {
+    "avg_pool": lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 2, 2, 1), (1,) * 4, "SAME") / 4,
+}
+
+
+@pytest.mark.parametrize("name", LINEAR)
+def test_a_linear_solver_can_transpose_what_was_replaced(name):
+    def blur(x):
+        return 4 * x + LINEAR[name](x)
+
+    assert outcome(blur, X) == ({name: 1}, [])
+    solution = jax.jit(lambda b: jax.scipy.sparse.linalg.bicgstab(accelerate(blur), b, tol=1e-7)[0])
+    assert_close(blur(solution(X)), X, 1e-5)
+    transposes = (jax.linear_transpose(f, X) for f in (accelerate(blur), blur))
+    assert_close(*(jax.jit(transpose)(X) for transpose in transposes))
+
+
+@accelerate
+def decorated(x, w):
+    return conv(x, w)
+
+
+class Filter:
+    def __init__(self, w):
+        self.w = w
+
+    @accelerate
+    def apply(self, x):
+        return conv(x, self.w)
+
+
+def test_it_binds_and_pickles_as_its_function_does():
+    assert pickle.loads(pickle.dumps(decorated)) is decorated
+    for fast in (Filter(W).apply, accelerate(functools.partial(conv, w=W))):
+        fast = pickle.loads(pickle.dumps(fast))
+        assert_close(fast(X), X @ W[0, 0])
+        assert len(fast.report(X).replaced) == 1
+
+
+@pytest.mark.oldest_jax
+def test_a_report_outside_the_mapping_that_names_an_axis():
+    def function(x, scale, bias):
+        return norm(x, scale, bias, ("devices", "hosts"))
+
+    assert outcome(function, X, SCALE, BIAS) == ({"batch_norm": 1}, [])
+    with pytest.raises(NameError, match="name 'missing' is not defined"):
+        outcome(lambda x: missing, X)  # noqa: F821
 
 
 def test_only_a_function_is_taken():

@@ -1,7 +1,6 @@
 """Each library's own layers are recognised. These fail when a new version traces differently."""
 
 import functools
-import os
 
 import equinox as eqx
 import flax.linen as nn
@@ -18,16 +17,10 @@ from jaxops._tools.accelerate import activations
 from tests.support.accelerating import check, drawn, outcome
 from tests.support.basics import assert_close, x64
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.usefixtures("quick_compiles", "rank_promotion")
 
 X = drawn((4, 6, 6, 3))
 FIXED = ", fixed statistics"
-
-
-@pytest.fixture(autouse=True)
-def _rank_promotion():
-    with jax.numpy_rank_promotion("allow"):
-        yield
 
 
 def variables_of(module, *args, **kwargs):
@@ -68,7 +61,8 @@ def test_a_linen_block(train, dtype, default):
     with jaxops.default_implementation(default):
         check(apply, variables, X, replaced=replaced)
         program = jax.make_jaxpr(accelerate(apply))(variables, X)
-    calls = [eqn.params.get("name") for eqn in program.eqns]
+    (choice,) = (eqn for eqn in program.eqns if eqn.primitive.name == "cond")
+    calls = [eqn.params.get("name") for eqn in choice.params["branches"][0].eqns]
     assert calls.count("conv_batch_norm") == folds * (2 if train else 3)
 
 
@@ -189,11 +183,6 @@ def test_a_named_axis(mapping, where):
         check(mapped(apply), *args, replaced=fused)
 
 
-@pytest.fixture
-def nnx():
-    return pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
-
-
 def nnx_model(nnx):
     def make():
         rngs = nnx.Rngs(0)
@@ -216,27 +205,6 @@ def test_nnx(nnx, train):
         return model(x), nnx.state(model, nnx.BatchStat)
 
     check(apply, state, X, replaced=["conv_batch_norm + relu" + FIXED * (not train)])
-
-
-@pytest.mark.every_jax
-def test_nnx_still_updates_its_statistics_in_place(nnx):
-    def loss(model, x):
-        return jnp.sin(model(x)).sum()
-
-    def after_a_step(loss):
-        model = nnx_model(nnx)
-        grads = nnx.jit(nnx.grad(loss))(model, X)
-        return grads["layers"][0]["kernel"], nnx.state(model, nnx.BatchStat)
-
-    assert_close(after_a_step(accelerate(loss)), after_a_step(loss))
-
-
-@pytest.fixture(scope="module")
-def keras():
-    os.environ["KERAS_BACKEND"] = "jax"
-    import keras
-
-    return keras
 
 
 def stateless(model):

@@ -1,0 +1,113 @@
+"""The function sees the caller's objects as they are, and leaves them as it would have."""
+
+import collections
+import dataclasses
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax.core import FrozenDict
+
+from jaxops import accelerate
+from tests.support.accelerating import conv, drawn
+from tests.support.basics import assert_close
+
+pytestmark = [pytest.mark.usefixtures("quick_compiles"), pytest.mark.oldest_jax]
+
+X, W = drawn([(2, 3, 3, 2), (1, 1, 2, 2)])
+Y = X @ W[0, 0]
+
+
+def test_where_nothing_is_replaced_the_function_itself_runs():
+    seen = []
+
+    def function(x, history):
+        seen.append(x + 1)
+        history.append("called")
+        return types.SimpleNamespace(y=seen[-1])
+
+    history = []
+    assert accelerate(function)(jnp.ones(()), history).y is seen[-1]
+    assert float(seen[-1]) == 2 and history == ["called"]
+
+
+@pytest.mark.parametrize("kind", [dict, FrozenDict, lambda d: collections.defaultdict(list, d)])
+def test_keys_keep_their_order(kind):
+    def function(inputs, **more):
+        x = jnp.concatenate([*inputs.values(), *more.values()])
+        return {"y": conv(x, W), "names": [*inputs, *more], "a": {"z": x, "b": x}}
+
+    result = accelerate(function)(kind({"rgb": X, "depth": 2 * X}), z=3 * X, a=4 * X)
+    assert [*result, *result["a"]] == ["y", "names", "a", "z", "b"]
+    assert result["names"] == ["rgb", "depth", "z", "a"]
+    assert_close(result["y"], np.concatenate([n * Y for n in (1, 2, 3, 4)]))
+
+
+def test_one_object_in_two_places_stays_one():
+    def function(a, b):
+        a["y"] = conv(a.pop("x"), W)
+        pair = [b["y"]]
+        return a, pair, pair
+
+    state = {"x": X, "pair": (1, 2)}
+    same, first, second = accelerate(function)(state, state)
+    assert same is state and first is second and [*state] == ["pair", "y"]
+    assert_close((state["y"], first[0]), (Y, Y))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(slots=True)
+class Registered:
+    last: object
+    history: list
+
+
+@dataclasses.dataclass
+class Plain:
+    last: object
+    history: list
+
+    def record(self, x):
+        self.last = conv(x, W)
+        self.history.append({"sum": self.last.sum()})
+
+
+@pytest.mark.parametrize("kind", [Registered, Plain])
+def test_assignments_are_made_by_a_call_and_not_by_a_report_or_a_failure(kind):
+    def failing(holder, x):
+        Plain.record(holder, x)
+        raise ValueError("the user's own")
+
+    holder = kind(None, [])
+    assert accelerate(Plain.record).report(holder, X).replaced
+    with pytest.raises(ValueError, match="the user's own"):
+        accelerate(failing)(holder, X)
+    assert holder == kind(None, [])
+    history = holder.history
+    with jax.checking_leaks():
+        accelerate(types.MethodType(Plain.record, holder))(jnp.asarray(X))
+    assert holder.history is history
+    assert_close((holder.last, history), (Y, [{"sum": Y.sum()}]))
+
+
+def test_an_object_that_is_not_a_pytree_is_changed_once():
+    def count(counter, x):
+        counter.calls += 1
+        return jnp.sin(x)
+
+    counter = types.SimpleNamespace(calls=0)
+    assert_close(accelerate(count)(counter, X), np.sin(X))
+    assert counter.calls == 1
+
+
+def test_an_array_in_a_new_object_that_is_not_a_pytree_is_refused():
+    def function(state, x):
+        state["y"] = conv(x, W)
+        return Plain(state["y"], [])
+
+    state = {}
+    with pytest.raises(TypeError, match=r"a Plain with an array in 'last'.*register it"):
+        accelerate(function)(state, X)
+    assert state == {}
