@@ -57,11 +57,15 @@ class NnxState:
 
     def apply(self, graph: Any, state: Any) -> list[Any]:
         """Update the caller's objects, and return those that the function returned."""
+        given = dict(self._nnx.to_flat_state(self._given[1]))
+        paths = dict(self._nnx.to_flat_state(state)) if graph is None else given
+        for variable in filter(is_nnx_object, map(given.get, paths)):
+            # This raises for a variable from outside the current transformation, as assigning to
+            # it would. Updating may not, and merging would already have emptied its module.
+            variable.set_metadata(dict(variable.get_metadata()))
         if graph is None:
             self._nnx.update(self._objects, state)
             return []
-        # Merging empties each object first, so it must not be the step at which NNX refuses.
-        self._nnx.update(self._objects, self._given[1])
         with self._nnx.merge_context(self, False) as context:
             return list(context.merge(graph, state)[1])
 

@@ -65,7 +65,7 @@ class TracedCall:
         tracers = [part if is_tracer(part) else None for part in outcome.parts]
         returned = [part for part in outcome.parts if not is_tracer(part)]
         changes = nnx and nnx.changes(copies, before, returned)
-        outputs = Pieces((tracers, keras_state.masks_of(tracers), changes), is_tracer, originals)
+        outputs = Pieces((tracers, keras_state.masks_of(tracers), changes), is_tracer)
         self._outcome, self._outputs = outcome.recipe, outputs.recipe
         return outputs.parts
 

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
@@ -91,7 +92,7 @@ def test_a_module_from_outside_a_transformation_may_be_read_but_not_changed(nnx,
     for loss in (with_a_penalty, sowing):
         with pytest.raises(Exception, match="different trace level"):
             jax.jit(lambda x, loss=loss: accelerate(loss)(nnx, model, x))(X)
-    assert_close(jax.tree.leaves(numbers(nnx, model)), before, 0)
+    assert all(map(np.array_equal, jax.tree.leaves(numbers(nnx, model)), before))
 
 
 def test_variables_that_are_references(nnx):
