@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -93,6 +93,15 @@ def shape(op: str, name: str, value: Any) -> tuple[Any, ...]:
     """Return one size, or a sequence of them, as a tuple. Sizes may be symbolic."""
     sizes = value if np.iterable(value) else (value,)
     return tuple(n if export.is_symbolic_dim(n) else integer(op, name, n, 0) for n in sizes)
+
+
+def class_names(op: str, names: Any) -> list[str]:
+    if isinstance(names, str | set | frozenset | Mapping):
+        raise TypeError(
+            f"{op}: class_names must be a sequence in the order of the logits, "
+            f"got a {type(names).__name__}"
+        )
+    return [str(name) for name in names]
 
 
 def flag(op: str, name: str, value: Any) -> bool:

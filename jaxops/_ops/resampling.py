@@ -21,10 +21,14 @@ from jaxops._ops.windows.geometry import (
     spatial_axes,
     spatial_sizes,
 )
+from jaxops._ops.windows.symbolic_taps import SymbolicTaps
 from jaxops._ops.windows.taps import Taps
 
 ResizeMethod = Literal["nearest", "bilinear", "bicubic"]
 """How `resize` fills in between pixels."""
+
+
+_TapsByAxis = dict[int, Taps | SymbolicTaps]
 
 
 def resize(
@@ -38,7 +42,7 @@ def resize(
     """Interpolate to `size`, with the values of PyTorch's `interpolate`.
 
     `x` is `(N, W, C)`, `(N, H, W, C)` or `(N, D, H, W, C)`, or has its channels second with
-    `channel_axis=1`. `size` is an int, or one for each spatial axis.
+    `channel_axis=1`. `size` is an int, or one for each spatial axis. Sizes may be symbolic.
 
     Along an axis that goes from n pixels to m, "nearest" copies pixel `floor(i * n / m)` to output
     i, and keeps any dtype. "bilinear" blends the two pixels around `(i + 0.5) * n / m - 0.5`, and
@@ -94,7 +98,7 @@ class _Change:
 
     def even_windows(self) -> Windows | None:
         """Return the windows that tile the image, if every new size divides the old one."""
-        if any(n % m for n, m in self.sizes):
+        if any(is_symbolic_dim(n // m) or n % m for n, m in self.sizes):
             return None
         slides = (Slide(n, n // m, n // m, 1, 0, 0) for n, m in self.sizes)
         return Windows(tuple(slides), self.channel_axis)
@@ -104,28 +108,30 @@ def _checked(op: str, x: ArrayLike, size: Pair, channel_axis: int) -> tuple[Arra
     x = checks.array(op, "x", x)
     axis = image_channel_axis(op, "x", x.shape, channel_axis, rank=None)
     old = spatial_sizes(op, x.shape, axis)
-    if any(map(is_symbolic_dim, old)):
-        raise ValueError(f"{op}: x must have fixed spatial sizes, got shape {x.shape}")
-    new = per_axis(op, "size", size, 1, len(old))
+    new = per_axis(op, "size", size, 1, len(old), symbolic=True)
     return x, _Change(tuple(zip(old, new, strict=True)), axis)
 
 
-def _resampled(x: Array, taps: dict[int, Taps]) -> Array:
+def _resampled(x: Array, taps: _TapsByAxis) -> Array:
     """Take the axes that shrink most first, which keeps what lies in between small."""
-    for axis in sorted(taps, key=lambda axis: len(taps[axis].sources) / taps[axis].inputs):
+    for axis in sorted(taps, key=lambda axis: taps[axis].growth):
         x = taps[axis].apply(x, axis)
     return x
 
 
-def _gradient(g: Array, taps: dict[int, Taps]) -> tuple[Array]:
+def _gradient(g: Array, taps: _TapsByAxis) -> tuple[Array]:
     return (_resampled(widen(g), {axis: t.transposed() for axis, t in taps.items()}),)
 
 
-def _resize_taps(change: _Change, method: ResizeMethod, align_corners: bool) -> dict[int, Taps]:
+def _kind(sizes: tuple[int, int]) -> type[Taps | SymbolicTaps]:
+    return SymbolicTaps if any(map(is_symbolic_dim, sizes)) else Taps
+
+
+def _resize_taps(change: _Change, method: ResizeMethod, align_corners: bool) -> _TapsByAxis:
     return {
-        axis: Taps.nearest(*sizes)
+        axis: _kind(sizes).nearest(*sizes)
         if method == "nearest"
-        else Taps.interpolating(*sizes, method == "bicubic", align_corners)
+        else _kind(sizes).interpolating(*sizes, method == "bicubic", align_corners)
         for axis, sizes in change.by_axis().items()
     }
 
@@ -140,8 +146,8 @@ def _resized(x: Array, *, change: _Change, method: ResizeMethod, align_corners: 
     return jax.jit(run)(x)
 
 
-def _pool_taps(change: _Change) -> dict[int, Taps]:
-    return {axis: Taps.averaging(*sizes) for axis, sizes in change.by_axis().items()}
+def _pool_taps(change: _Change) -> _TapsByAxis:
+    return {axis: _kind(sizes).averaging(*sizes) for axis, sizes in change.by_axis().items()}
 
 
 def _pooled(x: Array, *, change: _Change) -> Array:

@@ -14,14 +14,28 @@ def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
 
 
+def disturbed(make):
+    """Build a model and a state in NumPy, with no weight or statistic at its starting value."""
+    rng = np.random.default_rng(0)
+
+    def draw(like):
+        if like.ndim < 2:
+            return rng.uniform(0.2, 0.8, like.shape).astype(like.dtype)
+        return rng.standard_normal(like.shape, like.dtype) / np.prod(like.shape[:-1]).item() ** 0.5
+
+    return jax.tree.map(draw, jax.eval_shape(lambda: (model := make(), model.init_state())))
+
+
 def as_model(function):
-    return lambda x, state, training: (function(x), state)
+    return lambda x, state, *further, training: (function(x, *further), state)
 
 
-def run(path, x):
+def run(path, *inputs):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(path, options).run(None, {"input": x})
+    session = onnxruntime.InferenceSession(path, options)
+    names = [described.name for described in session.get_inputs()]
+    return session.run(None, dict(zip(names, inputs, strict=True)))
 
 
 def operators(path):
@@ -33,11 +47,14 @@ def operators(path):
 def exported(folder, model, state, x, tolerance=1e-4):
     """Export with another batch size than x's, compare, and return the count of each operator."""
     export_onnx(path := folder / "model.onnx", model, state, x[:1])
-    onnx.checker.check_model(path, full_check=True)
+    assert_same(path, model, state, x, tolerance)
+    return operators(path)
+
+
+def assert_same(path, model, state, x, tolerance=1e-4, least_scale=0):
     want = jax.jit(lambda x: model(x, state, training=False)[0])(x)
     for got, (name, leaf) in zip(run(path, x), jax.tree.leaves_with_path(want), strict=True):
-        scale = np.max(np.abs(leaf), where=np.isfinite(leaf), initial=0) or 1
+        scale = np.max(np.abs(leaf), where=np.isfinite(leaf), initial=least_scale) or 1
         np.testing.assert_allclose(
             got, leaf, rtol=0, atol=tolerance * scale, err_msg=str(name), strict=True
         )
-    return operators(path)

@@ -1,10 +1,12 @@
 """Each window's mean, and its transpose."""
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.export import is_symbolic_dim
 
 from jaxops._core.dtypes import cast, widen
 from jaxops._core.settings import is_plain
@@ -30,6 +32,10 @@ def _per_cell(totals: Array, windows: Windows) -> Array:
     """Divide by each window's area."""
     if not any(slide.overhang for slide in windows.slides):
         return totals / windows.cells
-    lengths = (np.r_[[s.window] * (s.steps - 1), s.window - s.overhang] for s in windows.slides)
-    areas = functools.reduce(np.multiply.outer, lengths)
+    xp: Any = jnp if any(is_symbolic_dim(s.size) for s in windows.slides) else np
+    lengths = (
+        xp.where(xp.arange(s.steps) == s.steps - 1, s.window - s.overhang, s.window)
+        for s in windows.slides
+    )
+    areas = functools.reduce(xp.outer, lengths)
     return totals / areas.astype(totals.dtype).reshape(windows.output_shape(1, 1))

@@ -27,7 +27,12 @@ def checked_mode(op: str, mode: PaddingMode) -> PaddingMode:
 
 def padded(op: str, x: Array, conv: Convolution, mode: PaddingMode) -> tuple[Array, Convolution]:
     """Return x with any padding that is not zeros, and the convolution that is then left to do."""
-    if checked_mode(op, mode) == "zeros" or not conv.windows.is_padded:
+    pads = [(slide.before, slide.after, 0) for slide in conv.windows.slides]
+    if checked_mode(op, mode) == "zeros" and any(is_symbolic_dim(after) for _, after, _ in pads):
+        # "SAME" on a symbolic size, which lax's convolution does not take.
+        sides = conv.windows.arranged((0, 0, 0), *pads, (0, 0, 0))
+        return lax.pad(x, jnp.zeros((), x.dtype), sides), conv.after_padding()
+    if mode == "zeros" or not conv.windows.is_padded:
         return x, conv
     for slide in conv.windows.slides:
         most = slide.size - (mode == "reflect")

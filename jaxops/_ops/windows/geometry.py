@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 from jax import Array, lax
+from jax.core import max_dim
+from jax.export import is_symbolic_dim
 
 from jaxops._core import checks
 
@@ -52,15 +54,22 @@ class Slide:
         return (self.steps - 1) * self.stride + 1
 
     @property
+    def may_miss_the_image(self) -> bool:
+        """Whether a window may lie wholly in the padding. "SAME" and `ceil_mode` never add one."""
+        return any(not is_symbolic_dim(n) and n >= self.window for n in (self.before, self.after))
+
+    @property
     def transposed_padding(self) -> tuple[int, int]:
         """The padding with which the same window maps a spread-out output back onto the input."""
         return self.reach - 1 - self.before, self.size + self.before - self.span
 
     def rounded_up(self) -> "Slide":
         """Add a partial window for what is left over, unless it would start past the image."""
-        overhang = (self.reach - self.before - self.size - self.after) % self.stride
-        if self.steps * self.stride >= self.before + self.size:
-            return self
+        # In a form from which JAX can simplify a symbolic number of steps.
+        room = self.before + self.size + self.after - self.reach
+        most = min(max(self.reach - self.after - 1, 0), self.stride - 1)
+        overhang = (room + most) // self.stride * self.stride - room
+        overhang = overhang if most == self.stride - 1 else max_dim(overhang, 0)
         return dataclasses.replace(self, after=self.after + overhang, overhang=overhang)
 
 
@@ -290,8 +299,13 @@ def _listed(value: Any, count: int) -> list[Any]:
     return list(value) if getattr(value, "ndim", isinstance(value, Sequence)) else [value] * count
 
 
-def per_axis(op: str, name: str, value: Any, minimum: int, axes: int) -> list[int]:
+def per_axis(
+    op: str, name: str, value: Any, minimum: int, axes: int, *, symbolic: bool = False
+) -> list[int]:
     values = _listed(value, axes)
     if len(values) != axes:
         raise ValueError(f"{op}: {name} must be {_PER_AXIS[axes]}, got {value!r}")
-    return [checks.integer(op, name, v, minimum) for v in values]
+    return [
+        v if symbolic and is_symbolic_dim(v) else checks.integer(op, name, v, minimum)
+        for v in values
+    ]

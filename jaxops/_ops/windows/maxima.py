@@ -60,7 +60,7 @@ def _finished(y: Array, dtype: Any, windows: Windows, relu: bool) -> Array:
     """Return `y` in `dtype`, with its lowest finite number for the windows that are all padding."""
     if relu:
         y = jnp.maximum(y, 0) if is_plain() else jnp.where(y <= 0, 0, y)
-    elif is_float(dtype) and any(max(s.before, s.after) >= s.window for s in windows.slides):
+    elif is_float(dtype) and any(s.may_miss_the_image for s in windows.slides):
         y = jnp.where(_first_in_image(windows) < windows.cells, y, float(jnp.finfo(dtype).min))
     return cast(y, dtype)
 

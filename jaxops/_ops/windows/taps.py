@@ -5,7 +5,7 @@ product with the whole matrix would carry one NaN along its row.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,8 +42,7 @@ class Taps(NamedTuple):
         at = i * (inputs - 1) if align_corners else (2 * i + 1) * inputs - outputs
         sources = at // unit + (np.arange(-1, 3) if cubic else np.arange(2))
         d = np.abs(at - sources * unit) / unit
-        near, far = ((_CUBIC + 2) * d * d - d - 1) * (d - 1), _CUBIC * (d - 1) * (d - 2) ** 2
-        weights = np.where(d <= 1, near, far) if cubic else 1 - d
+        weights = np.where(d <= 1, *cubic_weights(d)) if cubic else 1 - d
         return cls._summed(i, sources.clip(0, inputs - 1), weights, outputs, inputs)
 
     @classmethod
@@ -52,6 +51,10 @@ class Taps(NamedTuple):
         starts, stops = i * inputs // outputs, -(-(i + 1) * inputs // outputs)
         sources = starts + np.arange((stops - starts).max())
         return cls._summed(i, sources, (sources < stops) / (stops - starts), outputs, inputs)
+
+    @property
+    def growth(self) -> float:
+        return len(self.sources) / self.inputs
 
     def transposed(self) -> "Taps":
         outputs = len(self.sources)
@@ -88,6 +91,11 @@ class Taps(NamedTuple):
         return every.reshape(*x.shape[:axis], *self.sources.shape, *x.shape[axis + 1 :]).sum(
             axis + 1
         )
+
+
+def cubic_weights(d: Any) -> tuple[Any, Any]:
+    """Return the weight of a pixel at the distance `d`: if that is at most 1, and if it is more."""
+    return ((_CUBIC + 2) * d * d - d - 1) * (d - 1), _CUBIC * (d - 1) * (d - 2) ** 2
 
 
 def _weighted(x: Array, axis: int, sources: np.ndarray, weights: np.ndarray) -> Array:

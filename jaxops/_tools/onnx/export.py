@@ -4,18 +4,21 @@ import dataclasses
 import importlib.util
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
+from jaxops._core import checks
 from jaxops._core.drafts import replacing
-from jaxops._core.settings import default_implementation
 from jaxops._core.tensor_files import file_to_replace, finish_draft
 from jaxops._tools.onnx.graph import Node, widened
 from jaxops._tools.onnx.merging import merge_constants
 from jaxops._tools.onnx.patterns import use_standard_nodes
+from jaxops._tools.onnx.sizes import FreeSizes
+from jaxops._tools.onnx.tails import keep_small_values
 from jaxops._tools.onnx.tracing import Tracer
 
 _OP = "export_onnx"
@@ -26,23 +29,33 @@ def export_onnx(
     model: Callable[..., tuple[Any, Any]],
     state: Any,
     x: Any,
-    *,
+    *further_inputs: Any,
+    any_size: bool | Sequence[int] = False,
+    multiple_of: int = 1,
     preprocess: Any = None,
     class_names: Iterable[str] | None = None,
     dry_run: bool = False,
 ) -> None:
-    """Write what `model(x, state, training=False)` computes as an ONNX file, for any batch size.
+    """Write what `model(x, state, *further_inputs, training=False)` computes as an ONNX file.
 
-    The file's input is named `input`, and is laid out as `x`. Its result is `output`; a tuple gives
-    `output_0` and so on, and a dict `output_<key>`. int8 weights stay int8, and half precision
-    becomes float32. An operation that cannot be exported raises a `ValueError` with its name and
-    its layer. The file is written whole or not at all. It needs `pip install "jaxops[onnx]"`.
+    The file takes any batch size. Its inputs are `input`, `input_1` and so on, laid out as the
+    examples. Its result is `output`; a tuple gives `output_0` and so on, and a dict `output_<key>`.
+    int8 weights stay int8, and half precision becomes float32.
+
+    The file is run once in ONNX Runtime, and then written whole or not at all. An operation that
+    cannot be exported raises a `ValueError` with its name and its layer, and so does code that
+    branches on a free size. It needs `pip install "jaxops[onnx]"`.
 
     Args:
         path: A file that is there is replaced, if it is an ONNX file.
         model: Any layer, with any code of your own in it.
         state: The model's state.
         x: A batch, or a `jax.ShapeDtypeStruct`. Only its shape and dtype matter.
+        further_inputs: Each is a scalar, a batch of as many examples as `x`, or a pytree of those.
+        any_size: Leave the axes between the batch and the channels free as well, or else the axes
+            that are listed. A further input shares them if it has the rank of `x` and its sizes
+            there, as a mask does.
+        multiple_of: The file takes only multiples of this along those axes, as most U-Nets need.
         preprocess: An `nn.Preprocess`, whose settings become the metadata `preprocess`, as JSON.
         class_names: One for each logit. They become the metadata `class_names`, as JSON.
         dry_run: Make every check and write nothing, to find a mistake before training.
@@ -54,21 +67,45 @@ def export_onnx(
     >>> print(session.run(None, {"input": jax.device_get(jnp.ones((3, 4)))})[0].shape)
     (3, 2)
     """
-    if not importlib.util.find_spec("onnx"):
-        raise ImportError(f'{_OP}: writing ONNX needs the onnx package; pip install "jaxops[onnx]"')
+    if missing := [name for name in ("onnx", "onnxruntime") if not importlib.util.find_spec(name)]:
+        raise ImportError(f'{_OP}: it needs {" and ".join(missing)}; pip install "jaxops[onnx]"')
+    from jaxops._tools.onnx.file import File
+    from jaxops._tools.onnx.runtime import check_runs
     from jaxops._tools.onnx.writing import write
 
-    target, example = _checked_target(path), _checked_example(x)
+    target, examples = _checked_target(path), _checked_examples(x, further_inputs)
     if not callable(model):
         raise TypeError(f"{_OP}: model must be a layer, got {type(model).__name__}")
-    metadata = {} if preprocess is None else {"preprocess": _settings(preprocess, example)}
+    first = examples["input"]
+    sizes = FreeSizes(
+        list(examples.values()), _free_axes(first, any_size, multiple_of), multiple_of
+    )
+    metadata = {} if preprocess is None else {"preprocess": _settings(preprocess, first)}
+
+    def evaluate(x: jax.Array, *leaves: jax.Array) -> Any:
+        further = jax.tree.unflatten(jax.tree.structure(further_inputs), leaves)
+        return model(x, state, *further, training=False)[0]
+
+    program, like = sizes.trace(evaluate)
+    inputs = [
+        Node("input", (), kind.shape, widened(kind.dtype), {"name": name}, "")
+        for name, kind in zip(examples, program.in_avals, strict=True)
+    ]
     tracer = Tracer()
-    source, results = _traced(tracer, model, state, example)
+    results = _named("output", tracer.add(program, like, inputs))
+    if not results:
+        raise ValueError(f"{_OP}: the model must return arrays, got none")
+    nodes = list(results.values())
     if class_names is not None:
-        metadata["class_names"] = _names(class_names, list(results.values()))
-    use_standard_nodes(tracer, list(results.values()))
-    merge_constants(tracer.graph, list(results.values()))
-    data = write(source, results, metadata)
+        metadata["class_names"] = _names(class_names, nodes)
+    use_standard_nodes(tracer, nodes)
+    merge_constants(tracer.graph, nodes)
+    keep_small_values(tracer.graph, nodes)
+    write(file := File(inputs), results)
+    data = file.serialized(metadata)
+    trials = (zip(examples, sizes.types(batch, sizes.counts), strict=True) for batch in (1, 2))
+    zeros = ({name: np.zeros(t.shape, widened(t.dtype)) for name, t in trial} for trial in trials)
+    check_runs(data, zeros, file.origins)
     if not dry_run:
         with replacing(target) as draft:
             draft.write_bytes(data)
@@ -88,38 +125,56 @@ def _checked_target(path: str | os.PathLike[str]) -> Path:
     return target
 
 
-def _checked_example(x: Any) -> jax.ShapeDtypeStruct:
+def _named(prefix: str, tree: Any) -> dict[str, Any]:
+    named = {}
+    for keys, leaf in jax.tree.leaves_with_path(tree):
+        name = "_".join([prefix, *(jax.tree_util.keystr((key,), simple=True) for key in keys)])
+        if name in named:
+            raise ValueError(f"{_OP}: each {prefix} must have a name of its own, got two {name}")
+        named[name] = leaf
+    return named
+
+
+def _checked_examples(x: Any, further: Sequence[Any]) -> dict[str, jax.ShapeDtypeStruct]:
     if not getattr(x, "shape", ()) or not hasattr(x, "dtype"):
         got = "a scalar" if hasattr(x, "shape") else type(x).__name__
         raise TypeError(f"{_OP}: x must be one array, with the batch as its first axis, got {got}")
-    return jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype))
+    examples = {}
+    for name, leaf in ({"input": x} | _named("input", dict(enumerate(further, 1)))).items():
+        leaf = np.asarray(leaf) if isinstance(leaf, int | float) else leaf
+        dtype = getattr(leaf, "dtype", None)
+        if not isinstance(dtype, np.dtype) or widened(dtype).kind not in "biuf":
+            got = type(leaf).__name__ if dtype is None else dtype
+            raise TypeError(f"{_OP}: {name} must be an array of real numbers, got {got}")
+        if leaf.shape[:1] not in ((), x.shape[:1]):
+            raise ValueError(
+                f"{_OP}: {name} must be a scalar, or have the {x.shape[0]} examples of x along its "
+                f"first axis, got shape {leaf.shape}; keep what all examples share in the model"
+            )
+        examples[name] = jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(dtype))
+    return examples
 
 
-def _traced(
-    tracer: Tracer, model: Any, state: Any, example: jax.ShapeDtypeStruct
-) -> tuple[Node, dict[str, Node]]:
-    def evaluate(x: jax.Array) -> Any:
-        return model(x.astype(example.dtype), state, training=False)[0]
-
-    shape = (*jax.export.symbolic_shape("batch"), *example.shape[1:])
-    source = Node("input", (), shape, widened(example.dtype), {}, "")
-    try:
-        results = tracer.apply(evaluate, source)
-    except Exception as error:
-        with default_implementation("plain"):
-            jax.make_jaxpr(evaluate)(example)  # An error that is not the batch's speaks for itself.
-        notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
+def _free_axes(x: jax.ShapeDtypeStruct, any_size: Any, multiple_of: int) -> list[int]:
+    checks.integer(_OP, "multiple_of", multiple_of, 1)
+    if isinstance(any_size, Sequence):
+        axes = sorted({checks.integer(_OP, "any_size", axis) for axis in any_size})
+    elif checks.flag(_OP, "any_size", any_size):
+        axes = list(range(1, x.ndim - 1))
+    elif multiple_of == 1:
+        return []
+    else:
+        raise ValueError(f"{_OP}: multiple_of={multiple_of} needs any_size=True")
+    if not 1 <= len(axes) <= 3 or not all(0 < axis < x.ndim for axis in axes):
         raise ValueError(
-            f"{_OP}: the model must take any batch size, but with a size named batch it raised "
-            f"{type(error).__name__}: {error}{notes}"
-        ) from error
-    named = {
-        "_".join(["output", *(jax.tree_util.keystr((key,), simple=True) for key in keys)]): node
-        for keys, node in jax.tree.leaves_with_path(results)
-    }
-    if not named or len(named) != len(jax.tree.leaves(results)):
-        raise ValueError(f"{_OP}: the model must return arrays, each under a name of its own")
-    return source, named
+            f"{_OP}: any_size must free one to three axes after the batch, got {axes} for x of "
+            f"shape {x.shape}; list them, as in any_size=[1]"
+        )
+    if any(x.shape[axis] % multiple_of for axis in axes):
+        raise ValueError(
+            f"{_OP}: the free sizes of x must be multiples of {multiple_of}, got shape {x.shape}"
+        )
+    return axes
 
 
 def _settings(preprocess: Any, example: jax.ShapeDtypeStruct) -> str:
@@ -138,12 +193,7 @@ def _settings(preprocess: Any, example: jax.ShapeDtypeStruct) -> str:
 
 
 def _names(class_names: Any, results: list[Node]) -> str:
-    if isinstance(class_names, str | set | frozenset | Mapping):
-        raise TypeError(
-            f"{_OP}: class_names must be a sequence in the order of the logits, "
-            f"got a {type(class_names).__name__}"
-        )
-    names = [str(name) for name in class_names]
+    names = checks.class_names(_OP, class_names)
     if not any(y.shape[-1:] == (len(names),) for y in results):
         raise ValueError(
             f"{_OP}: class_names must have one name for each logit, got {len(names)} for results "

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
+from jax.core import max_dim
 from jax.export import is_symbolic_dim
 from onnx import helper, numpy_helper
 
@@ -14,17 +14,21 @@ import jaxops
 from jaxops._tools.onnx.graph import Node, Shape, UnsupportedError
 
 OPSET = 21
-INPUT = "input"
 _IR_VERSION = 10  # The first with this opset. Runtimes refuse any that is newer than they are.
 _MOST_BYTES = 2**31 - 2**24
 _OPERATORS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Pow: "Pow"}
 
 
 class File:
-    def __init__(self, x: Node) -> None:
+    def __init__(self, inputs: Sequence[Node]) -> None:
+        """The first input has every free size, alone or times a number."""
         self.layer = ""
+        self.origins: dict[str, tuple[str, str]] = {}
+        """The operator and the layer of each node, by its name."""
+        self._first = inputs[0]
         self._bytes = 0
-        self._graph = helper.make_graph([], "jaxops", [_described(INPUT, x)], [])
+        described = [_described(x.options["name"], x) for x in inputs]
+        self._graph = helper.make_graph([], "jaxops", described, [])
         self._names: dict[Any, str] = {}
 
     def add(self, op: str, *inputs: str, **options: Any) -> str:
@@ -32,6 +36,7 @@ class File:
         key = (op, inputs, repr(options))
         if key not in self._names:
             name = self._names[key] = f"{self.layer}/{op}_{len(self._graph.node)}".lstrip("/")
+            self.origins[name] = op, self.layer
             outputs = [f"{name}_values", name] if op == "TopK" else [name]
             self._graph.node.append(helper.make_node(op, inputs, outputs, name, **options))
         return self._names[key]
@@ -52,7 +57,7 @@ class File:
         return self._names[key]
 
     def sizes(self, sizes: Sequence[Any]) -> str:
-        """An int64 vector, whose entries may be formulas of the batch size."""
+        """An int64 vector, whose entries may be formulas of the free sizes."""
         if not any(map(is_symbolic_dim, sizes)):
             return self.constant(sizes, np.int64)
         formulas = (ast.parse(str(size).replace("^", "**"), mode="eval").body for size in sizes)
@@ -64,8 +69,8 @@ class File:
         match formula:
             case ast.Constant(number):
                 return self.sizes([number])
-            case ast.Name():
-                return self.add("Shape", INPUT, end=1)
+            case ast.Name(name):
+                return self._free_size(name)
             case ast.UnaryOp(ast.USub(), x):
                 return self.add("Neg", self._size(x))
             case ast.BinOp(a, operator, b):
@@ -77,10 +82,22 @@ class File:
                 return self.add(name.capitalize(), *map(self._size, operands))
         raise UnsupportedError(f"an array of size {ast.unparse(formula)}")
 
+    def _free_size(self, name: str) -> str:
+        terms = [str(size).rpartition("*") for size in self._first.shape]
+        axis = [term[2] for term in terms].index(name)
+        size = self.add("Shape", self._first.options["name"], start=axis, end=axis + 1)
+        return self.add("Div", size, self.sizes([int(unit)])) if (unit := terms[axis][0]) else size
+
+    def input(self, x: Node) -> str:
+        """Return an input, after a step that fails unless its free sizes are as declared."""
+        name = x.options["name"]
+        is_plain = all(str(size).isidentifier() for size in x.shape if is_symbolic_dim(size))
+        return name if is_plain else self.add("Reshape", name, self.sizes(x.shape))
+
     def reshape(self, name: str, old: Shape, new: Shape) -> str:
         if old == new:
             return name
-        if 0 in new:
+        if any(max_dim(size, 1) != size for size in new):  # It may be empty.
             return self.add("Reshape", name, self.sizes(new), allowzero=1)
         sizes = [
             0 if is_symbolic_dim(n) and old[i : i + 1] == (n,) else n for i, n in enumerate(new)
@@ -93,7 +110,7 @@ class File:
         self._graph.node.append(helper.make_node("Identity", [source], [name], name))
         self._graph.output.append(_described(name, like))
 
-    def checked_bytes(self, metadata: Mapping[str, str]) -> bytes:
+    def serialized(self, metadata: Mapping[str, str]) -> bytes:
         model = helper.make_model(
             self._graph,
             ir_version=_IR_VERSION,
@@ -102,12 +119,7 @@ class File:
             producer_version=jaxops.__version__,
         )
         helper.set_model_props(model, dict(metadata))
-        data = model.SerializeToString()
-        try:
-            onnx.checker.check_model(data, full_check=True)
-        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-            raise ValueError(f"export_onnx: the model has no valid form in ONNX: {error}") from None
-        return data
+        return model.SerializeToString()
 
 
 def _described(name: str, x: Node) -> Any:

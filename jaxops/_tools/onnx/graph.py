@@ -86,8 +86,20 @@ class Node:
         return self.unexpanded.is_constant and bool(np.all(self.unexpanded.value == number))
 
     def become(self, other: "Node") -> None:
-        """Compute the same values in another way, for all readers at once."""
+        """Compute the same values in another way, for all readers at once.
+
+        `other` must read only what this node depends on, or the graph would get a cycle.
+        """
         self.op, self.inputs, self.options = other.op, other.inputs, other.options
+
+
+def where(layer: str) -> str:
+    return f"model.{layer}" if layer else "the model's own code"
+
+
+def free_size(size: Any) -> str:
+    """Say what a symbolic size stands for."""
+    return "the batch" if "batch" in str(size) else "an axis that any_size leaves free"
 
 
 def widened(dtype: Any) -> Any:
@@ -114,10 +126,13 @@ def viewed(array: np.ndarray, axes: Axes) -> np.ndarray:
 def in_order(results: Iterable[Node], inputs: Container[Node] = ()) -> list[Node]:
     """List what the results need, back to `inputs`, with each node after those that it reads."""
     done: dict[Node, None] = {}
-    waiting = list(results)[::-1]
+    waiting, opened = list(results)[::-1], set()
     while waiting:
         node = waiting[-1]
         if node not in inputs and (missing := [x for x in node.inputs if x not in done]):
+            if node in opened:
+                raise RuntimeError(f"export_onnx: a {node.op} in {where(node.layer)} reads itself")
+            opened.add(node)
             waiting += missing[::-1]
         else:
             done[waiting.pop()] = None
@@ -152,7 +167,7 @@ class Graph:
         return self.node("constant", (), data.shape, dtype, data=data, scale=scale)
 
     def size(self, size: Any, dtype: Any = np.int64) -> Node:
-        """A size as a scalar, which may depend on the batch."""
+        """A size as a scalar, which may be a free one."""
         if is_symbolic_dim(size):
             return self.cast(self.node("size", (), (), np.dtype(np.int64), size=size), dtype)
         return self.constant(size, dtype)
@@ -236,8 +251,10 @@ class Graph:
         return self.node("view", [x], shape, x.dtype, axes=axes)
 
     def reshape(self, x: Node, shape: Shape) -> Node:
-        if math.prod(x.shape) != math.prod(shape):  # JAX checks it once the batch is known.
-            raise UnsupportedError(f"from {x.shape} to {shape}, which fits only one batch size")
+        if math.prod(x.shape) != math.prod(shape):  # JAX checks it once the sizes are known.
+            raise UnsupportedError(
+                f"from {x.shape} to {shape}, which fits only one batch size or image size"
+            )
         long = [axis for axis, size in enumerate(x.shape) if size != 1]
         if [x.shape[axis] for axis in long] == [size for size in shape if size != 1]:
             return self.view(x, [None if size == 1 else long.pop(0) for size in shape])

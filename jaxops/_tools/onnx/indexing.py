@@ -106,9 +106,23 @@ def _moving_box(graph: Graph, x: Node, shape: Shape, starts: Sequence[Node]) -> 
     return _box(graph, x, shape, starts, [1] * x.ndim)
 
 
+def sliced(
+    graph: Graph, x: Node, shape: Shape, starts: Sequence[Any], steps: Sequence[Any] | None = None
+) -> Node:
+    walks = zip(x.shape, shape, starts, steps or [1] * x.ndim, strict=True)
+    for axis, (old, new, start, step) in enumerate(walks):
+        if new == old:
+            continue
+        if not any(map(is_symbolic_dim, (old, new, start, step))):
+            x = graph.select(x, {axis: start + step * np.arange(new)})
+        else:
+            cut, bounds = (*shape[: axis + 1], *x.shape[axis + 1 :]), (start, start + new * step)
+            x = graph.node("slice", [x], cut, x.dtype, axis=axis, bounds=bounds, step=step)
+    return x
+
+
 def _slice(graph: Graph, out: Any, x: Node, *, start_indices: Any, strides: Any, **_: Any) -> Node:
-    starts = [graph.size(start) for start in start_indices]
-    return _read(graph, x, _box(graph, x, out.shape, starts, strides or [1] * x.ndim))
+    return sliced(graph, x, out.shape, start_indices, strides)
 
 
 def _rev(graph: Graph, out: Any, x: Node, *, dimensions: Sequence[int]) -> Node:

@@ -42,7 +42,9 @@ def _merged(graph: Graph, node: Node, is_shared: Callable[[Node], bool]) -> Node
     if kind in ("Conv", "ConvTranspose", "dense"):
         channels = source.ndim - 1 if kind == "dense" else 1
         has_weights = source.inputs[1].is_constant and source.inputs[1].dtype == x.dtype
-        if has_weights and all(axes[axis] == channels for axis in _varying(constant)):
+        if not has_weights or (node.op == "Div" and _counts(source.inputs[1])):
+            return None
+        if all(axes[axis] == channels for axis in _varying(constant)):
             vector = np.broadcast_to(constant.value.ravel(), source.shape[channels])
             return graph.view(_into_weights(graph, source, node.op, vector), axes)
     elif kind == "ReduceSum" and node.op == "Div":
@@ -53,14 +55,20 @@ def _merged(graph: Graph, node: Node, is_shared: Callable[[Node], bool]) -> Node
             return graph.view(
                 graph.node("reduce", source.inputs, source.shape, x.dtype, **options), axes
             )
-    elif x.op == "Mul" and _is_by_constant(x):
-        if node.op == "Div" and x.inputs[0].op == "pool":
-            return graph.elementwise(
-                "Mul", x.inputs[0], graph.elementwise("Div", x.inputs[1], constant)
+    elif kind == "Sum" and node.op == "Div":
+        if constant.is_all(math.prod(window for window, *_ in source.options["slides"].values())):
+            options = source.options | {"kind": "AveragePool"}
+            return graph.view(
+                graph.node("pool", source.inputs, source.shape, x.dtype, **options), axes
             )
-        if node.op == "Add":
-            return _batch_norm(graph, x.inputs[0], x.inputs[1], constant, is_shared)
+    elif x.op == "Mul" and node.op == "Add" and _is_by_constant(x):
+        return _batch_norm(graph, x.inputs[0], x.inputs[1], constant, is_shared)
     return None
+
+
+def _counts(weight: Node) -> bool:
+    """Whole weights give exact sums of whole numbers, which they would not after a division."""
+    return weight.options["scale"] is None and not np.any(weight.value % 1)
 
 
 def _varying(constant: Node) -> list[int]:

@@ -13,12 +13,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.export import is_symbolic_dim
 
 from jaxops._ops.activation_lookup import USUAL_FORMS
 from jaxops._ops.normalization.per_example import group_norm, layer_norm
 from jaxops._ops.resampling import resize
 from jaxops._tools.onnx.graph import Graph, Node, in_order
 from jaxops._tools.onnx.tracing import Call, Tracer
+
+# ONNX Runtime finds a resized pixel's place in float32, which is too coarse for a long sequence.
+_LONGEST = 4096
 
 Builder = Callable[..., Node | None]
 Candidate = tuple[Callable[[jax.Array], jax.Array], Node]
@@ -28,7 +32,9 @@ Candidate = tuple[Callable[[jax.Array], jax.Array], Node]
 def use_standard_nodes(tracer: Tracer, results: Sequence[Node]) -> None:
     found = [pair for call in list(tracer.calls) if (pair := _match_call(tracer, call))]
     for node, standard in found:
-        node.become(standard)
+        # A call that undoes an earlier step results in a node that its own operand is made from.
+        if node not in in_order([standard]):
+            node.become(standard)
     # From the results back, so that hard swish is found before the ReLU6 in it.
     for node in reversed(in_order(results)):
         for pattern in _activations():
@@ -66,10 +72,6 @@ _ACTIVATIONS: dict[Callable[..., Any], Builder] = {
     USUAL_FORMS["softplus"]: _operator("Softplus"),
     jax.nn.elu: _operator("Elu"),
     jax.nn.mish: _operator("Mish"),
-    # ONNX Runtime's Sigmoid is 0 below -18.
-    lambda x: jnp.log(jax.nn.sigmoid(x)): lambda graph, x: graph.elementwise(
-        "Neg", graph.elementwise("Softplus", graph.elementwise("Neg", x))
-    ),
 }
 _WITH_SLOPE = (
     lambda x, slope: jnp.where(x < 0, x * slope, x),
@@ -174,7 +176,8 @@ def _resizes(graph: Graph, inside: Any, x: Node, y: Node, *settings: Any) -> Ite
         old, new = ([node.shape[a] for a in spatial] for node in (x, y))
         # ONNX Runtime has cubic filters for two axes at most.
         fits = 0 < len(spatial) <= (3 if method == "bilinear" else 2)
-        if fits and x.shape[axis] == y.shape[axis] and all(type(n) is int for n in old + new):
+        is_long = any(len(spatial) == 1 if is_symbolic_dim(n) else n > _LONGEST for n in old + new)
+        if fits and not is_long and x.shape[axis] == y.shape[axis]:
             options: Any = {"method": method, "align_corners": corners, "channel_axis": axis}
             yield (
                 functools.partial(resize, size=tuple(new), **options),
@@ -190,7 +193,13 @@ def _resize(graph: Graph, x: Node, sizes: list[int], method: str, corners: bool)
         "mode": method.removeprefix("bi"),
         "coordinate_transformation_mode": "align_corners" if corners else "half_pixel",
     }
-    return graph.node("resize", [x], (*x.shape[:2], *sizes), x.dtype, **options)
+    shape = (*x.shape[:2], *sizes)
+    if method == "bilinear":
+        return graph.node("resize", [x], shape, x.dtype, **options)
+    # As single planes, or the runtime's optimiser moves the channels last, where it cannot shrink.
+    planes = graph.reshape(x, (1, x.shape[0] * x.shape[1], *x.shape[2:]))
+    y = graph.node("resize", [planes], (*planes.shape[:2], *sizes), x.dtype, **options)
+    return graph.reshape(y, shape)
 
 
 def _channels_first(graph: Graph, x: Node, axis: int, build: Any, *args: Any) -> Node:

@@ -3,6 +3,7 @@
 A rule takes the graph, the result's type, the operands and the primitive's parameters.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -51,10 +52,10 @@ _FORMULAS: dict[str, Callable[..., Node]] = {
     "rsqrt": lambda f, x: f("Div", 1, f("Sqrt", x)),
     "cbrt": lambda f, x: f("Mul", f("Sign", x), f("Pow", f("Abs", x), 1 / 3)),
     "exp2": lambda f, x: f("Pow", 2, x),
-    "expm1": lambda f, x: _near_zero(f, x, 0.5, f("Sub", f("Exp", x), 1)),
+    "expm1": lambda f, x: expm1(f, x),
     "log2": lambda f, x: f("Div", f("Log", x), math.log(2)),
     "log1p": lambda f, x: _near_zero(f, x, -0.5, f("Log", f("Add", x, 1))),
-    "erfc": lambda f, x: f("Sub", 1, f("Erf", x)),
+    "erfc": lambda f, x: erfc(f, x),
     "clamp": lambda f, low, x, high: f("Min", f("Max", x, low), high),
     "is_finite": lambda f, x: f("Less", f("Abs", x), math.inf, dtype=bool),
 }
@@ -77,6 +78,29 @@ def _near_zero(f: Callable[..., Node], x: Node, curve: float, elsewhere: Node) -
     """`x + curve * x * x` where adding 1 would cost x its digits."""
     series = f("Add", x, f("Mul", f("Mul", x, x), curve))
     return f("Where", f("Less", f("Abs", x), 4e-3, dtype=bool), series, elsewhere)
+
+
+def expm1(f: Callable[..., Node], x: Node) -> Node:
+    return _near_zero(f, x, 0.5, f("Sub", f("Exp", x), 1))
+
+
+def erfc(f: Callable[..., Node], x: Node) -> Node:
+    """`1 - erf(x)` would lose the small values. With `t = 1 / (1 + x / 2)`, what is left of
+    `log(erfc(x) / t) + x * x` is smooth enough for a polynomial in t.
+    """
+    z = f("Abs", x)
+    t = f("Div", 2, f("Add", z, 2))
+    highest, *others = _erfc_polynomial()
+    smooth = functools.reduce(lambda y, c: f("Add", f("Mul", t, y), c), others, highest)
+    tail = f("Mul", t, f("Exp", f("Sub", smooth, f("Mul", z, z))))
+    return f("Where", f("Less", x, 0, dtype=bool), f("Sub", 2, tail), tail)
+
+
+@functools.cache
+def _erfc_polynomial() -> list[float]:
+    t = np.linspace(1 / 7, 1, 200)  # Below that, erfc is 0 in float32.
+    z = 2 / t - 2
+    return np.polyfit(t, np.log([math.erfc(at) for at in z] / t) + z * z, 9).tolist()
 
 
 def _divided(f: Callable[..., Node], op: str, a: Node, b: Node, by_zero: Any, **how: Any) -> Node:
@@ -113,9 +137,14 @@ def _formula(formula: Callable[..., Node]) -> Rule:
 
 
 def _integer_pow(graph: Graph, out: Any, x: Node, *, y: int) -> Node:
-    if y in (1, 2):
-        return graph.elementwise("Mul", x, x if y == 2 else 1)
-    return graph.elementwise("Pow", x, y)
+    """By products, as in JAX: ONNX Runtime's Pow takes integers through floats."""
+    f = graph.elementwise
+    if y < 0:
+        return f("Div", 1, _integer_pow(graph, out, x, y=-y))
+    if y < 2:
+        return x if y else graph.expand(graph.constant(1, x.dtype), x.shape)
+    half = _integer_pow(graph, out, f("Mul", x, x), y=y // 2)
+    return f("Mul", x, half) if y % 2 else half
 
 
 def _round(graph: Graph, out: Any, x: Node, *, rounding_method: Any) -> Node:

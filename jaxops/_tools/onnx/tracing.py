@@ -11,11 +11,12 @@ from jax.extend import core
 
 from jaxops._core.settings import default_implementation
 from jaxops._tools.onnx import indexing, primitives
-from jaxops._tools.onnx.graph import Graph, Node, Shape, UnsupportedError, widened
+from jaxops._tools.onnx.graph import Graph, Node, Shape, UnsupportedError, free_size, widened
 
 _CALLS = frozenset(
     {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
 )
+_MOST_UNROLLED = 200_000  # Equations, in all loops together.
 
 
 class Call(NamedTuple):
@@ -32,16 +33,25 @@ class _Type(NamedTuple):
     dtype: Any
 
 
+def traced(function: Callable[..., Any], *types: Any) -> tuple[Any, Any]:
+    """Return the program, and the types of its results."""
+    with default_implementation("plain"):
+        return jax.make_jaxpr(function, return_shape=True)(*types)
+
+
 class Tracer:
     def __init__(self) -> None:
         self.graph = Graph()
         self.calls: list[Call] = []
+        self._equations = 0
 
     def apply(self, function: Callable[..., Any], *inputs: Node) -> Any:
         """Add what `function` does to the graph, and return its results with nodes for arrays."""
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
-        with default_implementation("plain"):
-            program, like = jax.make_jaxpr(function, return_shape=True)(*types)
+        return self.add(*traced(function, *types), inputs)
+
+    def add(self, program: Any, like: Any, inputs: Sequence[Node]) -> Any:
+        """The same, for what `traced` returned."""
         return jax.tree.unflatten(jax.tree.structure(like), self._run(program, inputs, ()))
 
     def _run(self, program: Any, inputs: Sequence[Node], scopes: tuple[str, ...]) -> list[Node]:
@@ -53,6 +63,7 @@ class Tracer:
             dtype = x.aval.dtype
             return self.graph.constant(x.val, dtype) if isinstance(x, core.Literal) else nodes[x]
 
+        self._equations += 1 + len(jaxpr.eqns)
         for equation in jaxpr.eqns:
             inner = (*scopes, *filter(None, str(equation.source_info.name_stack).split("/")))
             results = self._step(equation, [read(x) for x in equation.invars], inner)
@@ -125,7 +136,11 @@ class Tracer:
     def _scan(self, equation: Any, operands: list[Node], scopes: tuple[str, ...]) -> list[Node]:
         body, length = equation.params["jaxpr"], equation.params["length"]
         if is_symbolic_dim(length) or not length:
-            raise UnsupportedError("along the batch" if length != 0 else "of no steps")
+            raise UnsupportedError(f"along {free_size(length)}" if length != 0 else "of no steps")
+        if self._equations + _unrolled_length(equation) > _MOST_UNROLLED:
+            raise UnsupportedError(
+                f"of {length:,} steps, which would unroll to over {_MOST_UNROLLED:,} operations"
+            )
         # What is scanned over, and what is stacked, has one axis more than the body sees.
         fixed = sum(x.ndim == a.ndim for x, a in zip(operands, body.in_avals, strict=True))
         carried = sum(
@@ -140,3 +155,12 @@ class Tracer:
             outputs.append(results[carried:])
         columns = zip(*outputs[::order], strict=True)
         return [*carry, *(primitives.stack(self.graph, None, *ys, axis=0) for ys in columns)]
+
+
+def _unrolled_length(equation: Any) -> int:
+    bodies = [
+        value for value in jax.tree.leaves([*equation.params.values()]) if hasattr(value, "eqns")
+    ]
+    once = 1 + sum(_unrolled_length(inner) for body in bodies for inner in body.eqns)
+    steps = equation.params["length"] if equation.primitive.name == "scan" else 1
+    return once if is_symbolic_dim(steps) else once * steps

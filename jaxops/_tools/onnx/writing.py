@@ -5,14 +5,16 @@ needs another. So images are channels-first from the first convolution on.
 """
 
 import itertools
+import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.export import is_symbolic_dim
 
-from jaxops._tools.onnx.file import INPUT, File
-from jaxops._tools.onnx.graph import Axes, Node, Shape, UnsupportedError, in_order, viewed
+from jaxops._tools.onnx.file import File
+from jaxops._tools.onnx.graph import Axes, Node, Shape, UnsupportedError, in_order, viewed, where
 
 
 class _Stored(NamedTuple):
@@ -21,17 +23,17 @@ class _Stored(NamedTuple):
     """For each stored axis, the node's axis. It is `None` for any of size 1."""
 
 
-def write(x: Node, results: Mapping[str, Node], metadata: Mapping[str, str]) -> bytes:
-    writer = _Writer(File(x))
+def write(file: File, results: Mapping[str, Node]) -> None:
+    writer = _Writer(file)
     for node in in_order(results.values()):
         try:
             writer.write(node)
         except UnsupportedError as error:
-            where = f"model.{node.layer}" if node.layer else "the model's own code"
-            raise ValueError(f"export_onnx: cannot export {error}, in {where}") from None
+            raise ValueError(
+                f"export_onnx: cannot export {error}, in {where(node.layer)}"
+            ) from None
     for name, node in results.items():
-        writer.file.output(name, writer.as_it_is(node), node)
-    return writer.file.checked_bytes(metadata)
+        file.output(name, writer.as_it_is(node), node)
 
 
 def _sizes(x: Node, order: Axes) -> Shape:
@@ -102,8 +104,8 @@ class _Writer:
     def _unsupported(self, node: Node, *operands: Node, what: str) -> _Stored:
         raise UnsupportedError(f"the operation {what}")
 
-    def _input(self, node: Node) -> _Stored:
-        return _Stored(INPUT, range(node.ndim))
+    def _input(self, node: Node, **_: Any) -> _Stored:
+        return _Stored(self.file.input(node), range(node.ndim))
 
     def _size(self, node: Node, *, size: Any) -> _Stored:
         return _Stored(self.file.sizes([size]), [None])
@@ -155,6 +157,11 @@ class _Writer:
         operands = self._arranged(x, order), self.file.sizes(amounts), self.as_it_is(value)
         return _Stored(self.file.add("Pad", *operands), order)
 
+    def _slice(self, node: Node, x: Node, *, axis: int, bounds: Shape, step: Any) -> _Stored:
+        order = self._order(x, [x], [axis])
+        numbers = (self.file.sizes([n]) for n in (*bounds, order.index(axis), step))
+        return _Stored(self.file.add("Slice", self._arranged(x, order), *numbers), order)
+
     def _select(self, node: Node, x: Node, *, indices: Mapping[int, np.ndarray]) -> _Stored:
         file, order = self.file, self._order(node, [x], indices)
         name = self._arranged(x, order)
@@ -205,7 +212,17 @@ class _Writer:
             options["dilations"] = dilations
         if kind == "AveragePool":
             options["count_include_pad"] = 1
-        return _Stored(self.file.add(kind, self._arranged(x, order), **options), order)
+        file, name = self.file, self._arranged(x, order)
+        if kind != "Sum":
+            return _Stored(file.add(kind, name, **options), order)
+        # A filter of ones, since a mean times the window's area would not keep whole numbers.
+        old, new = _sizes(x, order), _sizes(node, order)
+        groups = 1 if is_symbolic_dim(old[1]) else old[1]
+        planes = (math.prod(old[:2]) // groups, groups)
+        ones = file.constant(np.ones((groups, 1, *window), x.dtype))
+        name = file.reshape(name, old, planes + old[2:])
+        name = file.add("Conv", name, ones, group=groups, **options)
+        return _Stored(file.reshape(name, planes + new[2:], new), order)
 
     def _dense(self, node: Node, x: Node, weight: Node, *bias: Node) -> _Stored:
         file, last = self.file, x.ndim - 1

@@ -3,12 +3,13 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxops._core import checks
 from jaxops._core.tensor_files import Tensors, listed, local_path
 from jaxops._ops.int8 import Quantized
 from jaxops._ops.normalization.running_stats import RunningStats
@@ -116,12 +117,7 @@ def _weight_shape(layer: Any) -> tuple[int, ...]:
 def _checked_names(class_names: Any, classes: int) -> list[str] | None:
     if class_names is None:
         return None
-    if isinstance(class_names, str | set | frozenset | Mapping):
-        raise TypeError(
-            f"{_OP}: class_names must be a sequence in the order of the logits, "
-            f"got a {type(class_names).__name__}"
-        )
-    names = [str(name) for name in class_names]
+    names = checks.class_names(_OP, class_names)
     if len(names) != classes:
         raise ValueError(
             f"{_OP}: class_names must have one name for each of the head's {classes} classes, "

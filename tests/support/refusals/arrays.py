@@ -1,6 +1,5 @@
 import jax.numpy as jnp
 import numpy as np
-from jax import export
 
 import jaxops as j
 from tests.support.refusals.inputs import ACC, IMAGE, INT8, KEY, M, V, W
@@ -128,9 +127,6 @@ REFUSALS = {
         IMAGE, IMAGE.shape
     ),
     "resize: size must be a Python int, got 0.5": lambda: j.resize(IMAGE, 0.5),
-    "resize: x must have fixed spatial sizes, got shape (1, w, 3)": lambda: j.resize(
-        jnp.ones(export.symbolic_shape("1, w, 3")), 2
-    ),
     "adaptive_avg_pool: size must be at least 1, got 0": lambda: j.adaptive_avg_pool(IMAGE, (1, 0)),
     "adaptive_avg_pool: the image must not be empty": lambda: j.adaptive_avg_pool(IMAGE[:, :0], 1),
     "layer_norm: x must have rank 1 or more": lambda: j.layer_norm(1.0, None, None),

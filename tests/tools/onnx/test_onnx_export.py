@@ -19,25 +19,13 @@ from jaxops import nn
 from jaxops.nn import export_onnx
 from jaxops.nn.models import create_model
 from tests.support.basics import ROOT
-from tests.support.exporting import as_model, exported, normal, operators, run
+from tests.support.exporting import as_model, disturbed, exported, normal, operators, run
 from tests.support.pretrained import IMAGES, logits_of, pretrained
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 KEY = jax.random.key(0)
 DENSE = nn.Dense(normal(4, 2), normal(2))
-
-
-def disturbed(make):
-    """Build a model and a state in NumPy, with no weight or statistic at its starting value."""
-    rng = np.random.default_rng(0)
-
-    def draw(like):
-        if like.ndim < 2:
-            return rng.uniform(0.2, 0.8, like.shape).astype(like.dtype)
-        return rng.standard_normal(like.shape, like.dtype) / np.prod(like.shape[:-1]).item() ** 0.5
-
-    return jax.tree.map(draw, jax.eval_shape(lambda: (model := make(), model.init_state())))
 
 
 @pytest.mark.parametrize(
@@ -211,6 +199,7 @@ def test_the_manuals_script_predicts_as_jaxops_does(tmp_path, monkeypatch, capsy
         (jax.scipy.special.digamma, "the operation digamma"),
         (lambda x: lax.while_loop(lambda y: y.sum() < 9, jnp.exp, x), "the operation while"),
         (lambda x: lax.map(jnp.sin, x), "the operation scan along the batch"),
+        (lambda x: lax.fori_loop(0, 10**6, lambda _, y: jnp.sin(y), x), "scan of 1,000,000 steps"),
         (lambda x: x.at[:, x[0].argmax()].set(0), "scatter at places that may be out of bounds"),
         (lambda x: jax.pure_callback(np.sin, jax.typeof(x), x), "the operation pure_callback"),
     ],
@@ -272,7 +261,7 @@ def test_a_failed_write_leaves_the_earlier_file(tmp_path, monkeypatch):
 
 def test_jaxops_imports_without_onnx_and_export_names_the_extra():
     program = (
-        "import sys; sys.modules['onnx'] = None; import jaxops.onnx as o; o.export_onnx(*'abcd')"
+        "import sys; sys.modules['onnx'] = None; import jaxops; jaxops.nn.export_onnx(*'abcd')"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT)
     assert 'pip install "jaxops[onnx]"' in done.stderr.splitlines()[-1]

@@ -1,7 +1,5 @@
 """Each op is one standard node, and gives jaxops' results."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -57,8 +55,10 @@ def nodes_of(folder, function, rank=2, x=None):
 
 @pytest.mark.parametrize("activation", [*ACTIVATIONS, *list(NODES)[len(ACTIVATIONS) :]])
 def test_a_norm_joins_its_convolution_and_the_activation_is_one_node(tmp_path, activation):
-    nodes = nodes_of(tmp_path, functools.partial(batch_norm, activation=activation))
-    assert nodes == sorted(NODES[activation].split())
+    def hidden(x):
+        return jaxops.conv2d(batch_norm(x, activation=activation), normal(1, 1, 4, 4), BIAS)
+
+    assert nodes_of(tmp_path, hidden) == sorted(["Conv", *NODES[activation].split()])
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
@@ -85,16 +85,16 @@ def test_windows_are_one_node_each_at_any_rank(tmp_path, rank):
             for mode in ("reflect", "replicate", "circular")
         ],
         *[
-            (op("resize", size, method=method, align_corners=corners), "Resize")
+            (op("resize", size, method=method, align_corners=corners), nodes)
             for size in ((13, 3), (1, 14))
-            for method in ("bilinear", "bicubic")
+            for method, nodes in {"bilinear": "Resize", "bicubic": "Mul Resize"}.items()
             for corners in (False, True)
         ],
         (op("resize", (12, 21), method="nearest"), "Resize"),
         (op("resize", (11, 5), method="nearest"), "Gather Gather"),
         (op("adaptive_avg_pool", (3, 1)), "AveragePool"),
         (op("adaptive_avg_pool", (4, 3)), None),
-        (op("avg_pool", 4, ceil_mode=True), "AveragePool Mul"),
+        (op("avg_pool", 4, ceil_mode=True), "Conv Div"),
         (op("layer_norm", SCALE, BIAS, eps=0.1), "LayerNormalization"),
         (op("layer_norm", None, None), "LayerNormalization"),
         (
@@ -106,8 +106,8 @@ def test_windows_are_one_node_each_at_any_rank(tmp_path, rank):
         (lambda x: batch_norm(jaxops.relu(x)), "BatchNormalization Relu"),
         (lambda x: batch_norm(x, residual=x, activation="relu"), "Add BatchNormalization Relu"),
         (
-            lambda x: x * jaxops.sigmoid(x.mean((1, 2), keepdims=True)),
-            "GlobalAveragePool Mul Sigmoid",
+            lambda x: 1 + x * jaxops.sigmoid(x.mean((1, 2), keepdims=True)),
+            "Add GlobalAveragePool Mul Sigmoid",
         ),
         (lambda x: jaxops.bias_add(jaxops.matmul(x, normal(4, 4)), BIAS), "Conv"),
         (lambda x: jnp.repeat(x, 2, 1), "Expand"),
@@ -129,10 +129,26 @@ def test_channels_first_ops_need_no_transpose(tmp_path):
     assert counts == dict.fromkeys(nodes, 1)
 
 
-def test_a_resize_between_transposes_survives_the_runtimes_optimiser(tmp_path):
-    exported(
-        tmp_path, as_model(lambda x: jaxops.resize(jnp.sin(x), (5, 4))), None, normal(2, 5, 2, 2)
-    )
+@pytest.mark.parametrize("method", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("channels", [1, 2])
+def test_a_resize_between_transposes_survives_the_runtimes_optimiser(tmp_path, method, channels):
+    def resized(x):
+        return [jaxops.resize(jnp.sin(x), size, method=method) for size in ((7, 8), (3, 2), (2, 9))]
+
+    exported(tmp_path, as_model(resized), None, normal(2, 5, 4, channels))
+
+
+@pytest.mark.parametrize("method", ["bilinear", "bicubic"])
+def test_a_resize_that_undoes_another_ends(tmp_path, method):
+    def there_and_back(x):
+        small = jaxops.adaptive_avg_pool(x, 1)
+        return jaxops.resize(jaxops.resize(small, 5, method=method), 1, method=method)
+
+    exported(tmp_path, as_model(there_and_back), None, normal(2, 5, 5, 3))
+
+
+def test_a_long_sequence_is_resized_at_the_right_places(tmp_path):
+    exported(tmp_path, as_model(op("resize", 70_001)), None, normal(2, 50_000, 1), 1e-5)
 
 
 def test_norms_keep_their_digits_at_a_large_mean(tmp_path):

@@ -169,3 +169,37 @@ def test_a_layer_gets_the_half_precision_that_it_was_written_for(tmp_path):
     jaxops.nn.export_onnx(path := tmp_path / "model.onnx", model, None, X.astype(jnp.bfloat16))
     want = np.einsum("nchw,oc->nohw", X, w[..., 0, 0].astype(np.float32))
     np.testing.assert_allclose(run(path, X)[0], want, atol=1e-5, strict=True)
+
+
+def test_small_values_keep_their_digits(tmp_path):
+    def tails(x):
+        s, gated = jax.nn.sigmoid(x - 20), jaxops.silu(x - 30)
+        return [
+            [s, s / s.sum(-1, keepdims=True), s / (s.max() + 1e-9), jnp.log(s), 1e9 * s + 1],
+            [gated / gated.mean(), jaxops.sigmoid(x - 60), jnp.tanh(1e-8 * x), lax.erf(1e-8 * x)],
+            [lax.erfc(x + 4), jax.nn.softplus(x - 30), jax.nn.mish(x - 30)],
+            [jax.nn.gelu(x - 7, approximate=False), jaxops.gelu(x - 7, approximate=False)],
+            [jax.nn.elu(1e-6 * x), jax.nn.log_sigmoid(x + 30), jnp.sinh(1e-8 * x)],
+        ]
+
+    jaxops.nn.export_onnx(path := tmp_path / "model.onnx", as_model(tails), None, X)
+    wanted = jax.tree.leaves_with_path(jax.jit(tails)(X))
+    for got, (name, want) in zip(run(path, X), wanted, strict=True):
+        np.testing.assert_allclose(got, want, rtol=5e-5, err_msg=str(name))
+
+
+def test_whole_numbers_stay_whole(tmp_path):
+    def counts(x):
+        sums = [
+            lax.reduce_window(x, 0.0, lax.add, w, (1,) * 4, "SAME")
+            for w in [(1, 7, 7, 1), (1, 1, 3, 3), (3, 1, 1, 1)]
+        ]
+        return [*sums, jnp.round(sums[0] / 2), x**5, x.astype(jnp.int32) ** 9, x.cumsum(1)]
+
+    exported(tmp_path, as_model(counts), None, np.round(6 * normal(3, 9, 9, 4)).clip(-20, 20), 0)
+
+
+def test_a_filter_that_counts_is_divided_after_it_has_counted(tmp_path):
+    share = as_model(lambda x: jaxops.conv2d(x, np.ones((7, 7, 1, 1), np.float32)) / 49)
+    jaxops.nn.export_onnx(path := tmp_path / "model.onnx", share, None, np.ones((1, 9, 9, 1), "f"))
+    np.testing.assert_array_equal(run(path, np.ones((2, 9, 9, 1), "f"))[0], 1)

@@ -1,0 +1,181 @@
+"""A file is right at every size that it takes, or the model is refused."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+import pytest
+
+import jaxops
+from jaxops import nn
+from tests.support.exporting import as_model, assert_same, disturbed, normal, operators, run
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+KEY, IMAGE = jax.random.key(0), normal(2, 8, 12, 3)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.onnx"
+
+
+def caught(x):
+    with contextlib.suppress(ValueError):
+        x = x if x.shape[0] != 1 else -x
+    return x
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x if x.shape[0] == 1 else x - x.mean(0, keepdims=True),
+        lambda x: x * (2 if x.shape == (64, 4) else 3),
+        lambda x: x if np.int64(7) != x.shape[0] else -x,
+        lambda x: x if x.shape[0] in {1, 2} else -x,
+        lambda x: x if x.shape[0] % 2 else -x,
+        lambda x: x if x.size == 8 else -x,
+        jax.jit(lambda x: x if 1 in x.shape else -x),
+        caught,
+    ],
+)
+def test_a_branch_on_the_batch_size_is_refused(path, function):
+    model, (n,) = nn.Sequential([nn.Lambda(function)]), jax.export.symbolic_shape("n")
+    methods = dict(vars(type(n)))
+    with pytest.raises(ValueError, match=r"any batch size.*test_onnx_sizes\.py asks whether"):
+        nn.export_onnx(path, model, model.init_state(), normal(2, 4))
+    assert dict(vars(type(n))) == methods and not path.exists()
+
+
+def test_a_question_with_one_answer_for_all_sizes_is_allowed(path):
+    def checked(x):
+        assert x.shape[0] and x.shape[0] != 0 and x.shape == (-x).shape and x.shape[0] != "n"
+        return x[1:].reshape(-1, 2, 2) if x.shape[1] == 4 else x
+
+    nn.export_onnx(path, as_model(checked), None, normal(2, 4))
+    for batch in (1, 5):
+        assert_same(path, as_model(checked), None, normal(batch, 4))
+
+
+class Segmenter(nn.Layer):
+    backbone: nn.Layer
+    head: nn.Layer
+
+    def __call__(self, x, state, **mode):
+        maps, _ = self.backbone.feature_maps(x, state["backbone"], **mode)
+        maps.append(jaxops.adaptive_avg_pool(maps[-1], 2))
+        joined = jnp.concatenate([jaxops.resize(y, maps[1].shape[1:3]) for y in maps[2:]], -1)
+        return jaxops.resize(self.head.apply(joined), x.shape[1:3]), state
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "resnet18d",
+        pytest.param("efficientnet_b0", marks=pytest.mark.slow),
+        pytest.param("convnext_atto", marks=pytest.mark.slow),
+    ],
+)
+def test_a_segmentation_model_serves_any_size(path, name):
+    def make():
+        backbone = nn.create_model(name, KEY, 0)
+        backbone = backbone.replace(stages=[stage[:2] for stage in backbone.stages])
+        maps, _ = backbone.feature_maps(jnp.ones((1, 32, 32, 3)), backbone.init_state(), **mode)
+        width = sum(y.shape[-1] for y in [*maps[2:], maps[-1]])
+        return Segmenter(backbone, nn.Conv2d.init(KEY, width, 2, 1))
+
+    mode = {"training": False}
+    model, state = disturbed(make)
+    nn.export_onnx(path, model, state, normal(1, 64, 64, 3), any_size=True)
+    assert operators(path)["Resize"] >= 4
+    assert_same(path, model, state, normal(2, 37, 70, 3))
+
+
+@pytest.mark.every_jax
+def test_a_u_net_takes_the_multiples_that_it_is_declared_for(path):
+    def u_net(x):
+        small = jaxops.max_pool(jaxops.max_pool(x, 2), 2)
+        return jnp.concatenate(
+            [x, jaxops.conv_transpose2d(small, normal(4, 4, 2, 3), stride=4)], -1
+        )
+
+    with pytest.raises(ValueError, match=r"(?s)must take any size.*concatenate.*multiple_of="):
+        nn.export_onnx(path, as_model(u_net), None, IMAGE, any_size=True)
+    nn.export_onnx(path, as_model(u_net), None, IMAGE, any_size=True, multiple_of=4)
+    assert_same(path, as_model(u_net), None, normal(3, 4, 20, 3))
+    with pytest.raises(Exception, match="cannot be reshaped"):
+        run(path, normal(1, 8, 6, 3))
+
+
+def test_a_model_with_a_smallest_size_takes_all_from_there_on(path):
+    model = as_model(lambda x: jaxops.max_pool(jaxops.conv2d(x, normal(3, 2, 3, 2)), 2))
+    nn.export_onnx(path, model, None, IMAGE, any_size=True)
+    for size in ((4, 3), (15, 8)):
+        assert_same(path, model, None, normal(1, *size, 3))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: nn.Flatten().apply(x) @ normal(288, 2),
+        lambda x: x + normal(1, 8, 12, 3),
+        lambda x: x if x.shape[1] > 4 else -x,
+        lambda x: x if x.shape[1] == x.shape[2] else -x,
+    ],
+)
+def test_a_model_for_some_sizes_only_is_refused_for_that_reason(path, function):
+    with pytest.raises(ValueError, match="with any_size, the model must take any size"):
+        nn.export_onnx(path, as_model(function), None, IMAGE, any_size=True)
+
+
+def test_further_inputs_share_the_batch_and_the_size(path):
+    def function(x, t, extra, gain):
+        return gain * (x * extra["mask"] + jnp.asarray(normal(9, 3))[t][:, None, None])
+
+    def inputs(*shape):
+        mask = normal(*shape, 1) > 0
+        return normal(*shape, 3), np.arange(shape[0], dtype="i4"), {"mask": mask}, np.array(2, "f4")
+
+    x, t, extra, _ = inputs(1, 4, 4)
+    nn.export_onnx(path, as_model(function), None, x, t, extra | {"no": None}, 0.5, any_size=True)
+    names = [described.name for described in onnx.load(path).graph.input]
+    assert names == ["input", "input_1", "input_2_mask", "input_3"]
+    other = inputs(3, 2, 7)
+    np.testing.assert_allclose(run(path, *jax.tree.leaves(other))[0], function(*other), atol=1e-6)
+
+
+def test_the_free_axes_can_be_listed(path):
+    model = as_model(lambda tokens: jnp.asarray(normal(9, 3))[tokens].mean(1))
+    nn.export_onnx(path, model, None, np.zeros((1, 4), "i4"), any_size=[1])
+    assert_same(path, model, None, np.arange(10, dtype="i4").reshape(2, 5) % 9)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options", "message"),
+    [
+        ([IMAGE, normal(3)], {}, "input_1 must be a scalar, or have the 2 examples of x"),
+        ([IMAGE, "cat"], {}, "input_1 must be an array of real numbers, got str"),
+        ([IMAGE, KEY], {}, "input_1 must be an array of real numbers, got key"),
+        ([normal(2, 4)], {"any_size": True}, r"must free one to three axes .* any_size=\[1\]"),
+        ([IMAGE], {"any_size": [0]}, "must free one to three axes after the batch"),
+        ([IMAGE], {"multiple_of": 4}, "needs any_size=True"),
+        ([IMAGE], {"any_size": True, "multiple_of": 8}, "must be multiples of 8"),
+    ],
+)
+def test_bad_inputs_and_sizes_are_refused(path, inputs, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        nn.export_onnx(path, as_model(lambda x, *_: x), None, *inputs, **options)
+
+
+def test_what_the_runtime_refuses_is_named_with_its_layer(path):
+    model = nn.Sequential(
+        [
+            nn.Activation("tanh"),
+            nn.Lambda(lambda x: x.astype(jnp.uint32).cumsum(0) ** x.astype(jnp.uint32)),
+        ]
+    )
+    with pytest.raises(ValueError, match=r"the operation \w+, in model\.layers\[1\]"):
+        nn.export_onnx(path, model, model.init_state(), normal(2, 4))
