@@ -23,14 +23,11 @@ class Formula:
 
     function: Callable[..., Results]
     options: tuple[tuple[str, Any], ...]
+    name: str
 
     @classmethod
     def of(cls, function: Callable[..., Results], **options: Any) -> "Formula":
-        return cls(function, tuple(options.items()))
-
-    @property
-    def name(self) -> str:
-        return self.function.__name__.lstrip("_")
+        return cls(function, tuple(options.items()), function.__name__.lstrip("_"))
 
     def __call__(self, **operands: Array) -> Results:
         return self.function(**operands, **dict(self.options))

@@ -11,9 +11,9 @@ from jax import Array, export
 from jax.extend.core import jaxpr_as_fun
 
 from custom_kernels.activation_table import Activation
-from custom_kernels.elementwise import Input, NotElementwiseError, Program
 from custom_kernels.formula import widen
 from custom_kernels.mosaic.primitives import missing_primitive
+from custom_kernels.program import Input, NotAFormulaError, Program
 
 # A function that depends on the size or on positions gives itself away on a symbolic length.
 _ANY_LENGTH = export.symbolic_shape("n")
@@ -27,7 +27,7 @@ def from_function(function: Callable[[Array], Array], dtypes: tuple[str, ...]) -
     """
     value = _Traced.of(dict.fromkeys(dtypes, function))
     if not _has_a_slope(value.jaxprs["float32"]):
-        raise NotElementwiseError("has a custom_vjp rule that is not the gradient times a slope")
+        raise NotAFormulaError("has a custom_vjp rule that is not the gradient times a slope")
     missing = missing_primitive(value.programs[0]) or missing_primitive(value.slope.programs[0])
     return Activation(value, value.slope, obstacle=missing)
 
@@ -57,9 +57,9 @@ def _trace(function: Callable[[Array], Array], dtype: str) -> Any:
     def checked(z: Array) -> Array:
         y = function(z)
         if not isinstance(y, Array):
-            raise NotElementwiseError(f"returns a {type(y).__name__}")
+            raise NotAFormulaError(f"returns a {type(y).__name__}")
         if y.shape != z.shape:
-            raise NotElementwiseError(f"turns shape {z.shape} into {y.shape}")
+            raise NotAFormulaError(f"turns shape {z.shape} into {y.shape}")
         return y.astype(z.dtype)
 
     with _without_mesh():

@@ -45,7 +45,7 @@ from jaxops._ops.convolution import (
     conv_transpose3d,
 )
 from jaxops._ops.creation import fill, rand
-from jaxops._ops.functional import no_grad, reduce, transform
+from jaxops._ops.functional import fuse, no_grad, reduce, transform
 from jaxops._ops.int8 import Quantized, dequantize, hybrid_dense, quantize
 from jaxops._ops.linalg import matmul, transpose
 from jaxops._ops.normalization.batch import (
@@ -123,6 +123,7 @@ __all__ = [
     "equals",
     "fast_math",
     "fill",
+    "fuse",
     "gelu",
     "glu",
     "group_norm",

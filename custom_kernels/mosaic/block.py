@@ -38,7 +38,7 @@ class Outputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    """Everything about a launch that is fixed while tracing."""
+    """The `Plan` of a sweep over the whole tiles of flat arrays. It leaves their tails alone."""
 
     formula: TileFormula
     name: str
@@ -51,11 +51,22 @@ class Launch:
     row_length: int
     reverse: bool
     interpret: bool
+    orders_stores = False
 
     @property
     def blocks(self) -> int:
-        """The number of blocks for one example."""
         return ceil_div(self.tiling.groups, self.groups_per_block) * self.tiling.columns
+
+    def output_types(self) -> Outputs:
+        tiling, results, terms = self.tiling, self.formula.results, len(self.formula.terms)
+        return Outputs(
+            elements={n: _flat(tiling.size, dtype) for n, dtype in results if dtype != jnp.bool_},
+            bits={n: _flat(tiling.words, tiling.word_dtype) for n, d in results if d == jnp.bool_},
+            sums=_flat(self.blocks * terms * TILE, jnp.float32) if terms else None,
+        )
+
+    def run_block(self, examples: int, inputs: Inputs, outputs: Outputs) -> None:
+        Block(self, examples, inputs, outputs).run()
 
 
 class Block:
@@ -70,13 +81,13 @@ class Block:
         block = lax.axis_index("block")
         if plan.reverse:
             block = examples * plan.blocks - 1 - block
-        self.example, self.index = _divmod(block, plan.blocks)
-        self.part, self.column = _divmod(self.index, plan.tiling.columns)
+        self.example, self.index = divmod_index(block, plan.blocks)
+        self.part, self.column = divmod_index(self.index, plan.tiling.columns)
         self.held_tables = self.load_tables() if plan.holds_tables else {}
 
     def load_tables(self) -> dict[str, Array]:
         tiling, ref = self.plan.tiling, self.inputs.tables
-        _, offset = _divmod(self.column * TILE, tiling.period)
+        _, offset = divmod_index(self.column * TILE, tiling.period)
         return {
             name: self.load_at(ref, _aligned(self.start_of(ref) + i * tiling.table_size + offset))
             for i, name in enumerate(self.plan.tables)
@@ -84,7 +95,7 @@ class Block:
 
     def run(self) -> None:
         first = self.part * self.plan.groups_per_block
-        stop = _at_most(first + self.plan.groups_per_block, self.plan.tiling.groups)
+        stop = at_most(first + self.plan.groups_per_block, self.plan.tiling.groups)
         zeros = [self.zeros(jnp.float32) for _ in self.plan.formula.terms]
         for i, total in enumerate(lax.fori_loop(first, stop, self.sweep_group, zeros)):
             self.store(self.outputs.sums, (i * self.plan.blocks + self.index) * TILE, total)
@@ -114,7 +125,7 @@ class Block:
             return carry
 
         per_group = tiling.group // per_step
-        steps = _at_most(ceil_div(tiling.rows, per_step) - group * per_group, per_group)
+        steps = at_most(ceil_div(tiling.rows, per_step) - group * per_group, per_group)
         carry = (sums, {name: self.zeros(jnp.uint16) for name in self.outputs.bits})
         sums, written = lax.fori_loop(jnp.int32(0), steps, step, carry)
         for name, ref in self.outputs.bits.items():
@@ -128,7 +139,7 @@ class Block:
         return tiling.tiles % (tiling.columns * self.plan.rows_per_step) != 0
 
     def load_operands(self, tile: Array) -> dict[str, Array]:
-        offset = (_at_most(tile, self.plan.tiling.tiles - 1) if self.overshoots else tile) * TILE
+        offset = (at_most(tile, self.plan.tiling.tiles - 1) if self.overshoots else tile) * TILE
         return {name: self.load(ref, offset) for name, ref in self.inputs.elements.items()} | {
             name: self.spread_rows(ref, offset) for name, ref in self.inputs.rows.items()
         }
@@ -152,13 +163,13 @@ class Block:
     def spread_rows(self, ref: Ref, offset: Array) -> Array:
         """Give each lane its row's value. There is no gather, so select among the tile's rows."""
         length = self.plan.row_length
-        first, position = _divmod(offset, length)
+        first, position = divmod_index(offset, length)
         start, last = self.start_of(ref), ref.shape[0] // self.examples - 1
         # Lanes that cannot straddle a row get equal indices, and the compiler merges their selects.
         lane = self.in_layout(lax.iota(jnp.int32, TILE)) & -math.gcd(length, self.vector)
 
         def value_of(row: Array) -> Array:
-            return jnp.full(TILE, ref[start + _at_most(row, last)].astype(jnp.float32))
+            return jnp.full(TILE, ref[start + at_most(row, last)].astype(jnp.float32))
 
         def take_row(i: Array, values: Array) -> Array:
             return jnp.where(lane >= i * length - position, value_of(first + i), values)
@@ -192,7 +203,7 @@ class Block:
         return layouts.cast(values, self.layout, self.plan.interpret)
 
 
-def _divmod(a: Array, b: int) -> tuple[Array, Array]:
+def divmod_index(a: Array, b: int) -> tuple[Array, Array]:
     """Divide a non-negative index, without the sign corrections of `//` and `%`."""
     return lax.div(a, jnp.int32(b)), lax.rem(a, jnp.int32(b))
 
@@ -202,5 +213,9 @@ def _aligned(start: Array) -> Array:
     return lax.optimization_barrier(lax.div(start, jnp.int32(ALIGNMENT))) * ALIGNMENT
 
 
-def _at_most(a: Array, limit: int) -> Array:
+def at_most(a: Array, limit: int) -> Array:
     return lax.min(a, jnp.int32(limit))
+
+
+def _flat(size: int, dtype: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((size,), dtype)

@@ -19,3 +19,21 @@ def cast(values: Array, layout: Any, interpret: bool) -> Array:
     if interpret and not INTERPRETER_HAS_LAYOUTS:
         return values
     return plgpu.layout_cast(values, layout)
+
+
+def of_rows(lanes: int, vector: int) -> Any:
+    """Return the layout of a matrix in which `lanes` threads share a row, `vector` channels each.
+
+    A tiling cuts the matrix again and again. The other arguments say which of the axes that this
+    leaves go to the four warps, to a warp's 32 threads, and into one access.
+    """
+    rows, width = 128 // lanes, lanes * vector
+    if lanes == 32:
+        tiles, warps, threads = [(rows, width)], -3, (-2,)
+    elif lanes == 128:
+        tiles, warps, threads = [(rows, width), (width // 4,)], -3, (-2,)
+    elif lanes == 64:  # Each warp has half of its threads on each of two rows.
+        tiles, warps, threads = [(rows, width), (rows, width // 4)], -4, (-3, -2)
+    else:
+        tiles, warps, threads = [(rows, width), (rows // 4, width)], -5, (-3, -2)
+    return plgpu.Layout.TILED(plgpu.Tiling((*tiles, (vector,))), (warps,), threads, -1)

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 from jax import Array
 
-from custom_kernels.elementwise import Input, Program
 from custom_kernels.mosaic.primitives import SUBSTITUTES
 from custom_kernels.mosaic.tiling import TILE
+from custom_kernels.program import Input, Program
 
 SweepFunction = Callable[..., tuple[dict[str, Array], dict[str, Array]]]
 
@@ -28,6 +28,9 @@ _LONG_PRIMITIVES = frozenset(
         "tanh",
         "sin",
         "cos",
+        "erf",
+        "erfc",
+        "pow",
     }
 )
 

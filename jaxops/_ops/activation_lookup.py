@@ -11,7 +11,7 @@ from jax import Array
 
 from custom_kernels import activation_table
 from custom_kernels.activation_table import ACTIVATIONS, Activation
-from custom_kernels.elementwise import NotElementwiseError
+from custom_kernels.program import NotAFormulaError
 from custom_kernels.user_activation import from_function
 from jaxops._core import checks
 from jaxops._core.settings import default_implementation, is_plain
@@ -98,7 +98,7 @@ def _row_of_function(op: str, function: Callable[[Array], Array]) -> Activation:
         # Ops that the function calls become part of the formula, not kernels of their own.
         with default_implementation("plain" if is_plain() else "xla"):
             return from_function(function, dtypes)
-    except NotElementwiseError as error:
+    except NotAFormulaError as error:
         raise ValueError(
             f"{op}: activation must compute each element from that element and constants alone, "
             f"but {name} {error}; leave activation out and apply the function to the result"

@@ -14,7 +14,8 @@ from custom_kernels.activation_table import ACTIVATIONS, Activation
 from jaxops._core import checks
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.dtypes import cast, compute_dtype, float_result_type, is_float, widen
-from jaxops._core.sweeps.choice import Implementation, check_name, choose
+from jaxops._core.fusing.call import as_kernels
+from jaxops._core.sweeps.choice import Implementation, choose
 from jaxops._core.sweeps.sweeper import Sweeper
 from jaxops._ops.activation_lookup import ActivationLike, as_traced, is_number, lookup
 
@@ -232,9 +233,12 @@ def glu(
     [0. 6.]
     """
     op = "glu"
-    check_name(op, implementation)
     gate, x = checks.broadcastable(op, gate=gate, x=x)
-    return _glu(gate, x, activation=lookup(op, activation))
+    row, dtype = lookup(op, activation), float_result_type(gate, x)
+    choice = choose(op, implementation, gate, dtype, activation=row, others=[x])
+    if choice == "xla" or not gate.size * x.size:
+        return _glu(gate, x, activation=row)
+    return _glu_kernels(gate, x, activation=row, choice=choice)
 
 
 def _glu_operands(gate: Array, x: Array) -> list[Array]:
@@ -253,6 +257,7 @@ def _glu_backward(saved: Any, g: Array, *, activation: Activation) -> tuple[Arra
 
 
 _glu = differentiable(_glu_value, _glu_backward, name="glu")
+_glu_kernels = as_kernels("glu", _glu)
 
 
 def relu_backward(x: ArrayLike, g: ArrayLike) -> Array:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +13,81 @@ from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
+from jaxops._core.autodiff.rule import jitted_op
 from jaxops._core.compat import vary, varying_axes
 from jaxops._core.dtypes import cast, compute_dtype, widen
+from jaxops._core.fusing.call import call_fused
 from jaxops._core.sharding import replicated
+from jaxops._core.sweeps.choice import Implementation, check_name
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def transform(fn: Callable[..., ArrayLike], *arrays: ArrayLike) -> Array:
+@overload
+def fuse(
+    function: Callable[..., T], /, *, implementation: Implementation | None = None
+) -> Callable[..., T]: ...
+
+
+@overload
+def fuse(
+    *, implementation: Implementation | None = None
+) -> Callable[[Callable[..., T]], Callable[..., T]]: ...
+
+
+def fuse(function: Any = None, /, *, implementation: Implementation | None = None) -> Any:
+    """Make a function that works along the last axis into one kernel forward and one backward.
+
+    The function takes arrays, or `None`, by position and hashable settings by keyword, and returns
+    one array or several. It may use elementwise operations, broadcasting, `sum`, `mean`, `max` and
+    `min` over the last axis, jaxops' ops of those kinds, and ops made with `differentiable`. An
+    array may have the full shape, or vary only by channel, by row or by example.
+
+    The result is jitted. It gets float16 and bfloat16 arrays as float32, and rounds each result
+    once, to the dtype that the function itself would give. A full-size result that the function
+    goes on to use, such as a residual sum, is used as it is returned.
+
+    Args:
+        function: The formula. Without it, `fuse` returns a decorator.
+        implementation: As for any op. "pallas" and "interpret" refuse what a kernel cannot take, by
+            name. With `None`, such a function runs through XLA.
+
+    Gradient: JAX's derivative of the function, with any written-out rules in it. Only the arguments
+    and such reused results are kept between the passes, and the rest is computed again.
+
+    >>> @jaxops.fuse
+    ... def centred(x, gain):
+    ...     return (x - x.mean(-1, keepdims=True)) * gain
+    >>> print(centred(jnp.array([[1.0, 3.0], [0.0, 8.0]]), jnp.array([1.0, 0.5])))
+    [[-1.   0.5]
+     [-4.   2. ]]
+    """
+    check_name("fuse", implementation)
+    if function is None:
+        return functools.partial(fuse, implementation=implementation)
+    if not callable(function):
+        raise TypeError(f"fuse: function must be a function, got {type(function).__name__}")
+    op = getattr(getattr(function, "func", function), "__name__", "fused").strip("_<>")
+
+    def run(*arrays: Array | None, **options: Any) -> Any:
+        present, tree = jax.tree.flatten(arrays)
+        if not present:
+            raise TypeError(f"{op}: a fused function must be given an array by position, got none")
+        return call_fused(
+            op, lambda *a: function(*tree.unflatten(a), **options), present, implementation
+        )
+
+    return functools.wraps(function)(jitted_op(op, run))
+
+
+def transform(
+    fn: Callable[..., ArrayLike], *arrays: ArrayLike, implementation: Implementation | None = None
+) -> Array:
     """`fn(a[i], b[i], ...)` for every index, where `fn` is written for scalars.
 
     The shapes broadcast, and the result has that shape. `fn` gets each element in its own dtype.
+    It runs as a function that `fuse` was given does, so it can be a kernel.
 
     Gradient: JAX's derivative of `fn`.
 
@@ -33,12 +96,16 @@ def transform(fn: Callable[..., ArrayLike], *arrays: ArrayLike) -> Array:
     """
     operands = _operands("transform", arrays)
     _scalar_result("transform", fn, *operands)
-    operands = _spread(operands)
-    mapped: Callable[..., Any] = fn
-    for _ in operands[0].shape:
-        mapped = jax.vmap(mapped)
+
+    def mapped(*operands: Array) -> Array:
+        spread = _spread(operands)
+        function: Callable[..., Any] = fn
+        for _ in spread[0].shape:
+            function = jax.vmap(function)
+        return jnp.asarray(function(*spread))
+
     with jax.named_scope("transform"):
-        return jnp.asarray(mapped(*operands))
+        return call_fused("transform", mapped, operands, implementation, widens=False)
 
 
 def reduce(fn: Callable[..., ArrayLike], *arrays: ArrayLike, init: ArrayLike) -> Array:

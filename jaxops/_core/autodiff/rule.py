@@ -64,9 +64,7 @@ def differentiable(
         rule = "with has_aux=True, the result must be a pair (result, aux)"
         return contract.pair(op_name, rule, result) if has_aux else result
 
-    def run(options: tuple[tuple[str, Any, type], ...], *arrays: Array | None) -> Any:
-        settings = {key: option for key, option, _ in options}
-        arrays = jax.tree.map(_as_array, arrays)
+    def run(*arrays: Array | None, **settings: Any) -> Any:
         # Under shard_map, this is what sums the gradient of a replicated argument.
         arrays = vary(arrays, varying_axes(arrays))
         types = [None if x is None else jax.typeof(x) for x in arrays]
@@ -93,16 +91,27 @@ def differentiable(
         op.defvjp(forward_rule, backward_rule)
         return (op if is_plain() else _with_forward_mode(op, has_aux))(*arrays)
 
-    run.__name__ = run.__qualname__ = op_name
+    call = jitted_op(op_name, run)
+    call.__doc__ = value.__doc__
+    return call
+
+
+def jitted_op(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Jit `function(*arrays, **options)` under `name`, with its options static."""
+
+    def run(options: tuple[tuple[str, Any, type], ...], *arrays: Array | None) -> Any:
+        settings = {key: option for key, option, _ in options}
+        return function(*jax.tree.map(_as_array, arrays), **settings)
+
+    run.__name__ = run.__qualname__ = name
     jitted = jax.jit(run, static_argnums=0)
 
     def call(*arrays: Any, **options: Any) -> Any:
-        contract.check_call(op_name, arrays, options)
+        contract.check_call(name, arrays, options)
         # With their types, since 2 equals 2.0 but may give another result.
         return jitted(tuple((key, x, type(x)) for key, x in options.items()), *arrays)
 
-    call.__name__ = call.__qualname__ = op_name
-    call.__doc__ = value.__doc__
+    call.__name__ = call.__qualname__ = name
     return call
 
 

@@ -15,16 +15,26 @@ def _is_zero(tangent: Any) -> bool:
     return isinstance(tangent, SymbolicZero | ad.Zero)
 
 
+def zeros_of(like: Any) -> Array:
+    """Return zeros of a type, with its sharding and the `shard_map` axes that it varies over."""
+    return ad.zeros_like_aval(like)
+
+
+def perturbed(tangents: Sequence[Any]) -> dict[int, Array]:
+    """Return the tangents that are not known to be zero, by their places among the leaves."""
+    return {
+        i: tangent
+        for i, tangent in enumerate(jax.tree.leaves(tangents, is_leaf=_is_zero))
+        if not _is_zero(tangent) and is_float(tangent.dtype)
+    }
+
+
 def restrict_to_perturbed(
     function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]
 ) -> tuple[Callable[..., Any], list[Array], list[Array]]:
     """Return `function` of the perturbed leaves alone, with their values and their tangents."""
     leaves, tree = jax.tree.flatten(primals)
-    moving = {
-        i: tangent
-        for i, tangent in enumerate(jax.tree.leaves(tangents, is_leaf=_is_zero))
-        if not _is_zero(tangent) and is_float(tangent.dtype)
-    }
+    moving = perturbed(tangents)
 
     def restricted(*values: Array) -> Any:
         new = dict(zip(moving, values, strict=True))

@@ -1,5 +1,6 @@
 """The one place that decides whether XLA or a kernel runs."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 import jax
@@ -14,7 +15,9 @@ Choice = Implementation | Literal["pallas_on_cuda"]
 """The extra choice is a kernel that gives way to XLA if the program is not compiled for CUDA."""
 
 LARGE_BYTES = 1 << 22
-_WAY_OUT = 'use implementation="xla" or leave it unset'
+
+in_formula = jax.make_user_context(False)
+"""Whether a kernel's formula is being traced. The ops that it calls become part of that kernel."""
 
 
 def choose(
@@ -25,27 +28,39 @@ def choose(
     *,
     activation: Activation | None = None,
     saves_passes: bool = False,
+    others: Sequence[Array] = (),
 ) -> Choice:
     """Resolve an `implementation` argument, for sweeps over `x` with results in `dtype`.
 
-    `saves_passes` says that the kernels of this call move fewer bytes than XLA would.
+    `saves_passes` says that the kernels of this call move fewer bytes than XLA would. `others`
+    are further operands, which may be sharded where x is not.
     """
     check_name(op, requested)
-    if is_plain():
+    if is_plain() or in_formula.value:
         return "xla"
     dtype = x.dtype if dtype is None else dtype
+    default, arrays = current_default.value, (x, *others)
+    if (requested or default.implementation) == "xla":
+        return "xla"
+    obstacle = next(filter(None, (_obstacle(a, dtype, activation) for a in arrays)), None)
     if requested is not None:
-        if requested != "xla" and (obstacle := _obstacle(x, dtype, activation)):
-            raise ValueError(f"{op}: implementation={requested!r} {obstacle}, or {_WAY_OUT}")
+        if obstacle:
+            raise refusal(op, requested, obstacle)
         return requested
-    default = current_default.value
-    if default.implementation == "xla" or _obstacle(x, dtype, activation) or _in_sharding_mesh(x):
+    if obstacle or any(map(_in_sharding_mesh, arrays)):
         return "xla"
     if default.implementation == "interpret":
         return "interpret"
     pays = not default.large_only or (saves_passes and x.size * x.dtype.itemsize >= LARGE_BYTES)
     unsharded = default.one_device or not _may_be_auto_sharded()
     return "pallas_on_cuda" if pays and unsharded else "xla"
+
+
+def refusal(op: str, requested: str, obstacle: str) -> ValueError:
+    return ValueError(
+        f'{op}: implementation={requested!r} {obstacle}, or use implementation="xla" or leave it '
+        "unset"
+    )
 
 
 def check_name(op: str, requested: Implementation | None) -> None:

@@ -24,6 +24,37 @@ OperandTypes = tuple[tuple[tuple[str, Any], ...], ...]
 """The names and dtypes of the elements, the per-channel values and the per-row values."""
 
 
+def with_twin(
+    launch: Callable[..., Any], twin: Callable[..., Any], choice: Choice
+) -> Callable[..., Any]:
+    """Return `launch`, with `twin` standing in where it is differentiated or finds no CUDA."""
+
+    @jax.custom_jvp
+    def run(*operands: Any) -> Any:
+        if choice == "pallas_on_cuda":
+            return lax.platform_dependent(*operands, cuda=launch, default=twin)
+        return launch(*operands)
+
+    run.defjvp(functools.partial(jvp_of_perturbed, twin), symbolic_zeros=True)
+    return run
+
+
+def launched(kernel: Any, sweep: Callable[..., Any], operands: Any) -> Any:
+    """Return `sweep(*operands)`, marked as the work of `kernel` and typed as its operands are."""
+    operands = jax.tree.map(functools.partial(require_unsharded, op=kernel.op), operands)
+    outputs = sweep(*operands, interpret=kernel.implementation == "interpret")
+    outputs = jax.tree.map(lambda a: label(a, _Output(kernel, a.size)), outputs)
+    return vary(mapped_with(outputs, operands), varying_axes(operands))
+
+
+def unpacked(arrays: dict[str, Any], shape: tuple[int, ...]) -> Named:
+    """Unpack the booleans among the `arrays` of a kernel over `shape`."""
+    return {
+        name: custom_kernels.unpack(a, shape) if isinstance(a, custom_kernels.Bits) else a
+        for name, a in arrays.items()
+    }
+
+
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     """One formula over channels-last arrays of one shape."""
@@ -36,14 +67,7 @@ class Kernel:
     op: str = dataclasses.field(compare=False)
 
     def __call__(self, *operands: Any) -> Results:
-        @jax.custom_jvp
-        def run(*operands: Any) -> Any:
-            if self.implementation == "pallas_on_cuda":
-                return lax.platform_dependent(*operands, cuda=self.launch, default=self.twin)
-            return self.launch(*operands)
-
-        run.defjvp(functools.partial(jvp_of_perturbed, self.twin), symbolic_zeros=True)
-        return run(*operands)
+        return with_twin(self.launch, self.twin, self.implementation)(*operands)
 
     def __repr__(self) -> str:
         dtypes = dict.fromkeys(str(t) for _, t in self.operand_types[0] if t != jnp.bool_)
@@ -52,23 +76,14 @@ class Kernel:
     def launch(self, *operands: Any) -> Any:
         from custom_kernels.mosaic.sweeping import sweep  # It loads Pallas.
 
-        operands = jax.tree.map(functools.partial(require_unsharded, op=self.op), operands)
-        outputs = sweep(
-            self.formula,
-            *operands,
-            shape=self.shape,
-            name=self.formula.name,
-            second=self.second,
-            interpret=self.implementation == "interpret",
-        )
-        outputs = jax.tree.map(lambda a: label(a, _Output(self, a.size)), outputs)
-        return vary(mapped_with(outputs, operands), varying_axes(operands))
+        options: Any = {"shape": self.shape, "name": self.formula.name, "second": self.second}
+        return launched(self, functools.partial(sweep, self.formula, **options), operands)
 
     def twin(self, elements: Any, *others: Named) -> Any:
         """Compute what `launch` does, packed booleans included, through XLA."""
         shape = self.shape
         results, sums = xla_sweep(
-            self.formula, shape, len(shape) - 1, self.plain(elements), *others
+            self.formula, shape, len(shape) - 1, unpacked(elements, shape), *others
         )
         packed = _map_arrays(lambda a: custom_kernels.pack(a) if a.dtype == bool else a, results)
         operands = (elements, others)
@@ -82,21 +97,15 @@ class Kernel:
             for types, shape in zip(self.operand_types, shapes, strict=True)
         )
 
-    def plain(self, arrays: dict[str, Any]) -> Named:
-        """Unpack the booleans among `arrays`."""
-        return {
-            name: custom_kernels.unpack(a, self.shape) if isinstance(a, custom_kernels.Bits) else a
-            for name, a in arrays.items()
-        }
-
 
 class _Output(NamedTuple):
-    kernel: Kernel
+    kernel: Any
     size: int
 
 
 class Launch(NamedTuple):
-    kernel: Kernel
+    kernel: Any
+    """A `Kernel` or a `RowKernel`."""
     examples: int
     """How many examples vmap has folded into it."""
 

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jax import Array, lax
+from jax import Array
 
 from custom_kernels.formula import Formula, Gate, Named, Results
 from jaxops._core.autodiff.cuda_only import require_cuda
-from jaxops._core.settings import is_plain
+from jaxops._core.barriers import barrier
 from jaxops._core.sweeps.choice import Choice
 from jaxops._core.sweeps.kernel import kernel_sweep
 from jaxops._core.sweeps.xla import along, xla_sweep
@@ -57,8 +57,7 @@ class Sweeper:
         Left alone, it stores float32 values that two sweeps have in common, which are cheaper to
         recompute, and recomputes chains of residual sums, which are cheaper to store.
         """
-        is_fused = self.implementation == "xla" and not is_plain()
-        return lax.optimization_barrier(arrays) if is_fused else arrays
+        return barrier(arrays) if self.implementation == "xla" else arrays
 
 
 def _present(operands: Mapping[str, Any]) -> dict[str, Any]:

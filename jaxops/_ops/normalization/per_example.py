@@ -17,8 +17,10 @@ from jax.typing import ArrayLike
 from custom_kernels.activation_table import Activation
 from jaxops._core import checks
 from jaxops._core.autodiff.rule import differentiable
+from jaxops._core.barriers import barrier
 from jaxops._core.dtypes import cast, float_result_type, widen
-from jaxops._core.sweeps.choice import Implementation, check_name
+from jaxops._core.fusing.call import as_kernels
+from jaxops._core.sweeps.choice import Implementation, choose, in_formula
 from jaxops._core.sweeps.sums import sum_together
 from jaxops._ops.activation_lookup import ActivationLike, lookup
 from jaxops._ops.normalization.clips import CLIPS
@@ -48,12 +50,15 @@ def layer_norm(
     [-1.  1.]
     """
     op = "layer_norm"
-    check_name(op, implementation)
     x = checks.array(op, "x", x)
     if not x.ndim:
         raise ValueError(f"{op}: x must have rank 1 or more, got shape {x.shape}")
     arrays = _checked(op, x, scale, bias, eps, x.ndim - 1)
-    return _layer_norm(*arrays, groups=_Groups(1, x.ndim - 1, ()), activation=None)
+    choice = choose(op, implementation, arrays[0], saves_passes=True, others=arrays)
+    groups = _Groups(1, x.ndim - 1, (), sampled=choice == "xla" and not in_formula.value)
+    if choice == "xla" or not x.size:
+        return _layer_norm(*arrays, groups=groups, activation=None)
+    return _layer_norm_kernels(*arrays, groups=groups, activation=None, choice=choice)
 
 
 def rms_norm(
@@ -75,12 +80,14 @@ def rms_norm(
     [ 1. -2.]
     """
     op = "rms_norm"
-    check_name(op, implementation)
     x = checks.array(op, "x", x)
     if not x.ndim:
         raise ValueError(f"{op}: x must have rank 1 or more, got shape {x.shape}")
     x, scale, _, eps = _checked(op, x, scale, None, eps, x.ndim - 1)
-    return _rms_norm(x, scale, eps)
+    choice = choose(op, implementation, x, saves_passes=True, others=[scale])
+    if choice == "xla" or not x.size:
+        return _rms_norm(x, scale, eps)
+    return _rms_norm_kernels(x, scale, eps, choice=choice)
 
 
 def _rms_parts(x: Array, scale: Array, eps: Array) -> tuple[Array, Array, Array]:
@@ -102,6 +109,7 @@ def _rms_backward(saved: tuple[Array, ...], g: Array) -> tuple[Array, Array, Arr
 
 
 _rms_norm = differentiable(_rms_value, _rms_backward, name="rms_norm")
+_rms_norm_kernels = as_kernels("rms_norm", _rms_norm)
 
 
 def group_norm(
@@ -179,6 +187,7 @@ class _Groups:
     count: int
     channel_axis: int
     spatial: tuple[int, ...]
+    sampled: bool = True
 
     def totals(self, first: Array, second: Array, costly: bool = False) -> list[Array]:
         """Sum both terms for each channel of each example, in one pass."""
@@ -193,6 +202,10 @@ class _Groups:
 
     def estimate(self, x: Array) -> Array:
         """Return roughly each group's mean, and exactly that of a constant group."""
+        if not self.sampled:
+            x = widen(lax.stop_gradient(x))
+            rough = x.mean(-1, keepdims=True)
+            return rough + (x - rough).mean(-1, keepdims=True)
         if self.spatial:
             of_example = functools.partial(
                 estimate_mean, mask=None, channel_axis=self.channel_axis - 1, places=_SAMPLE_SIZE
@@ -271,11 +284,11 @@ def _backward(
         return x_hat, slope_of.pull_back(wide, x_hat * kept.scale + kept.bias) if slope_of else wide
 
     # Behind barriers, each pass reads x afresh. XLA would store what they share in float32.
-    x = lax.optimization_barrier(kept.x)
+    x = barrier(kept.x)
     x_hat, dz = x_hat_and_dz(x)
     dbias, dscale = groups.totals(dz, dz * x_hat, costly=activation is not None)
     intercept, slope = (groups.mean(kept.scale * total, g) for total in (dbias, dscale))
-    x_hat, dz = x_hat_and_dz(lax.optimization_barrier(x) if groups.spatial else x)
+    x_hat, dz = x_hat_and_dz(barrier(x) if groups.spatial else x)
     dx = (dz * kept.scale - intercept - x_hat * slope) * kept.inv_std
     return dx, dscale, dbias, -0.5 * kept.inv_std * kept.inv_std * kept.scale * dscale
 
@@ -286,3 +299,4 @@ def _normalize(*arrays: Array, groups: _Groups, activation: Activation | None) -
 
 _layer_norm = differentiable(_normalize, _backward, forward=_forward, name="layer_norm")
 _group_norm = differentiable(_normalize, _backward, forward=_forward, name="group_norm")
+_layer_norm_kernels = as_kernels("layer_norm", _layer_norm)

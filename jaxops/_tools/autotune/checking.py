@@ -10,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from custom_kernels.formula import widen
-from jaxops._core.sweeps.kernel import Launch
+from custom_kernels.row_formula import REDUCERS
+from jaxops._core.dtypes import is_float
+from jaxops._core.sweeps.kernel import Kernel, Launch, unpacked
+from jaxops._core.sweeps.rows import RowKernel
 from jaxops._core.sweeps.xla import xla_sweep
 
 _TOLERANCE = 1e-4  # In float32, for another `exp` and another order of summing.
+_NUDGE = 2e-6  # Of the size of a sum's terms: more than another order of summing changes it by.
 
 
 def fault_in(launch: Launch, device: jax.Device) -> str | None:
@@ -31,22 +34,58 @@ def fault_in(launch: Launch, device: jax.Device) -> str | None:
 
 def _count_wrong_values(launch: Launch, seed: Array) -> Any:
     kernel = launch.kernel
-    shape = kernel.shape
+    compare = _compare_rows if isinstance(kernel, RowKernel) else _compare_elements
 
     def example(seed: Array) -> Any:
-        operands = lax.optimization_barrier(kernel.make_operands(functools.partial(noise, seed)))
-        results, sums = kernel.launch(*operands)
-        right, right_sums = xla_sweep(kernel.formula, shape, len(shape) - 1, *operands)
-        typical_sum = math.sqrt(math.prod(shape[:-1]))
-        return (
-            jax.tree.map(functools.partial(_count_apart, 1.0), kernel.plain(results), right),
-            jax.tree.map(functools.partial(_count_apart, typical_sum), sums, right_sums),
-        )
+        operands = kernel.make_operands(functools.partial(noise, seed))
+        return compare(kernel, lax.optimization_barrier(operands))
 
     if launch.examples == 1:
         return example(seed)
     seeds = seed + lax.iota(jnp.uint32, launch.examples)
     return jax.tree.map(jnp.sum, jax.vmap(example)(seeds))
+
+
+def _compare_elements(kernel: Kernel, operands: Any) -> Any:
+    shape = kernel.shape
+    results, sums = kernel.launch(*operands)
+    right, right_sums = xla_sweep(kernel.formula, shape, len(shape) - 1, *operands)
+    typical_sum = math.sqrt(math.prod(shape[:-1]))
+    return (
+        jax.tree.map(functools.partial(_count_apart, 1.0), unpacked(results, shape), right),
+        jax.tree.map(functools.partial(_count_apart, typical_sum), sums, right_sums),
+    )
+
+
+def _compare_rows(kernel: RowKernel, operands: Any) -> Any:
+    """A row's sums depend on their order, which can move a later value across a kink.
+
+    So each output may also differ by as much as it changes when those sums are nudged.
+    """
+
+    def through_xla(nudge: float) -> list[Array]:
+        def total(x: Array, **options: Any) -> Array:
+            change = nudge * jnp.abs(x).sum(**options) if x.dtype == jnp.float32 else 0
+            return x.sum(**options) + change
+
+        reducers = REDUCERS | {"reduce_sum": total}
+        results, terms = kernel.formula.through_xla(kernel.shape, operands, reducers)
+        return results + terms
+
+    results, sums = kernel.launch(operands)
+    counts = []
+    outputs = zip(results + sums, *map(through_xla, (0, _NUDGE, -_NUDGE)), strict=True)
+    for i, (got, *references) in enumerate(outputs):
+        want, above, below = (a.astype(jnp.float32) for a in references)
+        slack, typical = jnp.nan_to_num(jnp.abs(above - want) + jnp.abs(below - want)), 1.0
+        if i >= len(results):
+            want, slack = (a.sum(1, keepdims=True) for a in (want, slack))
+            typical = math.sqrt(kernel.shape[1])
+        counts.append(_count_apart(typical + slack / _TOLERANCE, got, want))
+    return (
+        {f"y{i}": n for i, n in enumerate(counts[: len(results)])},
+        {f"y{i}": n for i, n in enumerate(counts[len(results) :], len(results))},
+    )
 
 
 def noise(seed: Array, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
@@ -65,10 +104,7 @@ def noise(seed: Array, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
     return steps.astype(dtype) / 32 if jnp.issubdtype(dtype, jnp.floating) else 31 * steps
 
 
-def _count_apart(typical: float, got: Array, want: Array) -> Array:
-    if not jnp.issubdtype(want.dtype, jnp.floating):
-        return jnp.sum(got != want)
-    rounding = float(jnp.finfo(want.dtype).eps)
-    got, want = widen(got), widen(want)
-    allowed = (_TOLERANCE + 2 * rounding, _TOLERANCE * typical)
-    return jnp.sum(~jnp.isclose(got, want, *allowed, equal_nan=True))
+def _count_apart(typical: Any, got: Array, want: Array) -> Array:
+    relative = _TOLERANCE + 2 * float(jnp.finfo(got.dtype).eps) if is_float(got.dtype) else 0
+    got, want = got.astype(jnp.float32), want.astype(jnp.float32)
+    return jnp.sum(~jnp.isclose(got, want, relative, _TOLERANCE * typical, equal_nan=True))

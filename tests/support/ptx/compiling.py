@@ -23,6 +23,7 @@ class Kernel:
     spilled_bytes: int
     blocks: int
     threads: int
+    shared_bytes: int
     arguments: tuple[int, ...]
     """For each PTX parameter, its position among the inputs and then the outputs."""
     dtypes: frozenset[str]
@@ -40,8 +41,8 @@ def compile_kernel(
     call = find(r"@mosaic_gpu_(?:launch_kernel|build_kernel_spec)\((.*)\)", host)
     blocks, *others = map(int, re.findall(r"i32 (\d+)", call))
     threads = others[5]
-    if others[:9] != [1, 1, 0, 0, 0, threads, 1, 1, 0]:
-        raise Unsupported(f"{name}: needs a 1D launch without clusters or shared memory: {call}")
+    if others[:8] != [1, 1, 0, 0, 0, threads, 1, 1]:
+        raise Unsupported(f"{name}: needs a 1D launch without clusters: {call}")
     slots = dict(re.findall(r"(%\d+) = getelementptr ptr, ptr %\d+, i32 (\d+)", host))
     loads = re.findall(r"(%\d+) = load ptr, ptr (%\d+)", host)
     buffers = {value: int(slots.get(slot, 0)) for value, slot in loads}
@@ -50,7 +51,8 @@ def compile_kernel(
     registers = int(find(r"Used (\d+) registers", dump))
     spilled = int(find(r"(\d+) bytes spill stores", dump))
     dtypes = frozenset(a.dtype.name for a in jax.tree.leaves((args, out_types)))
-    return Kernel(name, ptx, registers, spilled, blocks, threads, order, dtypes), out_types
+    sizes = (registers, spilled, blocks, threads, others[8])
+    return Kernel(name, ptx, *sizes, order, dtypes), out_types
 
 
 def _with_dump(compile_it: Callable[[], Any]) -> tuple[Any, str]:

@@ -1,0 +1,90 @@
+"""A traced function as one list of values, with its calls inlined and its rules left behind."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jax.extend import core
+
+_CALLS = frozenset(
+    {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
+    | {"gradient_rule"}
+)
+_IDENTITIES = frozenset(
+    {"copy", "optimization_barrier", "barrier", "stop_gradient", "name", "mapped_with"}
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Value:
+    """An argument, a constant, or one result of a primitive."""
+
+    aval: Any
+    position: int | None = None
+    constant: Any = None
+    primitive: core.Primitive | None = None
+    operands: tuple["Value", ...] = ()
+    params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    index: int = 0
+    """Which of the primitive's results it is."""
+
+    @property
+    def name(self) -> str | None:
+        return self.primitive and self.primitive.name
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The shape without its axes of size 1."""
+        return tuple(size for size in self.aval.shape if size != 1)
+
+
+class Inlined(NamedTuple):
+    values: list[Value]
+    """Each comes after its operands."""
+    outputs: list[Value]
+
+    @classmethod
+    def of(cls, closed: Any) -> "Inlined":
+        values = [Value(aval, position) for position, aval in enumerate(closed.in_avals)]
+        return cls(values, _inline(closed, list(values), values))
+
+    def needed_for(self, roots: Iterable[Value]) -> list[Value]:
+        needed = set(roots)
+        for value in reversed(self.values):
+            if value in needed:
+                needed.update(value.operands)
+        return [value for value in self.values if value in needed]
+
+
+def _inline(closed: Any, arguments: Sequence[Value], values: list[Value]) -> list[Value]:
+    """Append a jaxpr's values to `values`, and return its outputs."""
+
+    def add(aval: Any, **fields: Any) -> Value:
+        values.append(Value(aval, **fields))
+        return values[-1]
+
+    def read(var: Any) -> Value:
+        return add(var.aval, constant=var.val) if isinstance(var, core.Literal) else known[var]
+
+    jaxpr = getattr(closed, "jaxpr", closed)
+    known = dict(zip(jaxpr.invars, arguments, strict=True))
+    for var, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+        known[var] = add(var.aval, constant=constant)
+    for equation in jaxpr.eqns:
+        primitive, params = equation.primitive, equation.params
+        operands = tuple(map(read, equation.invars))
+        if primitive.name in _CALLS:
+            body = params.get("call_jaxpr") or params.get("pullback") or params["jaxpr"]
+            results = _inline(body, operands, values)
+        elif None in (platforms := params.get("branches_platforms") or ()):
+            # `platform_dependent`, whose branches all compute the same.
+            results = _inline(params["branches"][platforms.index(None)], operands[1:], values)
+        elif primitive.name in _IDENTITIES:
+            results = list(operands[: len(equation.outvars)])
+        else:
+            results = [
+                add(var.aval, primitive=primitive, operands=operands, params=params, index=index)
+                for index, var in enumerate(equation.outvars)
+            ]
+        known.update(zip(equation.outvars, results, strict=True))
+    return [read(var) for var in jaxpr.outvars]
