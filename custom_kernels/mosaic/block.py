@@ -51,7 +51,6 @@ class Launch:
     row_length: int
     reverse: bool
     interpret: bool
-    orders_stores = False
 
     @property
     def blocks(self) -> int:

@@ -28,10 +28,6 @@ class Plan(Protocol):
     def blocks(self) -> int:
         """The number of blocks for one example."""
 
-    @property
-    def orders_stores(self) -> bool:
-        """Whether a thread may touch what another of its block has written."""
-
     def output_types(self) -> Outputs:
         """Return the types of one example's outputs."""
 
@@ -104,7 +100,8 @@ def _launch_examples(plan: Plan, inputs: Inputs) -> Outputs:
         kernel_name=plan.name,
         interpret=plgpu.InterpretGPUParams(detect_races=True) if plan.interpret else None,
         compiler_params=plgpu.CompilerParams(
-            unsafe_no_auto_barriers=not plan.orders_stores,
+            # A sweep that needs its stores ordered does that itself.
+            unsafe_no_auto_barriers=True,
             # Every layout is given, so there is no need to spend time inferring them.
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 INTERPRETER_HAS_LAYOUTS = jax.__version_info__ >= (0, 11, 2)
@@ -13,6 +14,23 @@ def load(ref: Any, layout: Any, interpret: bool) -> Array:
     if interpret and not INTERPRETER_HAS_LAYOUTS:
         return ref[...]
     return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def store(ref: Any, values: Array, layout: Any, interpret: bool, *, ordered: bool) -> None:
+    """With `ordered`, all of the block's threads finish this store before any goes on."""
+    values = cast(values, layout, interpret)
+    if interpret:
+        ref[...] = values
+        return
+
+    # From JAX 0.12 on, assignment refuses a store that does not fill whole sectors of memory.
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout))
+    def write(_: Any, memory: Any, registers: Any) -> None:
+        registers.store_untiled(memory, optimized=False)
+        if ordered:
+            mgpu.warpgroup_barrier()
+
+    write(ref, values)
 
 
 def cast(values: Array, layout: Any, interpret: bool) -> Array:

@@ -44,6 +44,7 @@ class RowLaunch:
 
     @property
     def orders_stores(self) -> bool:
+        """Whether a thread may touch what another of its block has written."""
         return self.tiling.repeats or (bool(self.formula.terms) and not self.tiling.holds_rows)
 
     def output_types(self) -> tuple[list[Any], list[Any]]:
@@ -100,9 +101,10 @@ class RowBlock:
         for (i, j), total in lax.fori_loop(first, stop, self.sweep_tile, totals).items():
             ref, span = self.sums[i], tiling.spans[j]
             if self.formula.terms[i].by_channel:
-                self.sum_at(i, span, span.start)[...] = total.sum(0)
+                self.write(self.sum_at(i, span, span.start), total.sum(0), self.channel_layout)
             else:
-                ref[pl.ds(self.start_of(ref) + self.index * tiling.height, tiling.height)] = total
+                rows = pl.ds(self.start_of(ref) + self.index * tiling.height, tiling.height)
+                self.write(ref.at[rows], total, self.row_layout)
 
     def sweep_tile(self, tile: Array, totals: dict[Any, Array]) -> dict[Any, Array]:
         tiling, totals = self.tiling, dict(totals)
@@ -121,7 +123,7 @@ class RowBlock:
             self.reduce(phase, of_rows, held, row)
         self.evaluate(last.row_nodes, of_rows, row)
 
-        def write(j: int, channel: Any, _: None = None) -> None:
+        def emit(j: int, channel: Any, _: None = None) -> None:
             """Store one stretch's outputs, or with `channel=None` those of whole rows."""
             span, count = tiling.spans[j], len(self.results)
             parts = enumerate(self.formula.results + self.formula.terms)
@@ -141,11 +143,12 @@ class RowBlock:
                     totals[i - count, j] += term
                 else:
                     ref = self.sum_at(i - count, span, channel)
-                    ref[...] = self.load(ref, self.channel_layout) + self.in_tile(term).sum(0)
+                    total = self.load(ref, self.channel_layout) + self.in_tile(term).sum(0)
+                    self.write(ref, total, self.channel_layout)
 
-        write(0, None)
+        emit(0, None)
         for j, span in enumerate(tiling.spans):
-            self.each_stretch(span, functools.partial(write, j), None)
+            self.each_stretch(span, functools.partial(emit, j), None)
         return totals
 
     def reduce(self, phase: Phase, of_rows: Known, held: list[Known], row: Array) -> None:
@@ -234,7 +237,7 @@ class RowBlock:
         if part.dtype == jnp.bool_:
             values = values.astype(jnp.int32).astype(ref.dtype)
         layout = self.layout if part.by_channel else self.row_layout
-        self.view(ref, part, row, span, channel)[...] = self.cast(values, layout)
+        self.write(self.view(ref, part, row, span, channel), values, layout)
 
     def view(self, ref: Ref, part: Part, row: Array, span: Span, channel: Any) -> Ref:
         start: Any = self.start_of(ref)
@@ -249,7 +252,7 @@ class RowBlock:
 
     def clear_sum(self, term: int, span: Span, channel: Any, _: None) -> None:
         zeros = jnp.zeros(span.width, jnp.float32)
-        self.sum_at(term, span, channel)[...] = self.cast(zeros, self.channel_layout)
+        self.write(self.sum_at(term, span, channel), zeros, self.channel_layout)
 
     def start_of(self, ref: Ref) -> Array:
         return self.call * (ref.shape[0] // self.mapped)
@@ -272,3 +275,6 @@ class RowBlock:
 
     def load(self, ref: Ref, layout: Any) -> Array:
         return layouts.load(ref, layout, self.plan.interpret)
+
+    def write(self, ref: Ref, values: Array, layout: Any) -> None:
+        layouts.store(ref, values, layout, self.plan.interpret, ordered=self.plan.orders_stores)

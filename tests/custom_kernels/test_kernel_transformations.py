@@ -33,7 +33,7 @@ def rows(names):
 # One of each kind of sweep, since the interpreter takes a second to compile each kernel.
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize(
-    "name", rows(["relu", "bias_activation", "multiply_scale_factor", "batch_norm"])
+    "name", rows(["relu", "bias_activation", "multiply_scale_factor", "batch_norm", "fuse"])
 )
 def test_kernels_under_transformations(kernel, name):
     row = TABLE[name]

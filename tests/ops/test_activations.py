@@ -170,7 +170,7 @@ def test_a_loop_variable_keeps_its_value_in_the_gradient():
 @needs_kernels
 @pytest.mark.parametrize(
     ("function", "primitive"),
-    [(jax.lax.erf, "erf"), (jnp.sinh, "sinh"), (lambda z: z.astype("float16") * 2, "float16")],
+    [(jnp.sinh, "sinh"), (lambda z: z.astype("int8") * 2, "int8")],
 )
 def test_a_kernel_names_the_primitive_in_its_way(function, primitive):
     with pytest.raises(ValueError, match=f"^bias_activation: implementation='pallas'.*{primitive}"):

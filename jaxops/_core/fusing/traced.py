@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Literal
 
 from jaxops._core.dtypes import cast, is_float, widen
+from jaxops._core.settings import is_plain
 
 KEPT = "fused_result"
 
@@ -82,7 +83,8 @@ class Traced:
                 known |= zip(made, run(start, stop, made), strict=True)
                 start = stop
             for v in results:
-                rounded = checkpoint_name(cast(known[v], self.dtypes[reused[v]]), KEPT)
+                rounded = cast(known[v], self.dtypes[reused[v]])
+                rounded = rounded if is_plain() else checkpoint_name(rounded, KEPT)
                 known[v] = _as_stored(known[v], (kept or {}).get(reused[v], rounded))
         results = run(start, len(jaxpr.eqns), jaxpr.outvars)
         return [cast(jax.numpy.asarray(y), d) for y, d in zip(results, self.dtypes, strict=True)]

@@ -4,11 +4,12 @@ Each row has a function and its arguments' shapes, where "b" is the batch.
 """
 
 import jaxops
-from tests.support.op_table import activations, arrays, batch_norm
+from tests.support.op_table import activations, arrays, batch_norm, formulas
 
-WITH_KERNELS = activations.ROWS | batch_norm.ROWS
+WITH_KERNELS = activations.ROWS | batch_norm.ROWS | formulas.ROWS
 TABLE = WITH_KERNELS | batch_norm.FOLDED | arrays.ROWS
 
 NOT_DIFFERENTIABLE = {"equals", "rand", "no_grad", "save", "load"}
 TOOLS = {"nn", "testing", "accelerate", "autotune", "default_implementation", "differentiable"}
-NOT_OPS = TOOLS | {name for name in jaxops.__all__ if name[0].isupper()}
+SETTINGS = {"fast_math", "keep_freed_memory"}
+NOT_OPS = TOOLS | SETTINGS | {name for name in jaxops.__all__ if name[0].isupper()}

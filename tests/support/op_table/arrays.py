@@ -1,5 +1,3 @@
-import functools
-
 import jax.numpy as jnp
 
 import jaxops
@@ -31,9 +29,6 @@ ROWS = {
     "axpy": Row(jaxops.axpy, ((), MATRIX, VECTOR)),
     "axpby": Row(jaxops.axpby, ((), MATRIX, (), VECTOR)),
     "fill": Row(jaxops.fill, ((), MATRIX)),
-    "transform": Row(
-        functools.partial(jaxops.transform, lambda a, b: jnp.sin(a) * b), (MATRIX, VECTOR)
-    ),
     "reduce": Row(
         lambda x, y, init: jaxops.reduce(lambda a, b, acc: jnp.sin(acc) + a * b, x, y, init=init),
         (MATRIX, VECTOR, ()),
@@ -60,9 +55,6 @@ ROWS = {
     ),
     "resize": Row(with_options("resize", size=(3, 2)), (("b", 2, 3, 1),)),
     "adaptive_avg_pool": Row(with_options("adaptive_avg_pool", size=2), (("b", 3, 2),)),
-    "layer_norm": Row(jaxops.layer_norm, (MATRIX, VECTOR, VECTOR)),
-    "rms_norm": Row(jaxops.rms_norm, (MATRIX, VECTOR)),
-    "glu": Row(jaxops.glu, (MATRIX, MATRIX)),
     "group_norm": Row(
         with_options("group_norm", groups=2, activation="tanh"), (("b", 3, 4), (4,), (4,))
     ),

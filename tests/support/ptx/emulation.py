@@ -44,14 +44,16 @@ def emulate(card: str) -> Iterator[Emulator]:
     """In the block, `"interpret"` runs compiled code. One process can target one card."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    emulator, real_kernel = Emulator(), plgpu.kernel
+    from custom_kernels.mosaic import launch
+
+    emulator, real_kernel, real_launch = Emulator(), plgpu.kernel, launch._launch_examples
     _worker.submit(int).result()  # Starts the thread from here.
 
     def emulated_kernel(body: Callable[..., None], **options: Any) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
             # Mosaic dumps nothing for a kernel that it has seen, so each gets a new name.
             name = f"{options['kernel_name']}_{next(_serial)}"
-            function = real_kernel(body, **options | {"interpret": None, "kernel_name": name})
+            function = real_kernel(body, **options | {"kernel_name": name})
             kernel, out_types = compile_kernel(card, name, function, args)
             emulator.compiled.append(kernel)
             types, tree = jax.tree.flatten(out_types)
@@ -64,11 +66,14 @@ def emulate(card: str) -> Iterator[Emulator]:
 
         return call
 
+    def as_compiled(plan: Any, inputs: Any) -> Any:
+        return real_launch(dataclasses.replace(plan, interpret=False), inputs)
+
     jax.clear_caches()  # A cached trace would keep the other kind of kernel.
     try:
         with (
             mock.patch.object(plgpu, "kernel", emulated_kernel),
-            mock.patch("custom_kernels.mosaic.layouts.INTERPRETER_HAS_LAYOUTS", True),
+            mock.patch.object(launch, "_launch_examples", as_compiled),
         ):
             yield emulator
     finally:
