@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -194,12 +195,20 @@ def test_the_kernels_substitutes_match_numpy():
         "is_finite": ((x,), np.isfinite),
         "log1p": ((x,), np.log1p),
         "expm1": ((x,), np.expm1),
+        "sqrt": ((x,), np.sqrt),
+        "floor": ((x,), np.floor),
+        "ceil": ((x,), np.ceil),
+        "erfc": ((x,), np.vectorize(math.erfc)),
+        "pow": (np.meshgrid(x, np.float32([0, 0.5, -0.5, 1, 2, -2, np.inf, np.nan])), np.power),
     }
+    # These round an exponent of up to 87 before they take its exponential.
+    tolerances = {"erfc": (2e-5, 1e-37), "pow": (2e-5, 1e-37)}
     assert {*cases, "integer_pow"} == set(SUBSTITUTES)
     with np.errstate(all="ignore"):
         for name, (args, want) in cases.items():
             got = jax.jit(SUBSTITUTES[name])(*args)
-            np.testing.assert_allclose(got, want(*map(reference.f64, args)), 5e-7, err_msg=name)
+            wanted = want(*map(reference.f64, args)).astype(got.dtype)
+            np.testing.assert_allclose(got, wanted, *tolerances.get(name, [5e-7]), err_msg=name)
     for power in (-2, 0, 1, 3):
         got = jax.jit(functools.partial(SUBSTITUTES["integer_pow"], y=power))(X)
         np.testing.assert_allclose(got, reference.f64(X) ** power, 5e-7)

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import jaxlib.version
 
-import jaxops
 from custom_kernels.mosaic.tiling import current_tuning
 from jaxops._core.compat import has_kernels
 from jaxops._core.settings import DEFAULTS, Default, named_default
@@ -70,7 +69,7 @@ def autotune(
     key = cache.cache_key(
         [device.device_kind for device in devices],
         jax.process_count(),
-        [jax.__version__, jaxlib.version.__version__, jaxops.__version__],
+        [jax.__version__, jaxlib.version.__version__],
         [cache.source_digest(), repr(current_tuning.value)],
         names,
         contest.fingerprint("xla"),
