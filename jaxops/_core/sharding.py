@@ -1,5 +1,6 @@
 """Explicit sharding, where an array's sharding is part of its type."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -21,6 +22,12 @@ def reshard_like(x: Array, like: Any) -> Array:
     """Give `x` the explicit sharding of the type `like`."""
     sharding = explicit_sharding(like, x)
     return x if sharding is None else jax.sharding.reshard(x, sharding)
+
+
+def without_explicit_sharding(function: Callable[..., Any], like: Array) -> Callable[..., Any]:
+    """Let `function` use ops that have no sharding rule. Its results are sharded as `like` is."""
+    sharding = explicit_sharding(jax.typeof(like))
+    return function if sharding is None else jax.sharding.auto_axes(function, out_sharding=sharding)
 
 
 def replicated(x: Array) -> Array:

@@ -1,10 +1,11 @@
 """Max and average pooling, and their backward passes."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
@@ -12,7 +13,8 @@ from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.dtypes import cast, float_result_type
 from jaxops._ops.windows.averages import averages, shares
 from jaxops._ops.windows.geometry import Padding, Pair, Windows, image_channel_axis
-from jaxops._ops.windows.maxima import maxima, maxima_alone, route
+from jaxops._ops.windows.maxima import maxima, maxima_alone, searches_again
+from jaxops._ops.windows.routing import route, search_and_route
 
 
 def max_pool(
@@ -190,29 +192,55 @@ def _checked_gradient(op: str, x: Array, g: ArrayLike, windows: Windows) -> Arra
     return cast(g, float_result_type(x, g))
 
 
-def _search_forward(x: Array, **options: Any) -> tuple[tuple[Array, Array], Array]:
+class _Found(NamedTuple):
+    position: Array
+    x: Array | None
+    """Kept only if the gradient `searches_again`."""
+    y: Array | None
+
+
+def _find(x: Array, **options: Any) -> tuple[Array, _Found]:
     # Through the op, so that higher derivatives break ties as the first one does.
     y, position = _search(x, **options)
-    return (y, position), position
+    if not searches_again(x):
+        return y, _Found(position, None, None)
+    return y, _Found(position, x, y if options["relu"] else None)
 
 
-def _max_backward(position: Array, g: Array, *, windows: Windows, **_: Any) -> tuple[Array]:
-    return (route(position, g, windows),)
+def _max_backward(found: _Found, g: Array, *, windows: Windows, **_: Any) -> tuple[Array]:
+    def saved(found: _Found, g: Array) -> Array:
+        return route(found.position, g, windows)
+
+    def native(found: Any, g: Array) -> Array:
+        passed = g if found.y is None else jnp.where(found.y <= 0, 0, g)
+        return search_and_route(lax.stop_gradient(found.x), passed, windows)
+
+    if found.x is None:
+        return (saved(found, g),)
+    return (lax.platform_dependent(found, g, cpu=saved, cuda=saved, default=native),)
+
+
+def _search_forward(x: Array, **options: Any) -> tuple[tuple[Array, Array], _Found]:
+    y, found = _find(x, **options)
+    return (y, found.position), found
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _find_and_route(x: Array, g: Array, windows: Windows, relu: bool) -> Array:
-    return route(_search(x, windows=windows, relu=relu)[1], g, windows)
+    return _max_backward(_find(x, windows=windows, relu=relu)[1], g, windows=windows)[0]
 
 
 _search = differentiable(maxima, _max_backward, forward=_search_forward, has_aux=True)
 _max_pool, _relu_max_pool = (
-    differentiable(maxima_alone, _max_backward, forward=_search, name=name)
+    differentiable(maxima_alone, _max_backward, forward=_find, name=name)
     for name in ("max_pool", "relu_max_pool")
 )
 _avg_pool = differentiable(
-    averages, lambda _, g, windows: (shares(g, windows=windows),), name="avg_pool"
+    averages, lambda _, g, windows: (shares(g, windows=windows),), linear=True, name="avg_pool"
 )
 _avg_pool_backward = differentiable(
-    shares, lambda _, h, windows: (averages(h, windows=windows),), name="avg_pool_backward"
+    shares,
+    lambda _, h, windows: (averages(h, windows=windows),),
+    linear=True,
+    name="avg_pool_backward",
 )

@@ -163,6 +163,11 @@ def _pooled_backward(_: Any, g: Array, *, change: _Change) -> tuple[Array]:
 
 
 _resize = differentiable(
-    _resized, lambda _, g, **options: _gradient(g, _resize_taps(**options)), name="resize"
+    _resized,
+    lambda _, g, **options: _gradient(g, _resize_taps(**options)),
+    linear=True,
+    name="resize",
 )
-_adaptive_avg_pool = differentiable(_pooled, _pooled_backward, name="adaptive_avg_pool")
+_adaptive_avg_pool = differentiable(
+    _pooled, _pooled_backward, linear=True, name="adaptive_avg_pool"
+)

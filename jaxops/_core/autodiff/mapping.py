@@ -32,3 +32,4 @@ _mapped_with_p.def_abstract_eval(lambda y, *_: y)
 mlir.register_lowering(_mapped_with_p, lambda ctx, y, *_: [y])
 ad.primitive_jvps[_mapped_with_p] = lambda args, tangents: (_mapped_with_p.bind(*args), tangents[0])
 batching.fancy_primitive_batchers[_mapped_with_p] = _batch
+ad.primitive_transposes[_mapped_with_p] = lambda g, _, *others: [g, *[None] * len(others)]

@@ -25,6 +25,7 @@ def differentiable(
     *,
     forward: Callable[..., tuple[Any, Any]] | None = None,
     has_aux: bool = False,
+    linear: bool = False,
     name: str | None = None,
 ) -> Callable[..., Any]:
     """Make `op(*arrays, **options)` from a formula and its written-out gradient.
@@ -44,6 +45,7 @@ def differentiable(
         forward: `forward(*arrays, **options)` gives the result and `saved`. Without it, `saved`
             is the tuple of arrays.
         has_aux: The result is a pair whose second part has no gradient.
+        linear: `value` is linear, and `jax.linear_transpose` may transpose its steps.
         name: What errors, traces and profiles call the op. The default is the name of `value`.
 
     >>> def backward(saved, g):
@@ -89,7 +91,10 @@ def differentiable(
 
         op = jax.custom_vjp(primal)
         op.defvjp(forward_rule, backward_rule)
-        return (op if is_plain() else _with_forward_mode(op, has_aux))(*arrays)
+        if is_plain():
+            return op(*arrays)
+        # JAX cannot transpose a `custom_vjp`, which only the derivative needs.
+        return _with_forward_mode(op, primal if linear else op, has_aux)(*arrays)
 
     call = jitted_op(op_name, run)
     call.__doc__ = value.__doc__
@@ -120,10 +125,12 @@ def _as_array(x: Any) -> Array:
     return x if isinstance(x, Array) else jnp.asarray(x)
 
 
-def _with_forward_mode(op: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
+def _with_forward_mode(
+    op: Callable[..., Any], value: Callable[..., Any], has_aux: bool
+) -> Callable[..., Any]:
     @jax.custom_jvp
     def wrapped(*args: Array | None) -> Any:
-        out = op(*args)
+        out = value(*args)
         if has_aux:
             return mapped_with(out[0], args), mapped_with(out[1], ())
         return mapped_with(out, args)

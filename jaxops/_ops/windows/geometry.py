@@ -189,10 +189,12 @@ class Windows:
 
     def reduce(self, x: Array, start: Any, combine: Callable[[Array, Array], Array]) -> Array:
         """Combine the cells of each window in one `reduce_window`. The padding holds `start`."""
-        return lax.reduce_window(
-            x,
-            np.array(start, x.dtype),
-            combine,
+        return lax.reduce_window(x, np.array(start, x.dtype), combine, *self.walk)
+
+    @property
+    def walk(self) -> tuple[Any, Any, Any]:
+        """The sizes, strides and padding that `lax.reduce_window` takes."""
+        return (
             self.arranged(1, *(slide.window for slide in self.slides), 1),
             self.arranged(1, *(slide.stride for slide in self.slides), 1),
             self.arranged((0, 0), *((slide.before, slide.after) for slide in self.slides), (0, 0)),

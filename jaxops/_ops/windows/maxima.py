@@ -1,25 +1,28 @@
-"""Finding each window's maximum, and sending a gradient back to where it was.
+"""Finding each window's maximum, and where it is.
 
 XLA's own max-pool gradient searches the input again and scatters. Saving the position of each
 maximum instead turns the backward pass into comparisons, and lets the input be freed.
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxops._core.dtypes import cast, is_float, widen
 from jaxops._core.settings import is_plain
+from jaxops._core.sharding import without_explicit_sharding
 from jaxops._ops.windows.cpu.storing import unfused
 from jaxops._ops.windows.geometry import Windows
-from jaxops._ops.windows.shifts import Blocks, add_up, fold, take
+from jaxops._ops.windows.shifts import MAX_UNROLLED
+from jaxops._ops.windows.stages import Term, all_cells, in_stages, needs_stages
 
 _MAX_JOINT = 4
+_NO_PLACE = np.iinfo(np.int32).max
 
 
 def maxima(x: Array, *, windows: Windows, relu: bool) -> tuple[Array, Array]:
@@ -30,25 +33,32 @@ def maxima(x: Array, *, windows: Windows, relu: bool) -> tuple[Array, Array]:
     """
     wide = _with_infinity(x)
     joint = not windows.is_padded and windows.cells <= _MAX_JOINT
-    on_cpu = _in_one_pass if joint else _in_two_separate_passes
+    on_cpu = functools.partial(_in_one_pass if joint else _in_stored_passes, windows=windows)
+    small = windows.cells <= MAX_UNROLLED
+    elsewhere = functools.partial(_in_two_passes if small else _in_one_walk, windows=windows)
     if is_plain():
-        y, position = _in_two_passes(wide, windows)
+        y, position = elsewhere(wide)
     else:
-        y, position = lax.platform_dependent(
-            wide,
-            cpu=functools.partial(on_cpu, windows=windows),
-            default=functools.partial(_in_two_passes, windows=windows),
-        )
+        others = functools.partial(_unlocated, windows=windows) if searches_again(x) else elsewhere
+        y, position = lax.platform_dependent(wide, cpu=on_cpu, cuda=elsewhere, default=others)
     if relu:
         position = jnp.where(y <= 0, windows.cells, position)
     return _finished(y, x.dtype, windows, relu), position
 
 
+def searches_again(x: Array) -> bool:
+    """Tell whether platforms other than a CPU and CUDA skip the positions, for JAX's own gradient.
+
+    That needs `x` itself. What is saved cannot wait for the target to be known, so only a machine
+    of another kind, such as a TPU, pays for keeping it.
+    """
+    is_usual_float = is_float(x.dtype) and x.dtype.itemsize > 1
+    return jax.default_backend() not in ("cpu", "gpu") and is_usual_float and not is_plain()
+
+
 def maxima_alone(x: Array, *, windows: Windows, relu: bool) -> Array:
     """Return the maxima without their positions, which XLA cannot drop from a joint search."""
-    wide = _with_infinity(x)
-    y = windows.reduce(wide, _lowest(wide), lax.max) if is_plain() else _largest(wide, windows)
-    return _finished(y, x.dtype, windows, relu)
+    return _finished(_largest(_with_infinity(x), windows), x.dtype, windows, relu)
 
 
 def _with_infinity(x: Array) -> Array:
@@ -66,48 +76,104 @@ def _finished(y: Array, dtype: Any, windows: Windows, relu: bool) -> Array:
 
 
 def _largest(x: Array, windows: Windows) -> Array:
-    first = _cell(x, windows, 0)
-    return fold(lambda i, y: lax.max(y, _cell(x, windows, i + 1)), first, windows.cells - 1)
+    def native(x: Array) -> Array:
+        return windows.reduce(x, _lowest(x), lax.max)
+
+    def sliced(x: Array) -> Array:
+        return _largest_of(all_cells([x], windows))
+
+    def staged(x: Array) -> Array:
+        return in_stages(x, windows, lambda terms: [_largest_of(terms)], fill=_lowest(x))[0]
+
+    if is_plain():
+        return native(x)
+    return lax.platform_dependent(
+        x,
+        cpu=staged if needs_stages(windows) else native,
+        cuda=sliced if windows.cells <= MAX_UNROLLED else native,
+        default=native,
+    )
+
+
+def _values(term: Term) -> Array:
+    return term.of(term.arrays[0], _lowest(term.arrays[0]))
+
+
+def _largest_of(terms: Sequence[Term]) -> Array:
+    return functools.reduce(lax.max, map(_values, terms))
 
 
 def _nowhere(y: Array, windows: Windows) -> Array:
     return jnp.full_like(y, windows.cells, jnp.uint8 if windows.cells < 255 else jnp.int32)
 
 
-def _search(x: Array, y: Array, windows: Windows) -> Array:
+def _if_wins(term: Term, y: Array, otherwise: Array) -> Array:
+    """Return the position of the term's best cell, wherever that is the maximum `y`."""
     # No cell is below NaN. A second test of each cell would make XLA's CPU backend store it.
     bar = jnp.where(y == y, y, np.inf) if is_float(y.dtype) else y
+    position = jnp.asarray(term.position, otherwise.dtype)
+    if len(term.arrays) > 1:  # An earlier stage has merged several cells into this one.
+        position += term.of(term.arrays[1])
+    return jnp.where(_values(term) < bar, otherwise, position)
 
-    def earlier(countdown: Any, position: Array) -> Array:
-        index = windows.cells - 1 - countdown
-        wins = ~(_cell(x, windows, index) < bar)
-        return jnp.where(wins, jnp.asarray(index, position.dtype), position)
 
-    position = fold(earlier, _nowhere(y, windows), windows.cells)
+def _search(terms: Sequence[Term], y: Array, windows: Windows) -> Array:
+    position = _nowhere(y, windows)
+    for term in terms[::-1]:
+        position = _if_wins(term, y, position)
+    return position
+
+
+def _off_the_padding(position: Array, y: Array, windows: Windows) -> Array:
+    """The padding holds the lowest value, so it wins only where every cell does."""
     if not windows.is_padded:
         return position
-    # The padding holds the lowest value, so it wins only where every cell does.
-    return jnp.where(
-        y == np.array(_lowest(x), x.dtype),
-        _first_in_image(windows).astype(position.dtype),
-        position,
-    )
+    first = _first_in_image(windows).astype(position.dtype)
+    return jnp.where(y == np.array(_lowest(y), y.dtype), first, position)
+
+
+def _unlocated(x: Array, windows: Windows) -> tuple[Array, Array]:
+    y = _largest(x, windows)
+    return y, _nowhere(y, windows)
 
 
 def _in_two_passes(x: Array, windows: Windows) -> tuple[Array, Array]:
     y = _largest(x, windows)
-    return y, _search(x, y, windows)
+    return y, _off_the_padding(_search(all_cells([x], windows), y, windows), y, windows)
 
 
-def _in_two_separate_passes(x: Array, windows: Windows) -> tuple[Array, Array]:
-    # XLA's CPU backend would repeat the search for every cell of the gradient.
-    y = _largest(x, windows)
-    return y, unfused(functools.partial(_search, windows=windows), x, y)
+def _in_one_walk(x: Array, windows: Windows) -> tuple[Array, Array]:
+    """One `reduce_window` of the values and their places, for windows too large to unroll."""
+
+    def walk(x: Array) -> tuple[Array, Array]:
+        # In these units, a cell's place less its window's is its position in the window.
+        place, corner = jnp.zeros_like(x, jnp.int32), jnp.int32(0)
+        shape = windows.output_shape(1, 1)
+        for axis, slide in zip(windows.axes, windows.slides, strict=True):
+            start = lax.broadcasted_iota(jnp.int32, shape, axis) * slide.stride - slide.before
+            place = place * slide.window + lax.broadcasted_iota(jnp.int32, x.shape, axis)
+            corner = corner * slide.window + start
+        start = (np.array(_lowest(x), x.dtype), np.int32(_NO_PLACE))
+        y, place = lax.reduce_window((x, place), start, _first_largest, *windows.walk)
+        return y, jnp.where(place == _NO_PLACE, windows.cells, place - corner)
+
+    y, position = without_explicit_sharding(walk, x)(x)
+    return y, position.astype(_nowhere(y, windows).dtype)
+
+
+def _in_stored_passes(x: Array, windows: Windows) -> tuple[Array, Array]:
+    def merge(terms: list[Term]) -> tuple[Array, Array]:
+        y = _largest_of(terms)
+        # XLA's CPU backend would repeat the search for every cell of the gradient.
+        return y, unfused(lambda y: _search(terms, y, windows), y)
+
+    y, position = in_stages(x, windows, merge, fill=_lowest(x), pads_first=True)
+    return y, _off_the_padding(position, y, windows)
 
 
 def _in_one_pass(x: Array, windows: Windows) -> tuple[Array, Array]:
     """A joint reduction is the one way to get two results from one loop on the CPU."""
-    cells = [lax.broadcast(_cell(x, windows, i), (windows.cells,)) for i in range(windows.cells)]
+    cells = [lax.broadcast(_values(term), (windows.cells,)) for term in all_cells([x], windows)]
     index = jnp.zeros_like(cells[0], jnp.uint8) + np.arange(windows.cells, dtype=np.uint8).reshape(
         -1, *[1] * x.ndim
     )
@@ -115,70 +181,20 @@ def _in_one_pass(x: Array, windows: Windows) -> tuple[Array, Array]:
     for i in range(1, windows.cells):
         values = jnp.where(index == i, cells[i], values)
 
-    def first_largest(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        b_first = b[1] < a[1]
-        takes_b = (b[0] > a[0]) | (b[0] == a[0]) & b_first
-        takes_b |= (b[0] != b[0]) & ((a[0] == a[0]) | b_first)
-        return lax.max(a[0], b[0]), lax.select(takes_b, b[1], a[1])
-
     start = (np.array(_lowest(x), x.dtype), np.uint8(windows.cells))
-    return lax.reduce((values, index), start, first_largest, (0,))
+    return lax.reduce((values, index), start, _first_largest, (0,))
 
 
-def route(position: Array, g: Array, windows: Windows) -> Array:
-    """Send each `g` to the cell at `position` in its window, adding where windows overlap."""
-    gathered = functools.partial(_gathered, windows=windows)
-    if is_plain() or all(slide.window <= slide.stride for slide in windows.slides):
-        return gathered(position, g)
-    # On a CPU, a sum over several windows is far slower if XLA fuses it with its neighbours.
-    on_cpu = functools.partial(unfused, gathered)
-    return lax.platform_dependent(position, g, cpu=on_cpu, default=gathered)
-
-
-def _gathered(position: Array, g: Array, windows: Windows) -> Array:
-    """Let each cell gather from the windows that it lies in, so that nothing is scattered."""
-    blocks = [Blocks.of(slide) for slide in windows.slides]
-    # Each spatial axis becomes two: its blocks, and then a block's cells.
-    cell_axes = [axis + i + 1 for i, axis in enumerate(windows.axes)]
-    counts, choices = [b.count for b in blocks], [len(b.shifts) for b in blocks]
-
-    def share(index: Any) -> Array:
-        shifts = [b.shifts[0] + i for b, i in zip(blocks, _unravel(index, choices), strict=True)]
-        chosen, shifted = (
-            lax.expand_dims(take(a, windows.axes, shifts, counts), cell_axes) for a in (position, g)
-        )
-        cell, inside = blocks[0].offsets(shifts[0], cell_axes[0], chosen.ndim)
-        for block, shift, axis in zip(blocks[1:], shifts[1:], cell_axes[1:], strict=True):
-            offset, has_offset = block.offsets(shift, axis, chosen.ndim)
-            inside, cell = inside & has_offset, cell * block.slide.window + offset
-        cell = jnp.where(inside, cell, jnp.iinfo(position.dtype).max)
-        return jnp.where(chosen == cell.astype(position.dtype), widen(shifted), 0)
-
-    total = add_up(share, math.prod(choices))
-    for block, axis in zip(blocks[::-1], cell_axes[::-1], strict=True):
-        total = block.joined(total, axis)
-    return cast(total, g.dtype)
-
-
-def _unravel(index: Any, sizes: Sequence[int]) -> list[Any]:
-    """Return the coordinates of a row-major `index`, which may be traced."""
-    coordinates = [index]
-    for size in sizes[:0:-1]:
-        coordinates[:1] = divmod(coordinates[0], size)
-    return coordinates
+def _first_largest(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Combine two pairs of a value and its place."""
+    b_first = b[1] < a[1]
+    takes_b = (b[0] > a[0]) | (b[0] == a[0]) & b_first
+    takes_b |= (b[0] != b[0]) & ((a[0] == a[0]) | b_first)
+    return lax.max(a[0], b[0]), lax.select(takes_b, b[1], a[1])
 
 
 def _lowest(x: Array) -> float:
     return -np.inf if is_float(x.dtype) else jnp.iinfo(x.dtype).min
-
-
-def _cell(x: Array, windows: Windows, index: Any) -> Array:
-    """Return the cell at one row-major position of every window."""
-    slides = windows.slides
-    offsets = _unravel(index, [slide.window for slide in slides])
-    starts = [offset - slide.before for offset, slide in zip(offsets, slides, strict=True)]
-    counts, strides = [slide.steps for slide in slides], [slide.stride for slide in slides]
-    return take(x, windows.axes, starts, counts, strides, _lowest(x))
 
 
 def _first_in_image(windows: Windows) -> Array:

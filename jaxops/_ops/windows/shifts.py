@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.export import is_symbolic_dim
 
 from jaxops._core.sharding import explicit_sharding
-from jaxops._ops.windows.geometry import Slide, Windows
+from jaxops._ops.windows.geometry import Slide
 
 MAX_UNROLLED = 64
 
@@ -39,11 +40,11 @@ class Blocks:
             return cls(slide, slide.size, 1, range(slide.steps))
         return blocks
 
-    def offsets(self, shift: Any, axis: int, rank: int) -> tuple[Array, Array]:
+    def offsets(self, shift: int, axis: int, rank: int) -> tuple[np.ndarray, np.ndarray]:
         """Return where a block's cells lie in its window at `shift`, and whether they do."""
         start = self.slide.before - shift * self.slide.stride
-        offset = jnp.arange(self.length, dtype=jnp.int32) + start
-        offset = lax.expand_dims(offset, [i for i in range(rank) if i != axis])
+        offset = np.arange(self.length) + start
+        offset = np.expand_dims(offset, [i for i in range(rank) if i != axis])
         return offset, (offset >= 0) & (offset < self.slide.reach)
 
     def joined(self, x: Array, axis: int) -> Array:
@@ -52,32 +53,6 @@ class Blocks:
         crop = [(0, 0, 0)] * merged.ndim
         crop[axis - 1] = (0, self.slide.size - merged.shape[axis - 1], 0)
         return lax.pad(merged, jnp.zeros((), x.dtype), crop)
-
-
-def spread(g: Array, windows: Windows) -> Array:
-    """Give each cell of the image the sum of `g` over the windows that it lies in."""
-    for axis, slide in zip(windows.axes, windows.slides, strict=True):
-        if is_symbolic_dim(slide.before):  # "SAME" on a symbolic size, so the shifts are unknown.
-            g = _spread_by_sliding(g, axis, slide)
-        else:
-            g = _spread_along(g, axis, Blocks.of(slide))
-    return g
-
-
-def _spread_by_sliding(g: Array, axis: int, slide: Slide) -> Array:
-    pads, sizes = [(0, 0, 0)] * g.ndim, [1] * g.ndim
-    pads[axis], sizes[axis] = (*slide.transposed_padding, slide.stride - 1), slide.window
-    padded = lax.pad(g, jnp.zeros((), g.dtype), pads)
-    return lax.reduce_window(padded, 0.0, lax.add, sizes, [1] * g.ndim, "VALID")
-
-
-def _spread_along(g: Array, axis: int, blocks: Blocks) -> Array:
-    def share(index: Any) -> Array:
-        shift = blocks.shifts[0] + index
-        shifted = lax.expand_dims(take(g, [axis], [shift], [blocks.count]), [axis + 1])
-        return jnp.where(blocks.offsets(shift, axis + 1, shifted.ndim)[1], shifted, 0)
-
-    return blocks.joined(add_up(share, len(blocks.shifts)), axis + 1)
 
 
 def take(
@@ -126,3 +101,11 @@ def fold(step: Callable[[Any, Any], Any], carry: Any, count: int, unroll: int = 
 def add_up(term: Callable[[Any], Array], count: int, unroll: int = 1) -> Array:
     """Return the sum of `term(index)` over one index or more."""
     return fold(lambda index, total: total + term(index + 1), term(0), count - 1, unroll)
+
+
+def unravel(index: Any, sizes: Sequence[int]) -> list[Any]:
+    """Return the coordinates of a row-major `index`, which may be an array."""
+    coordinates = [index]
+    for size in sizes[:0:-1]:
+        coordinates[:1] = divmod(coordinates[0], size)
+    return coordinates

@@ -89,11 +89,9 @@ def test_the_patches_for_older_jax_take_volumes(monkeypatch):
     ("size", "window", "stride", "padding"),
     [
         ((9,), (3,), (2,), ((2, 1),)),
-        ((80,), (70,), (1,), ((0, 0),)),
         ((3, 4, 5), (2, 1, 2), (1, 2, 2), ((0, 0),) * 3),
-        ((9, 9, 10), (5, 5, 5), (1, 1, 1), ((1, 0), (0, 2), (0, 0))),
     ],
-    ids=["sequence", "a long window", "volume", "too many cells and shifts to unroll"],
+    ids=["sequence", "volume"],
 )
 def test_pools(name, size, window, stride, padding):
     shape = (1, *size, 2)

@@ -1,6 +1,7 @@
 """Keeping XLA's CPU backend from fusing what is cheaper to store."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax import Array, lax
 from jaxops._core.compat import barriers_stop_cpu_fusion
 
 
-def unfused(function: Callable[..., Array], *arrays: Array) -> Array:
+def unfused(function: Callable[..., Any], *arrays: Array) -> Any:
     """Call `function` so that both its arguments and its result are stored.
 
     Left alone, XLA computes an argument again for every slice of it, and the result again for
@@ -19,7 +20,10 @@ def unfused(function: Callable[..., Array], *arrays: Array) -> Array:
         return lax.optimization_barrier(function(*map(lax.optimization_barrier, arrays)))
     jitted = jax.jit(function)
     return lax.cond(
-        lax.optimization_barrier(True), jitted, lambda *args: jnp.zeros_like(jitted(*args)), *arrays
+        lax.optimization_barrier(True),
+        jitted,
+        lambda *args: jax.tree.map(jnp.zeros_like, jitted(*args)),
+        *arrays,
     )
 
 
