@@ -89,7 +89,7 @@ def test_large_windows_under_sharding_vmap_and_forward_mode(explicit):
         return sum(jnp.sin(y).sum() for y in pools)
 
     def results(x):
-        return jax.jvp(jax.vmap(jax.grad(loss), 3, 3), (x,), (x,))
+        return jax.jvp(jax.vmap(jax.grad(loss)), (x,), (x,))
 
     def plain(x):
         walk = (1, 67, 1), (1, 1, 1)
@@ -97,11 +97,11 @@ def test_large_windows_under_sharding_vmap_and_forward_mode(explicit):
         total = lax.reduce_window(x, 0.0, lax.add, *walk, "VALID")
         return jnp.sin(largest).sum() + jnp.sin(total / 67).sum()
 
-    x = np.float32(noise((4, 140, 2, 2))[0])
-    want = jax.jit(lambda x: jax.jvp(jax.vmap(jax.grad(plain), 3, 3), (x,), (x,)))(x)
+    x = np.float32(noise((2, 4, 140, 2))[0])
+    want = jax.jit(lambda x: jax.jvp(jax.vmap(jax.grad(plain)), (x,), (x,)))(x)
     kind = jax.sharding.AxisType.Explicit if explicit else jax.sharding.AxisType.Auto
     with jax.set_mesh(jax.make_mesh((4,), ("data",), axis_types=(kind,))):
-        compiled = jax.jit(results).lower(x := jax.device_put(x, jax.P("data"))).compile()
+        compiled = jax.jit(results).lower(x := jax.device_put(x, jax.P(None, "data"))).compile()
         assert_close(compiled(x), want)
     assert "all-gather" not in compiled.as_text()
 
