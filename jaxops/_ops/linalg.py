@@ -104,8 +104,7 @@ def matmul_gradients(saved: Any, g: Array, *, precision: Any, **_: Any) -> tuple
 
     da = gradient(g, a, of_a, b, of_b)
     if dense.pays(a, b, g) and not is_plain():
-        in_pieces = functools.partial(dense.weight_gradient, precision=precision)
-        return da, lax.platform_dependent(a, g, cpu=in_pieces, default=at_once)
+        return da, lax.platform_dependent(a, g, cpu=dense.weight_gradient, default=at_once)
     return da, at_once(a, g)
 
 

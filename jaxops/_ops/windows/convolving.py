@@ -1,22 +1,18 @@
-"""A checked convolution, whose three passes run the way that suits each platform."""
+"""A convolution with its arguments checked, and its three passes."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxops._core import checks
-from jaxops._core.dtypes import cast, float_result_type, widen
+from jaxops._core.autodiff.trilinear import Operands, Role, run_pass
+from jaxops._core.dtypes import cast, float_result_type
 from jaxops._core.settings import current_fast_math, is_plain
 from jaxops._core.sharding import reshard_like
-from jaxops._ops.windows import patches
-from jaxops._ops.windows.cpu.forms import best_on_cpu
-from jaxops._ops.windows.geometry import Padding, Pair, Slide, Windows, image_channel_axis, layouts
-from jaxops._ops.windows.native import Native, Plain, rearranged
+from jaxops._ops.windows.geometry import Padding, Pair, Windows, image_channel_axis, layouts
+from jaxops._ops.windows.passes import ConvolutionPasses
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,99 +103,42 @@ class Convolution:
     def after_padding(self) -> "Convolution":
         """Return the same convolution, for an x that already has its padding."""
         windows = self.windows.after_padding()
-        return self._of(windows, self.x_shape[0], self.w_shape, self.groups, self.precision)
+        x_shape = windows.input_shape(self.x_shape[0], self.x_shape[windows.channel_axis])
+        return dataclasses.replace(self, windows=windows, x_shape=x_shape)
 
     @property
     def layouts(self) -> tuple[str, str]:
         """The names of the image's axes and of the filter's."""
         return layouts(self.windows.rank, self.windows.channel_axis)
 
+    def before_a_norm(self) -> "Convolution":
+        """Return the convolution for a result that only a norm over its pixels will read.
+
+        That norm mixes all pixels and keeps no zero or sign, so faster rounding cannot be seen.
+        """
+        return dataclasses.replace(self, fast_math=True)
+
     def apply(self, x: Array, w: Array, bias: Array | None = None) -> Array:
         """Convolve, and add a `(K,)` bias."""
-        if row := _OneRow.of(self):
-            return row.conv.apply(row.image(x), row.filter(w), bias).squeeze(row.image_axis)
-
-        def run(way: Native, x: Array, w: Array, bias: Array | None) -> Array:
-            return self._biased(way.convolve(x, self._filter_for(way, w)), bias)
-
-        return self._by_platform(run, x, w, bias)
+        return self._run("y", {"x": x, "w": w}, bias)
 
     def data_gradient(
         self, w: Array, g: Array, like: Array | None = None, bias: Array | None = None
     ) -> Array:
         """Return x's gradient, sharded as `like`. A transposed convolution adds a `(C,)` bias."""
-
-        def run(way: Native, w: Array, g: Array, bias: Array | None) -> Array:
-            return self._biased(way.data_gradient(self._filter_for(way, w), g), bias)
-
-        if row := _OneRow.of(self):
-            dx = row.conv.data_gradient(row.filter(w), row.image(g), bias=bias)
-            dx = dx.squeeze(row.image_axis)
-        else:
-            dx = self._by_platform(run, w, g, bias)
+        dx = self._run("x", {"w": w, "y": g}, bias)
         return dx if like is None else reshard_like(dx, jax.typeof(like))
 
     def filter_gradient(self, x: Array, g: Array, like: Array | None = None) -> Array:
         """Return w's gradient, sharded as `like`."""
-
-        def run(way: Native, x: Array, g: Array) -> Array:
-            return rearranged(way.filter_gradient(x, g), way.filter_layout, self.layouts[1])
-
-        if row := _OneRow.of(self):
-            dw = row.conv.filter_gradient(row.image(x), row.image(g)).squeeze(row.filter_axis)
-        else:
-            dw = self._by_platform(run, x, g)
+        dw = self._run("w", {"x": x, "y": g})
         return dw if like is None else reshard_like(dw, jax.typeof(like))
 
-    def _filter_for(self, way: Native, w: Array) -> Array:
-        return rearranged(w, self.layouts[1], way.filter_layout)
-
-    def _biased(self, y: Array, bias: Array | None) -> Array:
-        shape = self.windows.arranged(*[1] * (y.ndim - 1), -1)
-        return y if bias is None else y + bias.reshape(shape)
-
-    def _by_platform(self, run: Callable[..., Array], *arrays: Array | None) -> Array:
-        """Promote the arrays to one float dtype, and call `run` with the platform's best way."""
-        present = jax.tree.leaves(arrays)
-        dtype = float_result_type(*present)
-        promoted = jax.tree.map(lambda a: cast(a, dtype), arrays)
-        options = (self.windows, self.groups, self.precision)
-        if is_plain():
-            return run(Plain(*options), *promoted)
-        needs_patches = patches.are_needed(self.windows, self.groups, present, on_cpu=False)
-        default = patches.Patches if needs_patches else Native
-        on_cpu = best_on_cpu(self, present)
-        if dtype.itemsize >= 4 and on_cpu is default:
-            return run(default(*options), *promoted)
-        # Accelerators accumulate half precision in float32 by themselves; XLA's CPU code may not.
-        return lax.platform_dependent(
-            *promoted,
-            cpu=lambda *args: cast(run(on_cpu(*options), *jax.tree.map(widen, args)), dtype),
-            default=functools.partial(run, default(*options)),
-        )
-
-
-@dataclasses.dataclass(frozen=True)
-class _OneRow:
-    """A 1-D convolution as one over images of one row, which the CPU's fast paths know."""
-
-    conv: Convolution
-    image_axis: int
-    filter_axis: int
-
-    @classmethod
-    def of(cls, conv: Convolution) -> "_OneRow | None":
-        if len(conv.windows.slides) > 1 or is_plain():
-            return None
-        axis = 1 if conv.windows.channel_axis == 1 else 3
-        windows = Windows((Slide(1, 1, 1, 1, 0, 0), *conv.windows.slides), axis)
-        in_image, in_filter = (layout.index("H") for layout in layouts(4, axis))
-        w_shape = (*conv.w_shape[:in_filter], 1, *conv.w_shape[in_filter:])
-        lifted = Convolution._of(windows, conv.x_shape[0], w_shape, conv.groups, conv.precision)
-        return cls(lifted, in_image, in_filter)
-
-    def image(self, x: Array) -> Array:
-        return jnp.expand_dims(x, self.image_axis)
-
-    def filter(self, w: Array) -> Array:
-        return jnp.expand_dims(w, self.filter_axis)
+    def _run(self, result: Role, operands: Operands, bias: Array | None = None) -> Array:
+        dtype = float_result_type(*jax.tree.leaves((operands, bias)))
+        operands = {role: cast(a, dtype) for role, a in operands.items()}
+        passes = ConvolutionPasses(self.windows, self.groups, self.precision, self.fast_math)
+        y = passes.plainly(result, operands) if is_plain() else run_pass(passes, result, operands)
+        if bias is None:
+            return y
+        return y + cast(bias, dtype).reshape(self.windows.arranged(*[1] * (y.ndim - 1), -1))

@@ -63,6 +63,19 @@ class Slide:
         """The padding with which the same window maps a spread-out output back onto the input."""
         return self.reach - 1 - self.before, self.size + self.before - self.span
 
+    @property
+    def is_identity(self) -> bool:
+        return self.window == self.stride == 1 and self.before == self.after == 0
+
+    def with_steps(self, steps: int) -> "Slide":
+        """Return the walk whose padding at the end, which may be negative, gives it `steps`."""
+        after = (steps - 1) * self.stride + self.reach - self.before - self.size
+        return dataclasses.replace(self, after=after)
+
+    def reversed(self) -> "Slide":
+        """Return the flipped window's walk back, over the output spread out by the stride."""
+        return Slide(self.span, self.window, 1, self.dilation, *self.transposed_padding)
+
     def rounded_up(self) -> "Slide":
         """Add a partial window for what is left over, unless it would start past the image."""
         # In a form from which JAX can simplify a symbolic number of steps.

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.autodiff.trilinear import Operands, Role
 from jaxops._core.sharding import explicit_sharding, replicated
 from jaxops._ops.windows.geometry import Windows, layouts
 
@@ -28,6 +29,17 @@ class Native:
     @property
     def filter_layout(self) -> str:
         return layouts(self.windows.rank, -1)[1]
+
+    def run(self, result: Role, operands: Operands) -> Array:
+        """Run one pass, with the filter in the layout that the user has."""
+        given = layouts(self.windows.rank, self.windows.channel_axis)[1]
+        if result == "w":
+            dw = self.filter_gradient(operands["x"], operands["y"])
+            return rearranged(dw, self.filter_layout, given)
+        w = rearranged(operands["w"], given, self.filter_layout)
+        if result == "y":
+            return self.convolve(operands["x"], w)
+        return self.data_gradient(w, operands["y"])
 
     def convolve(self, x: Array, w: Array) -> Array:
         slides, (image, filter_) = self.windows.slides, self._layouts

@@ -10,33 +10,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.compat import vary, varying_axes
-from jaxops._core.sharding import explicit_sharding
 from jaxops._ops.windows.geometry import Windows
 from jaxops._ops.windows.native import Native
 
 _FIRST_SOUND_JAX = (0, 12, 2)
 
 
-def are_needed(windows: Windows, groups: int, arrays: list[Array], *, on_cpu: bool) -> bool:
-    """Tell whether a program for the CPU, or else for an accelerator, needs patches."""
-    if jax.__version_info__ >= _FIRST_SOUND_JAX:
+def are_needed(windows: Windows, groups: int, is_stacked: bool, split_axes: int) -> bool:
+    """`is_stacked` says that vmap will make groups, and `split_axes` is the target's."""
+    if jax.__version_info__ >= _FIRST_SOUND_JAX or not (groups > 1 or is_stacked):
         return False
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in arrays)]
-    axes = max(
-        sum(size > 1 and name not in mesh.manual_axes for name, size in mesh.shape.items())
-        for mesh in meshes
-    )
-    if all(mesh.empty for mesh in meshes) and on_cpu == (jax.default_backend() == "cpu"):
-        # Tracing does not see jit's in_shardings, so allow for any mesh of these devices.
-        axes = jax.device_count() // 2
     is_still = all(1 in (slide.window, slide.steps, slide.size) for slide in windows.slides)
-    return (axes > 0 and is_still) or (axes > 1 and groups > 1)
+    return (split_axes > 0 and is_still) or (split_axes > 1 and groups > 1)
 
 
 class Patches(Native):
     def convolve(self, x: Array, w: Array) -> Array:
-        (patches, filters, result), w = self._subscripts, _sharded_only_on(w, ())
+        patches, filters, result = self._subscripts
         y = jnp.einsum(
             f"{patches},{filters}->{result}",
             self._patches(x),
@@ -47,20 +37,12 @@ class Patches(Native):
 
     def data_gradient(self, w: Array, g: Array) -> Array:
         shape = self.windows.input_shape(g.shape[0], self.groups * w.shape[-2])
-        g = _sharded_only_on(g, (0,))
-        x = jnp.zeros(shape, g.dtype, out_sharding=explicit_sharding(jax.typeof(g)))
-        return jax.vjp(lambda x: self.convolve(x, w), vary(x, varying_axes(g)))[1](g)[0]
+        return jax.vjp(lambda x: self.convolve(x, w), jnp.zeros(shape, g.dtype))[1](g)[0]
 
     def filter_gradient(self, x: Array, g: Array) -> Array:
         patches, filters, result = self._subscripts
-        of_x, unsharded = self._patches(x), jax.core.ShapedArray((1,) * len(filters), x.dtype)
-        dw = jnp.einsum(
-            f"{patches},{result}->{filters}",
-            of_x,
-            self._in_groups(g),
-            precision=self.precision,
-            out_sharding=explicit_sharding(unsharded, of_x, g),
-        )
+        factors = (self._patches(x), self._in_groups(g))
+        dw = jnp.einsum(f"{patches},{result}->{filters}", *factors, precision=self.precision)
         return lax.collapse(dw, x.ndim - 1)
 
     @property
@@ -74,7 +56,6 @@ class Patches(Native):
         return a.reshape(*a.shape[:-1], self.groups, a.shape[-1] // self.groups)
 
     def _in_groups(self, images: Array) -> Array:
-        images = _sharded_only_on(images, (0,))
         return self._split(jnp.moveaxis(images, self.windows.channel_axis, -1))
 
     def _patches(self, x: Array) -> Array:
@@ -86,11 +67,3 @@ class Patches(Native):
             taps = [lax.slice_in_dim(x, at, at + slide.span, slide.stride, axis) for at in starts]
             x = jnp.stack(taps, axis + 1)
         return x
-
-
-def _sharded_only_on(x: Array, axes: tuple[int, ...]) -> Array:
-    sharding = explicit_sharding(jax.typeof(x))
-    if sharding is None:
-        return x
-    spec = (name if axis in axes else None for axis, name in enumerate(sharding.spec))
-    return jax.sharding.reshard(x, jax.NamedSharding(sharding.mesh, jax.P(*spec)))

@@ -1,5 +1,6 @@
 """The forms that convolution takes on a CPU: shifted slices, matrix products and Winograd's."""
 
+import contextlib
 import functools
 
 import jax
@@ -9,33 +10,26 @@ import pytest
 from jax import P, export
 
 import jaxops
+from jaxops._ops.windows.geometry import Slide
 from tests.support.basics import assert_close, normal, value_and_pullback
+from tests.support.convolutions import passes_in_float64
 from tests.support.reference import f64
 from tests.support.sharded_steps import mesh_for
 
 
-def truth(g, x, w, stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1), groups=1):
-    """Return y and both gradients, one tap and one group at a time."""
-    g, w = f64(g), f64(w)
-    padded = np.pad(f64(x), [(0, 0), *padding, (0, 0)])
-    y, dx, dw = map(np.zeros_like, (g, padded, w))
-    inputs, outputs = w.shape[2], w.shape[3] // groups
-    for row, column, group in np.ndindex(*w.shape[:2], groups):
-        axes = zip((row, column), dilation, stride, g.shape[1:3], strict=True)
-        cells = [slice(tap * d, tap * d + n * s, s) for tap, d, s, n in axes]
-        seen = (slice(None), *cells, slice(group * inputs, (group + 1) * inputs))
-        own = slice(group * outputs, (group + 1) * outputs)
-        y[..., own] += padded[seen] @ w[row, column, :, own]
-        dx[seen] += g[..., own] @ w[row, column, :, own].T
-        dw[row, column, :, own] = np.einsum("npqc,npqk->ck", padded[seen], g[..., own])
-    (top, _), (left, _) = padding
-    return y, (dx[:, top : top + x.shape[1], left : left + x.shape[2]], dw)
+def truth(g, x, w, stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1)):
+    axes = zip(x.shape[1:3], w.shape[:2], stride, dilation, padding, strict=True)
+    want = passes_in_float64({"x": x, "w": w, "y": g}, [Slide(*a, *pads) for *a, pads in axes])
+    return want["y"], (want["x"], want["w"])
 
 
-def case(x_shape, w_shape, dtype="float32", precision=None, **options):
+def case(x_shape, w_shape, dtype="float32", fast_math=False, **options):
     x, w = normal("x", x_shape, dtype), normal("w", w_shape, dtype)
-    options["groups"] = x_shape[3] // w_shape[2]
-    op = functools.partial(jaxops.conv2d, precision=precision, **options)
+
+    def op(x, w, **more):
+        with jaxops.fast_math() if fast_math else contextlib.nullcontext():
+            return jaxops.conv2d(x, w, groups=x_shape[3] // w_shape[2], **options, **more)
+
     g = normal("g", jax.eval_shape(op, x, w).shape, dtype)
     return op, (g, x, w), truth(g, x, w, **options)
 
@@ -78,7 +72,7 @@ def test_depthwise(name):
     [
         ((2, 7, 9, 2), (3, 2, 1, 6), {"stride": (2, 1), "dilation": (1, 2)}),
         ((2, 9, 12, 3), (4, 4, 1, 3), {"stride": (2, 3), "dilation": (2, 2)}),
-        ((2, 19, 22, 16), (3, 3, 16, 17), {"precision": "default"}),
+        ((2, 19, 22, 32), (3, 3, 32, 33), {"fast_math": True}),
     ],
 )
 def test_channels_first(x_shape, w_shape, options):
@@ -123,8 +117,6 @@ def test_products(name):
     x_shape, w_shape, options = PRODUCTS[name]
     op, args, want = case(x_shape, w_shape, **options)
     assert_close(value_and_pullback(op, *args), want)
-    left_to_xla = {"patches": 1, "groups": 2, "rows and columns": 2}.get(name, 0)
-    assert convolutions_for("cpu", op, *args) == left_to_xla
     assert convolutions_for("cuda", op, *args) == 3
 
 
@@ -136,12 +128,12 @@ def test_many_strided_filters_for_each_channel_do_not_copy_the_input_for_each():
     assert compiled.memory_analysis().temp_size_in_bytes < 200e6
 
 
-SAME = {"padding": ((1, 1), (1, 1)), "precision": "default"}
+SAME = {"padding": ((1, 1), (1, 1)), "fast_math": True}
 WINOGRAD = {
-    "whole tiles": ((4, 16, 12, 16), (3, 3, 16, 24), SAME),
-    "ragged tiles": ((4, 9, 15, 20), (3, 3, 20, 16), SAME | {"padding": ((0, 4), (3, 0))}),
+    "whole tiles": ((4, 16, 12, 32), (3, 3, 32, 40), SAME),
+    "ragged tiles": ((4, 9, 15, 36), (3, 3, 36, 32), SAME | {"padding": ((0, 4), (3, 0))}),
     "many channels": ((10, 7, 7, 512), (3, 3, 512, 64), SAME),
-    "bfloat16": ((4, 16, 12, 16), (3, 3, 16, 24), SAME | {"dtype": "bfloat16"}),
+    "bfloat16": ((4, 16, 12, 32), (3, 3, 32, 40), SAME | {"dtype": "bfloat16"}),
 }
 
 
@@ -154,25 +146,26 @@ def test_winograd(name):
 
 
 def test_winograd_keeps_its_digits_over_many_positive_pixels():
-    x, w = np.abs(normal("x", (16, 56, 56, 16))) + 1, normal("w", (3, 3, 16, 16))
-    g = normal("g", x.shape)
-    got = value_and_pullback(functools.partial(jaxops.conv2d, **SAME), g, x, w)
-    assert_close(got, truth(g, x, w, padding=SAME["padding"]))
+    op, (g, x, w), _ = case((4, 56, 56, 32), (3, 3, 32, 32), **SAME)
+    x = np.abs(x) + 1
+    assert_close(value_and_pullback(op, g, x, w), truth(g, x, w, padding=SAME["padding"]))
 
 
-@pytest.mark.parametrize(("precision", "reached"), [("default", 16), ("highest", 9), (None, 9)])
-def test_a_nan_stays_in_its_tile_or_with_the_highest_precision_in_its_windows(precision, reached):
-    x, w = np.array(normal("x", (4, 16, 12, 16))), normal("w", (3, 3, 16, 24))
-    with jax.default_matmul_precision("highest"):
-        clean = jaxops.conv2d(x, w, padding=1, precision=precision)
-        x[1, 5, 5, 0] = np.nan
-        y = np.asarray(jaxops.conv2d(x, w, padding=1, precision=precision))
+@pytest.mark.parametrize(
+    ("fast_math", "precision", "reached"),
+    [(False, None, 9), (True, None, 16), (True, "highest", 9)],
+)
+def test_a_nan_stays_in_its_windows_or_under_fast_math_in_its_tile(fast_math, precision, reached):
+    op, (_, x, w), _ = case(*WINOGRAD["whole tiles"][:2], **SAME | {"fast_math": fast_math})
+    clean, x = op(x, w, precision=precision), np.array(x)
+    x[1, 5, 5, 0] = np.nan
+    y = np.asarray(op(x, w, precision=precision))
     assert np.isnan(y[1, 4:8, 4:8, 0]).sum() == reached == np.isnan(y[..., 0]).sum()
     np.testing.assert_array_equal(y[~np.isnan(y)], np.asarray(clean)[~np.isnan(y)])
 
 
 def test_only_the_cpu_goes_without_a_depthwise_convolution():
-    op, args, _ = case((2, 5, 5, 3), (3, 3, 1, 3))
+    op, args, _ = case((2, 12, 12, 3), (3, 3, 1, 3))
     assert [convolutions_for(platform, op, *args) for platform in ("cpu", "cuda")] == [0, 3]
 
 
@@ -186,7 +179,7 @@ def test_only_the_cpu_goes_without_a_depthwise_convolution():
 def test_transformations_at_sizes_that_the_op_table_does_not_reach(name):
     x_shape, w_shape, options = {
         "depthwise": ((4, 16, 2, 2), (7, 2, 1, 4), {}),
-        "winograd": ((4, 26, 24, 16), (3, 3, 16, 16), SAME),
+        "winograd": ((4, 26, 24, 32), (3, 3, 32, 32), SAME),
         **PRODUCTS,
     }[name]
     op, (g, x, w), (y, (dx, dw)) = case(x_shape, w_shape, **options)

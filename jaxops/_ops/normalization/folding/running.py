@@ -27,7 +27,9 @@ def apply(
     unit: Unit, residual: Array | None = None, mask: Array | None = None
 ) -> tuple[Output, RunningStats]:
     if mask is not None or not conditions.folds(unit, residual=residual):
-        y, moments = unit.norm.apply(unit.convolved(), residual, mask)
+        # What a mask leaves out must not reach the other pixels, not even through rounding.
+        x = unit.convolved(exactly=mask is not None)
+        y, moments = unit.norm.apply(x, residual, mask)
         return y, unit.norm.stats_after(moments)
     if unit.norm.mode.training:
         y, (stats,) = _one_product((unit,), residual)

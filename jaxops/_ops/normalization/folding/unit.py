@@ -84,8 +84,9 @@ class Unit(NamedTuple):
         """Return a pointwise filter with a row for each input channel."""
         return self.w[:, :, 0, 0].T if self.norm.mode.channel_axis == 1 else self.w[0, 0]
 
-    def convolved(self) -> Array:
-        return convolve(self.x, cast(self.w, self.x.dtype), None, conv=self.conv)
+    def convolved(self, *, exactly: bool = False) -> Array:
+        conv = self.conv.before_a_norm() if self.norm.mode.training and not exactly else self.conv
+        return convolve(self.x, cast(self.w, self.x.dtype), None, conv=conv)
 
 
 def _output_type(x: Array, conv: Convolution) -> jax.ShapeDtypeStruct:

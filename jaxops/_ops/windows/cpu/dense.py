@@ -4,7 +4,6 @@ XLA's own form computes the incoming gradient again, element by element, to stor
 """
 
 import math
-from typing import Any
 
 import jax
 from jax import Array, export, lax
@@ -24,9 +23,9 @@ def pays(x: Array, w: Array, g: Array) -> bool:
     return w.ndim == 2 and all(t.size for t in types) and math.prod(x.shape[:-1]) >= _MANY_ROWS
 
 
-def weight_gradient(x: Array, g: Array, precision: Any) -> Array:
+def weight_gradient(x: Array, g: Array) -> Array:
     """Return `x.T @ g` over all the leading axes, in at least float32."""
     # Stored as matrices, as the other products want them, and only then viewed as images.
     rows = [lax.optimization_barrier(lax.collapse(a, 0, -1)) for a in (cast(x, g.dtype), g)]
-    left, right = (widen(a)[None, :, None] for a in rows)
-    return outer_sum(left, right, precision)
+    left, right = (widen(a)[None] for a in rows)
+    return outer_sum(left, right, may_cut_batch=True)

@@ -1,69 +1,64 @@
-"""Which form of a convolution a CPU runs."""
+"""The rule that picks a form for each pass of a convolution on a CPU.
 
-import dataclasses
-import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+Its limits come from timing every form on the layers of `benchmarks/convolution_table.py`.
+"""
 
-import jax
-import jax.numpy as jnp
-from jax import Array, export, lax
+import math
 
-from jaxops._ops.windows import patches
-from jaxops._ops.windows.cpu import depthwise, products, winograd
-from jaxops._ops.windows.geometry import Windows
-from jaxops._ops.windows.native import Native
+from jax import Array
 
-if TYPE_CHECKING:
-    from jaxops._ops.windows.convolving import Convolution
+from jaxops._core.autodiff.trilinear import Operands
+from jaxops._ops.windows.cpu import winograd
+from jaxops._ops.windows.cpu.direct import Direct
+from jaxops._ops.windows.cpu.job import Form, Job
+from jaxops._ops.windows.cpu.lanes import Lanes
+from jaxops._ops.windows.cpu.pieces import in_pieces
+from jaxops._ops.windows.cpu.products import Products
+from jaxops._ops.windows.cpu.simplifying import EachGroup, Flipped, Planes
+from jaxops._ops.windows.shifts import MAX_UNROLLED
 
-Form = Callable[[Windows, int, Any], Native]
-
-_FASTEST_PRECISIONS = (None, "default", lax.Precision.DEFAULT)
-
-
-def best_on_cpu(conv: "Convolution", arrays: list[Array]) -> Form:
-    windows, images = conv.windows, (conv.x_shape, conv.y_shape)
-    inputs, outputs = (shape[windows.channel_axis] for shape in images)
-    needs_patches = patches.are_needed(windows, conv.groups, arrays, on_cpu=True)
-    general = patches.Patches if needs_patches else Native
-    if len(windows.slides) != 2 or any(map(export.is_symbolic_dim, (*conv.x_shape[1:], outputs))):
-        return general
-    # Explicit sharding refuses to slice or merge a sharded axis, unless it is the batch.
-    if any(any(jax.typeof(a).sharding.spec[int(a.shape in images) :]) for a in arrays):
-        return general
-    if 1 < conv.groups == inputs and depthwise.pays(windows, outputs // inputs):
-        return depthwise.Depthwise
-    batch = 1 if export.is_symbolic_dim(conv.x_shape[0]) else conv.x_shape[0]
-    may_round_more = conv.fast_math and conv.groups == 1 and conv.precision in _FASTEST_PRECISIONS
-    # Products still leave some passes to XLA, unless the window is one cell.
-    is_sound = not needs_patches or (windows.is_pointwise and conv.groups == 1)
-    form: type[Native]
-    if may_round_more and winograd.pays(windows, batch, inputs, outputs):
-        form = winograd.Winograd
-    elif is_sound and products.pays(windows, inputs, outputs):
-        form = products.Products if conv.groups == 1 else products.Grouped
-    else:
-        return general
-    return form if windows.channel_axis == 3 else functools.partial(_ChannelsFirst, form=form)
+MOST_COPIES = 1 << 23  # In elements. A form that would copy more runs in pieces.
+_COPIES_PER_PIECE = MOST_COPIES // 6
 
 
-@dataclasses.dataclass(frozen=True)
-class _ChannelsFirst(Native):
-    """A channels-last form between transposes, which XLA would put around its own code too."""
+def run(job: Job, operands: Operands) -> Array:
+    form = form_for(job)
+    copies = (job.batch or 0) * form.copies
+    if copies > MOST_COPIES:
+        return in_pieces(form, operands, copies // _COPIES_PER_PIECE)
+    return form(operands)
 
-    form: type[Native]
 
-    def convolve(self, x: Array, w: Array) -> Array:
-        return jnp.moveaxis(self._last.convolve(jnp.moveaxis(x, 1, 3), w), 3, 1)
+def form_for(job: Job) -> Form:
+    if job.may_round and winograd.pays(job):
+        return winograd.Winograd(job, run)
+    if job.result == "x" and _should_flip(job):
+        return Flipped(job, run)
+    if job.groups > 1:
+        is_narrow = job.inputs * job.outputs <= min(64, job.groups**2)
+        return (Lanes if is_narrow else EachGroup)(job, run)
+    products = Products.best(job, run)
+    if job.result == "x" or _repays_its_copies(products):
+        return products
+    if len(job.slides) == 3:
+        return Planes(job, run)
+    return Direct(job, run) if job.result == "y" else products
 
-    def data_gradient(self, w: Array, g: Array) -> Array:
-        return jnp.moveaxis(self._last.data_gradient(w, jnp.moveaxis(g, 1, 3)), 3, 1)
 
-    def filter_gradient(self, x: Array, g: Array) -> Array:
-        return self._last.filter_gradient(jnp.moveaxis(x, 1, 3), jnp.moveaxis(g, 1, 3))
+def _should_flip(job: Job) -> bool:
+    """With a stride, flipping multiplies zeros, which only a window of many strides repays."""
+    if job.strides == 1:
+        return job.windows.cells > 1
+    return max(s.reach // s.stride for s in job.slides) > MAX_UNROLLED
 
-    @property
-    def _last(self) -> Native:
-        windows = dataclasses.replace(self.windows, channel_axis=3)
-        return self.form(windows, self.groups, self.precision)
+
+def _repays_its_copies(form: Products) -> bool:
+    """Tell whether a product beats XLA's convolution, which copies nothing but widens bfloat16."""
+    job = form.job
+    size, products = form.factors, job.y_pixels * math.prod(job.window) * job.inputs * job.outputs
+    is_narrow = job.outputs < 8 or (len(job.slides) == 3 and job.inputs < 4)
+    return (
+        size <= (4 if is_narrow else 1.1) * job.elements
+        or products >= (64 if job.is_bfloat16 else 350) * size
+        or all(s.size < s.reach for s in job.slides)
+    )

@@ -12,16 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._core.dtypes import widen
+from jaxops._ops.windows.cpu.job import Form, Job
 from jaxops._ops.windows.cpu.products import outer_sum, times
 from jaxops._ops.windows.cpu.storing import unfused, when_ready
-from jaxops._ops.windows.geometry import Windows
-from jaxops._ops.windows.native import Native
 from jaxops._ops.windows.shifts import take
 
 _TILE, _WINDOW = 4, 3
 _SPAN = _TILE + _WINDOW - 1
 _POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # They lose fewer digits than 0, ±1 and ±2.
-_MIN_TILES, _MIN_CHANNELS = 40, 16  # Below these, the transforms cost more than they save.
+_MIN_TILES, _MIN_CHANNELS = 40, 32  # Below these, the transforms cost more than they save.
 
 
 def _evaluation(terms: int) -> np.ndarray:
@@ -38,23 +38,29 @@ _OVERLAP_TERMS = [*((point, 0) for point in range(_SPAN)), (_SPAN - 1, -1), (0, 
 _OVERLAP = np.hstack([_INPUT.T[1:-1], np.eye(_TILE)[:, [0, -1]] * _INPUT[[-1, 0], [-1, 0]]])
 
 
-def pays(windows: Windows, batch: int, inputs: int, outputs: int) -> bool:
-    height, width = windows.slides
+def pays(job: Job) -> bool:
+    slides = job.slides
     return (
-        all((s.window, s.stride, s.dilation) == (_WINDOW, 1, 1) for s in windows.slides)
-        and min(height.steps, width.steps) >= _TILE - 1
-        and min(inputs, outputs) >= _MIN_CHANNELS
-        and batch * _tiles(height.steps) * _tiles(width.steps) >= _MIN_TILES
+        len(slides) == 2
+        and job.groups == 1
+        and all((s.window, s.stride, s.dilation) == (_WINDOW, 1, 1) for s in slides)
+        and min(s.steps for s in slides) >= _TILE - 1
+        and min(job.inputs, job.outputs) >= _MIN_CHANNELS
+        and (job.batch or 1) * _tiles(slides[0].steps) * _tiles(slides[1].steps) >= _MIN_TILES
     )
 
 
-class Winograd(Native):
-    """Images are channels-last. Both gradients start from g at the points, which XLA shares."""
+class Winograd(Form):
+    """Both gradients start from g at the points, which XLA shares."""
+
+    @property
+    def copies(self) -> int:
+        return 4 * self.job.elements
 
     def convolve(self, x: Array, w: Array) -> Array:
         x, w = when_ready(x, w)
-        m = times(self._input_at_points(x), _filter_at_points(w), None)
-        slides = self.windows.slides
+        m = times(self._input_at_points(x), _filter_at_points(w))
+        slides = self.job.slides
 
         def interpolated(points: Array, spatial: int, axis: int) -> Array:
             return _mixed(_OUTPUT.T, lambda i: _point(points, i), axis + 1)
@@ -63,11 +69,11 @@ class Winograd(Native):
 
     def data_gradient(self, w: Array, g: Array) -> Array:
         u = _filter_at_points(when_ready(w, g)[0])
-        dv = times(_gradient_at_points(g), u, None, transposed=True)
+        dv = times(_gradient_at_points(g), u, transposed=True)
         # Tiles overlap by two cells, so cut x between them. The first block may be all padding.
-        firsts = [(slide.before - 1) // _TILE for slide in self.windows.slides]
-        starts = [(slide.before - 1) % _TILE for slide in self.windows.slides]
-        cells = [range(at, at + s.size) for at, s in zip(starts, self.windows.slides, strict=True)]
+        firsts = [(slide.before - 1) // _TILE for slide in self.job.slides]
+        starts = [(slide.before - 1) % _TILE for slide in self.job.slides]
+        cells = [range(at, at + s.size) for at, s in zip(starts, self.job.slides, strict=True)]
 
         def overlapped(points: Array, spatial: int, axis: int) -> Array:
             def term(i: int) -> Array:
@@ -80,12 +86,13 @@ class Winograd(Native):
         return _image(dv, overlapped, cells)
 
     def filter_gradient(self, x: Array, g: Array) -> Array:
-        du = outer_sum(self._input_at_points(when_ready(x, g)[0]), _gradient_at_points(g), None)
+        factors = self._input_at_points(when_ready(x, g)[0]), _gradient_at_points(g)
+        du = outer_sum(*factors, self.job.batch is not None, stack=1)
         dw = jnp.tensordot(_FILTER.T.astype(du.dtype), du, 1)
         return dw.reshape(_WINDOW, _WINDOW, *dw.shape[1:])
 
     def _input_at_points(self, x: Array) -> Array:
-        slides = self.windows.slides
+        slides = self.job.slides
         return _at_points(x, _INPUT, [-s.before for s in slides], [s.steps for s in slides])
 
 
@@ -94,6 +101,7 @@ def _tiles(size: int) -> int:
 
 
 def _filter_at_points(w: Array) -> Array:
+    w = widen(w)
     return jnp.tensordot(_FILTER.astype(w.dtype), lax.collapse(w, 0, 2), 1)
 
 
@@ -134,7 +142,7 @@ def _mixed(matrix: np.ndarray, term: Callable[[int], Array], axis: int) -> Array
     """Return the sums of the terms weighted by each row of `matrix`, stacked along `axis`."""
 
     def weighted(i: int) -> Array:
-        values = lax.expand_dims(term(i), [axis])
+        values = lax.expand_dims(widen(term(i)), [axis])
         shape = [-1 if other == axis else 1 for other in range(values.ndim)]
         return values * matrix[:, i].reshape(shape).astype(values.dtype)
 
