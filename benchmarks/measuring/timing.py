@@ -3,9 +3,12 @@
 import dataclasses
 import itertools
 import math
+import platform
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -56,6 +59,21 @@ def race(
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
 
+def alone(call: Callable[[], Any]) -> float:
+    """Return the median seconds of a short call, once a rival's threads have stopped spinning."""
+
+    def seconds_of_calls(least: int, duration: float) -> list[float]:
+        times: list[float] = []
+        while len(times) < least or sum(times) < duration:
+            start = time.perf_counter()
+            jax.block_until_ready(call())
+            times.append(time.perf_counter() - start)
+        return times
+
+    warm = seconds_of_calls(1, 0.05)[-1]
+    return statistics.median(seconds_of_calls(5 if warm < 0.1 else 1, 0.1))
+
+
 def device_race(
     calls: dict[str, Callable[[], Any]],
     repeats: int,
@@ -93,6 +111,12 @@ class _Burst:
         for _ in range(self.count - 1):
             self.call()
         self.wait(self.call())
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return found[1] if found else platform.processor()
 
 
 def print_table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> None:

@@ -43,7 +43,7 @@ def cpu() -> None:
     name, shape = "convnext_atto", (16, 224, 224, 3)
     ours = timing.runner(*cpu_models.our_step(functools.partial(nn.create_model, name), shape))
     calls = {"jaxops": ours, "PyTorch": torch_peer.timm_step(name, shape)}
-    print(f"{cpu_models.processor()}, JAX {jax.__version__}; medians of runs that take turns")
+    print(f"{timing.processor()}, JAX {jax.__version__}; medians of runs that take turns")
     timing.print_table(cpu_models.RACE, cpu_models.race(f"{name}, training", shape, calls, 5))
 
 

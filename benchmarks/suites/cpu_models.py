@@ -8,11 +8,8 @@ The peers need `pip install torch timm onnxscript`.
 import argparse
 import functools
 import importlib
-import platform
-import re
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -119,12 +116,6 @@ def start(names: list[str], shape: Shape) -> Rows:
 SECTIONS = {section.__name__: section for section in (training, inference, digits, start)}
 
 
-def processor() -> str:
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return found[1] if found else platform.processor()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
@@ -134,7 +125,7 @@ def main() -> None:
     if unknown := [name for name in args.sections if name not in SECTIONS]:
         parser.error(f"sections must be among {', '.join(SECTIONS)}, got {', '.join(unknown)}")
     jax.config.update("jax_platforms", "cpu")
-    print(f"{processor()}, JAX {jax.__version__}; medians of runs that take turns")
+    print(f"{timing.processor()}, JAX {jax.__version__}; medians of runs that take turns")
     for name in args.sections or SECTIONS:
         seconds = ["seconds", "to build", "for_inference", "to compile a step", "the same in Flax"]
         rows = SECTIONS[name](args.models, (args.batch, 224, 224, 3))
