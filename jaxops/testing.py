@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._core import checks
 from jaxops._core.dtypes import is_float, widen
 from jaxops._core.leaves import Leaves
 from jaxops._tools.verification.comparison import Tolerance, eps, largest, named, roundings
@@ -75,7 +76,9 @@ def assert_same(
             )
 
 
-def assert_op(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+def assert_op(
+    op: Callable[..., Any], /, *args: Any, finite_differences: bool = True, **kwargs: Any
+) -> None:
     """Assert that an op's gradient is right, and that it holds under JAX's transformations.
 
     The gradient for each float array among the arguments is compared with finite differences in
@@ -85,6 +88,12 @@ def assert_op(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     Use small arrays, away from the op's kinks. Half precision is checked as float32. The op must
     take float64, so pass its float arrays as arguments and do not close over them.
 
+    If the op runs a kernel, the float64 reference runs through XLA, and the kernel must agree with
+    it. Under the interpreter, that takes a second or two for each transformation.
+
+    Pass `finite_differences=False` for a rule that is deliberately not the true gradient, such as
+    a straight-through one. The transformations must then agree with the rule itself.
+
     Raises:
         AssertionError: It names the transformation, the argument, and the size of the error.
 
@@ -93,6 +102,7 @@ def assert_op(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     Traceback (most recent call last):
     AssertionError: grad against finite differences: the gradient for args[0] is off by 0.54, ...
     """
+    checks.flag("assert_op", "finite_differences", finite_differences)
     floats, names = _floats(args, kwargs)
     arrays = [widen(jnp.asarray(array)) for array in floats.arrays]
 
@@ -126,12 +136,13 @@ def assert_op(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         fine, exact.step = (3e-3, 1e-3) if exact.rounds else (1e-5, 1e-6)
         others = [a * rng.uniform(0.95, 1, a.shape).astype(a.dtype) for a in arrays]
         check = OpCheck(function, arrays, others, exact, Tolerance(max(2 * fine, 5e-4)), names)
-        for position, array in enumerate(arrays):
+        for position, array in enumerate(arrays if finite_differences else ()):
             check.gradient(position, directions(array), Tolerance(fine))
         check.jit_and_nested_vmap()
         check.vmaps([*np.eye(len(arrays), dtype=bool).tolist(), [True] * len(arrays)])
         is_small = sum(array.size for array in arrays) <= _MOST_ONE_BY_ONE
-        check.derivatives([*map(direction, arrays)], dense=is_small)
+        derivatives = check.derivatives if finite_differences else check.derivatives_of_any_rule
+        derivatives([*map(direction, arrays)], dense=is_small)
 
 
 def _rounding(dtype: Any) -> float:

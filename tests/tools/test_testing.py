@@ -7,7 +7,9 @@ import pytest
 from jax.custom_batching import custom_vmap
 
 import jaxops
+from custom_kernels.mosaic.primitives import SUBSTITUTES
 from jaxops.testing import assert_op, assert_same
+from tests.support.basics import needs_kernels
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -121,6 +123,30 @@ def wrong_vmap():
 def test_a_wrong_op_is_caught(op, message):
     with pytest.raises(AssertionError, match=message):
         assert_op(op, X[0], GAIN)
+
+
+@pytest.mark.parametrize(
+    "rule", [lambda g: g, pytest.param(lambda g: jnp.clip(g, -0.01, 0.01), marks=pytest.mark.slow)]
+)
+def test_a_rule_that_is_not_the_true_gradient_must_say_so(rule):
+    op = jaxops.differentiable(jnp.round, lambda _, g: (rule(g),))
+    with pytest.raises(AssertionError, match="finite differences"):
+        assert_op(op, X[1])
+    assert_op(op, X[1], finite_differences=False)
+
+
+def test_the_transformations_are_checked_without_finite_differences():
+    with pytest.raises(AssertionError, match=r"vmap.*: the result is off by \d"):
+        assert_op(wrong_vmap(), X[0], GAIN, finite_differences=False)
+
+
+@needs_kernels
+@pytest.mark.slow
+def test_a_kernel_passes_and_a_wrong_one_is_caught(monkeypatch):
+    assert_op(jaxops.fuse(lambda x: x / x.sum(-1, keepdims=True), implementation="interpret"), X)
+    monkeypatch.setitem(SUBSTITUTES, "max", jnp.minimum)
+    with pytest.raises(AssertionError, match="a call without jit: the result is off by"):
+        assert_op(jaxops.fuse(lambda x: jnp.maximum(x, 0.8), implementation="interpret"), X)
 
 
 def test_a_tiny_argument_does_not_hide_anothers_wrong_gradient():

@@ -16,6 +16,8 @@ Choice = Implementation | Literal["pallas_on_cuda"]
 
 LARGE_BYTES = 1 << 22
 
+only_xla = jax.make_user_context(False)
+"""Overrides even an op's own `implementation=`, to give a kernel something to be compared with."""
 in_formula = jax.make_user_context(False)
 """Whether a kernel's formula is being traced. The ops that it calls become part of that kernel."""
 
@@ -36,7 +38,7 @@ def choose(
     are further operands, which may be sharded where x is not.
     """
     check_name(op, requested)
-    if is_plain() or in_formula.value:
+    if is_plain() or only_xla.value or in_formula.value:
         return "xla"
     dtype = x.dtype if dtype is None else dtype
     default, arrays = current_default.value, (x, *others)

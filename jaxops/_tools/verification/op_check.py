@@ -13,6 +13,8 @@ import jax
 import jax.experimental
 import numpy as np
 
+from jaxops._core.sweeps.choice import only_xla
+from jaxops._core.sweeps.kernel import launches_in
 from jaxops._tools.verification.comparison import Tolerance, largest, named, roundings
 from jaxops._tools.verification.routes import (
     Function,
@@ -40,7 +42,7 @@ class InFloat64:
     """A function's result and gradients. It compiles once, so a call costs next to nothing."""
 
     def __init__(self, function: Function, args: Arrays) -> None:
-        with x64(), named("grad in float64"):
+        with x64(), only_xla(True), named("grad in float64"):
             traced = jax.jit(with_grad(function)).trace(*self._wide(args))
             self.lowered = traced.lower()
         self._jaxpr, self._compile = traced.jaxpr, functools.cache(self.lowered.compile)
@@ -101,33 +103,64 @@ class OpCheck:
         Unless the op is `smooth`, its second derivatives need only agree with each other. The
         `dense` routes cost the square of the arguments' size.
         """
-        routes = derivative_routes(self.function)
-        if not dense:
-            del routes["gradient"]["jacfwd"], routes["Hessian"]
-        flat = {name: route for group in routes.values() for name, route in group.items()}
-        got = _run(flat, tuple(self.args), tuple(tangents))
+        routes = self._routes(dense)
+        got = self._results(routes, tangents)
         gradient = self.exact(*self.args)[1]
         product = self.exact.differences(self.args, tangents)[1] if smooth else got["jvp of grad"]
-
-        def along(name: str, kind: str, value: Any, terms: Arrays) -> None:
-            size = dot([*map(np.abs, terms)], [*map(np.abs, tangents)])
-            what = f"{name}: the {kind} along {', '.join(map(self._name, range(len(terms))))}"
-            self.tolerance.check(what, value, dot(terms, tangents), size)
-
-        for name in routes["gradient"]:
-            self._each(f"{name}: the gradient", got[name], gradient)
-        for name in routes["slope"]:
-            along(name, "slope", got[name], gradient)
+        self._first_order(routes, got, tangents)
         for name in routes["product"]:
             self._each(f"{name}: the second derivative", got[name], product)
-        along("jvp of jvp", "slope", got["jvp of jvp"][0], gradient)
-        along("jvp of jvp", "curvature", got["jvp of jvp"][1], product)
+        self._along(tangents, "jvp of jvp", "slope", got["jvp of jvp"][0], gradient)
+        self._along(tangents, "jvp of jvp", "curvature", got["jvp of jvp"][1], product)
         if smooth and dense:
             first_alone = [tangents[0], *map(np.zeros_like, tangents[1:])]
             want = self.exact.differences(self.args, first_alone)[1]
             value = np.tensordot(got["hessian"], tangents[0], np.ndim(tangents[0]))
             what = f"hessian: the second derivative for {self._name(0)}"
             self.tolerance.check(what, value, want[0], largest(want) / 100)
+
+    def derivatives_of_any_rule(self, tangents: Arrays, *, dense: bool) -> None:
+        """Check what must hold even for a rule that is not the true gradient.
+
+        Its second derivatives need not be symmetric, so they only have to run. And forward mode
+        can agree with it only if it is linear in `g`, which one that clips `g` is not.
+        """
+        routes = self._routes(dense)
+        with only_xla(True):
+            y, pullback = jax.vjp(self.function, *self.args)
+            small, large = (pullback(factor * np.cos(y)) for factor in (2.0**-20, -(2.0**20)))
+        pairs = zip(small, large, strict=True)
+        if not all(np.allclose(a * -(2.0**40), b, 1e-3, 1e-3 * largest(b)) for a, b in pairs):
+            routes["gradient"].pop("jacfwd", None)
+            routes["slope"] = {}
+        self._first_order(routes, self._results(routes, tangents), tangents)
+
+    def _routes(self, dense: bool) -> dict[str, Routes]:
+        routes = derivative_routes(self.function)
+        if not dense:
+            del routes["gradient"]["jacfwd"], routes["Hessian"]
+        launches = launches_in(jax.jit(self.function).trace(*self.args).jaxpr)
+        if any(launch.kernel.implementation == "interpret" for launch in launches):
+            # The interpreter works by callbacks, which `jax.checkpoint` cannot run twice.
+            through_xla = derivative_routes(_through_xla(self.function))["gradient"]
+            routes["gradient"]["grad of checkpoint"] = through_xla["grad of checkpoint"]
+        return routes
+
+    def _results(self, routes: dict[str, Routes], tangents: Arrays) -> dict[str, Any]:
+        flat = {name: route for group in routes.values() for name, route in group.items()}
+        return _run(flat, tuple(self.args), tuple(tangents))
+
+    def _first_order(self, routes: dict[str, Routes], got: Any, tangents: Arrays) -> None:
+        gradient = self.exact(*self.args)[1]
+        for name in routes["gradient"]:
+            self._each(f"{name}: the gradient", got[name], gradient)
+        for name in routes["slope"]:
+            self._along(tangents, name, "slope", got[name], gradient)
+
+    def _along(self, tangents: Arrays, name: str, kind: str, value: Any, terms: Arrays) -> None:
+        size = dot([*map(np.abs, terms)], [*map(np.abs, tangents)])
+        what = f"{name}: the {kind} along {', '.join(map(self._name, range(len(terms))))}"
+        self.tolerance.check(what, value, dot(terms, tangents), size)
 
     def vmaps(self, subsets: Iterable[Sequence[bool]]) -> None:
         """Compare with a loop of calls, over examples that differ in the mapped arguments."""
@@ -175,6 +208,14 @@ class OpCheck:
 
     def _name(self, position: int) -> str:
         return self.names[position] if self.names else f"args[{position}]"
+
+
+def _through_xla(function: Function) -> Function:
+    def call(*args: Any) -> Any:
+        with only_xla(True):
+            return function(*args)
+
+    return call
 
 
 def _run(routes: Routes, *args: Any) -> dict[str, Any]:

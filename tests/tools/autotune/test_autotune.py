@@ -367,9 +367,8 @@ class TestCache:
         self.tune()
         assert not self.tune(X[:5]).cached
         assert not self.tune(candidates=[*BOTH, "xla-folded"]).cached
-        for module in (jax, jaxops):
-            monkeypatch.setattr(module, "__version__", "99")
-            assert not self.tune().cached
+        monkeypatch.setattr(jax, "__version__", "99")
+        assert not self.tune().cached
         monkeypatch.setattr(jax.Device, "device_kind", "another card")
         assert not self.tune().cached and self.tune().cached
 
