@@ -14,16 +14,24 @@ NATIVE = frozenset(
     {"add", "sub", "mul", "div", "neg", "abs", "square", "rsqrt"}
     | {"exp", "exp2", "log", "logistic", "tanh", "sin", "cos", "erf", "round"}
     | {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not"}
-    | {"select_n", "convert_element_type"}
+    | {"convert_element_type"}
 )
 
 
+def select_n(which: Array, no: Array, yes: Array) -> Array:
+    """Mosaic takes a choice between integers for unsigned if `yes` is a constant."""
+    if no.dtype != jnp.int32:
+        return lax.select_n(which, no, yes)
+    as_floats = (lax.bitcast_convert_type(a, jnp.float32) for a in (no, yes))
+    return lax.bitcast_convert_type(lax.select_n(which, *as_floats), jnp.int32)
+
+
 def _maximum(a: Array, b: Array) -> Array:
-    return jnp.where((a > b) | (a != a), a, b)
+    return select_n((a > b) | (a != a), b, a)
 
 
 def _minimum(a: Array, b: Array) -> Array:
-    return jnp.where((a < b) | (a != a), a, b)
+    return select_n((a < b) | (a != a), b, a)
 
 
 def _integer_pow(x: Array, *, y: int) -> Array:
@@ -45,9 +53,9 @@ def _floor(x: Array) -> Array:
 def _pow(x: Array, y: Array) -> Array:
     y = y.astype(x.dtype)
     size = jnp.where((y == 0) | (jnp.abs(x) == 1), 1, jnp.exp(y * jnp.log(jnp.abs(x))))
-    of_negative = jnp.where(_floor(y / 2) == y / 2, size, -size)
-    is_real = (_floor(y) == y) | (x == -jnp.inf)
-    return jnp.where(x < 0, jnp.where(is_real, of_negative, jnp.nan), size)
+    is_whole = _floor(y) == y
+    of_negative = jnp.where(is_whole & (_floor(y / 2) != y / 2), -size, size)
+    return jnp.where(x < 0, jnp.where(is_whole | (x == -jnp.inf), of_negative, jnp.nan), size)
 
 
 SUBSTITUTES: Substitutes = {
@@ -56,7 +64,8 @@ SUBSTITUTES: Substitutes = {
     "min": _minimum,
     "clamp": lambda low, x, high: _minimum(_maximum(x, low), high),
     # Mosaic's turns NaN into 1.
-    "sign": lambda x: jnp.where(x > 0, 1, jnp.where(x < 0, -1, x)),
+    "sign": lambda x: select_n(x > 0, select_n(x < 0, x, jnp.full_like(x, -1)), jnp.ones_like(x)),
+    "select_n": select_n,
     # JAX 0.11.1 has no lowering for it.
     "sqrt": _sqrt,
     "add_any": lax.add,

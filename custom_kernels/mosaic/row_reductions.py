@@ -44,7 +44,7 @@ def _mirrored(bits: Array) -> Array:
 
 
 def _as_key(x: Array) -> Array:
-    return jnp.where(x != x, _INT32.max, _mirrored(lax.bitcast_convert_type(x, jnp.int32)))
+    return jnp.where(x == x, _mirrored(lax.bitcast_convert_type(x, jnp.int32)), _INT32.max)
 
 
 def _as_float(key: Array) -> Array:

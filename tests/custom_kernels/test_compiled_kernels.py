@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from benchmarks.measuring.offline import CARDS
+from custom_kernels.mosaic.row_tiling import MAX_ROW_REGISTERS
 from tests.support.basics import ROOT, run_python
 from tests.support.ptx.cases import FAULTS, NAMES
 from tests.support.ptx.jobs import EXECUTED
@@ -38,7 +39,7 @@ def test_the_compiled_kernels(card):
     if card == "h100":
         assert_training_follows_xla(report["training"])
         blocks = report["blocks for 3 MB"]
-        assert len(blocks) >= 4 and min(blocks) >= CARDS[card].multiprocessors
+        assert len(blocks) >= 6 and min(blocks) >= CARDS[card].multiprocessors
     assert report["primitives"] is None
     assert_all_are_lean(card, report["kernels"])
 
@@ -47,9 +48,10 @@ def assert_all_are_lean(card, kernels):
     assert len(kernels) > 3 * len(NAMES) and any("folded" in name for name in kernels)
     for name, kernel in kernels.items():
         assert kernel["target"] == f"{CARDS[card].major}{CARDS[card].minor}"
-        assert kernel["registers"] <= 128, name
+        assert kernel["registers"] <= (MAX_ROW_REGISTERS if kernel["along rows"] else 128), name
         assert kernel["spilled bytes"] == 0 and not kernel["atomics"], name
-        assert_accesses_are_wide(name, kernel)
+        if not kernel["along rows"]:
+            assert_accesses_are_wide(name, kernel)
 
 
 def assert_all_match_float64(complaints):
@@ -58,7 +60,7 @@ def assert_all_match_float64(complaints):
 
 
 def assert_planted_faults_are_caught(faults):
-    assert faults["sound"] is None
+    assert faults["sound"] is None and "another thread" in faults["without barriers"]
     for (old, _, wanted), said in zip(FAULTS, faults["planted"], strict=True):
         assert re.search(wanted, said or "nothing"), old
 

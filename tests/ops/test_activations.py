@@ -195,6 +195,10 @@ def test_the_kernels_substitutes_match_numpy():
         "is_finite": ((x,), np.isfinite),
         "log1p": ((x,), np.log1p),
         "expm1": ((x,), np.expm1),
+        "select_n": (
+            (x > 1, np.full(810, -3, "i"), np.full(810, 2, "i")),
+            lambda c, a, b: np.where(c, b, a),
+        ),
         "sqrt": ((x,), np.sqrt),
         "floor": ((x,), np.floor),
         "ceil": ((x,), np.ceil),

@@ -113,5 +113,25 @@ def batch_norm(
     return np.where(mask, value(z), 0), grads if residual is None else (*grads, dz)
 
 
+def row_norm(
+    g: Any, x: Any, scale: Any, *, centred: bool, eps: float
+) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
+    """Return layer norm's or RMS norm's `scale * x_hat`, and the gradients of x and scale."""
+    g, x, scale = f64(g), f64(x), f64(scale)
+    x = x - x.mean(-1, keepdims=True) if centred else x
+    size = np.sqrt((x * x).mean(-1, keepdims=True) + eps)
+    # The chain rule, step by step: through the division, through the size, through the centring.
+    dsize = -(g * scale * x).sum(-1, keepdims=True) / size**2
+    dx = g * scale / size + dsize * x / (size * x.shape[-1])
+    dx = dx - dx.mean(-1, keepdims=True) if centred else dx
+    return scale * x / size, (dx, summed_to(g * x / size, scale.shape))
+
+
+def summed_to(gradient: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Undo the broadcasting of an array of `shape`."""
+    padded = (1,) * (gradient.ndim - len(shape)) + shape
+    return gradient.sum(tuple(i for i, n in enumerate(padded) if n == 1)).reshape(shape)
+
+
 def scale_factor(acc: Any, scale: Any, multiplier: Any) -> np.ndarray:
     return f64(acc) * f64(scale)[..., None] * f64(multiplier)

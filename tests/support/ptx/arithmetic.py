@@ -12,6 +12,7 @@ _FLOATS = {"f32": np.float32, "f16": np.float16, "bf16": jax.dtypes.bfloat16}
 APPROXIMATE: dict[str, tuple[Callable[..., Values], float]] = {  # With the relative error.
     "ex2.approx": (np.exp2, 2**-22),
     "rcp.approx": (np.reciprocal, 2**-23),
+    "rsqrt.approx": (lambda x: x**-0.5, 2**-22),
     "tanh.approx": (np.tanh, 2**-11),
     "div.full": (np.divide, 2**-22),
 }

@@ -7,6 +7,7 @@ from functools import partial
 
 from custom_kernels.activation_table import ACTIVATIONS
 from tests.support.elementwise_checks import FUSED, alone
+from tests.support.formula_checks import glu, modulate, norm, softmax, whole_numbers
 from tests.support.ptx.checks import activation, batch_norm, conv_batch_norm, scale_factor
 
 F32, BF16, F16 = DTYPES = "float32", "bfloat16", "float16"
@@ -19,6 +20,21 @@ LONG = (29 * 1024 + 9, 73)  # About the smallest with 16 rows to a word.
 NAMES = [*ACTIVATIONS, "mish"]
 NORM_OPTIONS = ["", "residual", "residual mask fork", "eval residual"]
 FOLD_OPTIONS = ["", "residual", "eval residual fork"]
+
+
+# Several rows on a warp, one on a warp, one on a block, and more than the registers hold; then the
+# same where neither the rows nor the channels come out even.
+ROWS = [(70, 16), (24, 768), (4, 4096), (4, 8192), (45, 37), (13, 1000), (3, 2050), (3, 6001)]
+
+
+def _along_rows(turn):
+    """Two neighbouring cards cover all the shapes."""
+    for i, shape in enumerate(ROWS[turn % 2 :: 2], turn):
+        yield partial(norm, ("layer_norm", "rms_norm")[i % 4 == 3], shape, DTYPES[i % 3])
+    yield partial(modulate, ((3, 21, 96), (2, 9, 1152))[turn % 2], DTYPES[(turn + 1) % 3])
+    yield partial(softmax, ((37, 50), (3, 5000))[turn % 2], DTYPES[turn % 3])
+    yield partial(glu, "silu", ALIGNED, DTYPES[(turn + 1) % 3])
+    yield partial(whole_numbers, (40, 64), DTYPES[turn % 3])
 
 
 def _with_bias(i, name):
@@ -34,6 +50,7 @@ def _on_every_card(turn):
     # These take the most registers.
     yield partial(batch_norm, "gelu", ALIGNED, (F32, BF16)[turn % 2], "residual mask fork")
     yield partial(conv_batch_norm, "relu", BF16, "residual fork")
+    yield from _along_rows(turn)
 
 
 def to_compile(turn):
@@ -66,8 +83,10 @@ def _shared():
     yield partial(scale_factor, (3, 131, 37), F16, vmap=True)
     yield partial(activation, "relu", (3, 999, 3), BF16, bias=True, vmap=True)
     yield partial(batch_norm, "relu", (3, 999, 3), F32, "residual vmap")
+    yield partial(norm, "layer_norm", (3, 19, 40), BF16, vmap=True)
 
 
+WITH_SHARED_MEMORY = partial(norm, "rms_norm", (4, 2048), F32)
 WITH_FAULTS = partial(scale_factor, (1622, 37), F32)
 # What to replace in its PTX, with what, and what the complaint must then say.
 FAULTS = [

@@ -60,8 +60,10 @@ def plant_faults(emulator):
     for old, new, _ in cases.FAULTS:
         emulator.edit = functools.partial(re.sub, old, new)
         complaints.append(complaint(run))
+    emulator.edit = functools.partial(re.sub, r"bar\.sync.*", "")
+    unordered = complaint(runner(cases.WITH_SHARED_MEMORY()))
     emulator.edit = str
-    return {"planted": complaints, "sound": complaint(run)}
+    return {"planted": complaints, "sound": complaint(run), "without barriers": unordered}
 
 
 def train(emulator, steps=6):
@@ -110,6 +112,7 @@ def compile_every_primitive():
         flags = [a & b, a | b, a ^ b, ~a, z == 1, z != 2, z < 3, z <= 4, z >= 5]
         unary = [lax.neg, lax.abs, lax.square, lax.sqrt, lax.rsqrt, lax.exp, lax.exp2, lax.log]
         unary += [lax.logistic, lax.tanh, lax.sin, lax.cos, lax.sign, lax.log1p, lax.expm1]
+        unary += [lax.erf, lax.erfc, lax.round, jnp.round, lax.floor, lax.ceil, lambda z: z**1.5]
         others = [z**-2, 1 / z - z, lax.clamp(0.0, z, 1.0), jnp.clip(z, 2, 3), z.astype(int)]
         return sum([*(jnp.where(f, z, 1) for f in flags), *(f(z) for f in unary), *others])
 
@@ -127,6 +130,7 @@ def describe(kernel):
     return {
         "target": re.search(r"\.target sm_(\d+)", kernel.ptx)[1],
         "registers": kernel.registers,
+        "along rows": "shfl.sync.bfly" in kernel.ptx,
         "spilled bytes": kernel.spilled_bytes,
         "atomics": bool(re.search(r"\b(atom|red)\.", kernel.ptx)),
         "access bytes": sorted({(k, int(n or 1) * int(bits) // 8) for k, n, bits in accesses}),
@@ -165,6 +169,8 @@ def main(card, pattern=""):
         if card == "h100" and re.search(pattern, "blocks"):
             check = cases.batch_norm("relu", cases.THREE_MB, cases.F32, "residual")
             known = len(emulator.compiled)
+            jax.eval_shape(check.function, *check.args)
+            check = cases.norm("layer_norm", (2000, 768), cases.BF16)
             jax.eval_shape(check.function, *check.args)
             report["blocks for 3 MB"] = [kernel.blocks for kernel in emulator.compiled[known:]]
         report["kernels"] = {kernel.name: describe(kernel) for kernel in emulator.compiled}

@@ -1,7 +1,7 @@
-"""Global memory that notices stray, misaligned and racing accesses."""
+"""Memory that notices stray, misaligned and racing accesses."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,11 +11,30 @@ from tests.support.ptx.errors import Fault, Unsupported
 BUFFER_BITS = 40  # Buffer i starts at address (i + 1) << 40.
 
 
+_THREADS, _WARP = 128, 32
+
+
+class Visit(NamedTuple):
+    """Who accesses memory, and after how many of its block's barriers. Thread 0 is nobody."""
+
+    thread: Values
+    barriers: Values
+
+    def follows(self, other: "Visit", together: int = 1) -> Values:
+        """Whether this surely comes after `other`. So many neighbouring threads run in step."""
+
+        def share(size: int) -> Values:
+            return (self.thread - 1) // size == (other.thread - 1) // size
+
+        ordered = share(_THREADS) & (self.barriers > other.barriers)
+        return (other.thread == 0) | share(together) | ordered
+
+
 @dataclasses.dataclass(frozen=True)
 class Buffer:
     array: Values
-    writers: Values | None
-    """For each element of an output, 1 + the thread that wrote it, or 0."""
+    log: Values | None
+    """For each element of an output, the `Visit` of its last write and that of its last read."""
 
     @classmethod
     def input(cls, array: Any) -> "Buffer":
@@ -24,33 +43,45 @@ class Buffer:
     @classmethod
     def output(cls, shape: tuple[int, ...], dtype: Any) -> "Buffer":
         array = np.zeros(shape, dtype)
-        return cls(array, np.zeros(array.size, np.uint32))
+        return cls(array, np.zeros((2, 2, array.size), np.int32))
 
     def poisoned(self) -> Values:
         """Return the array, with all bits of its unwritten elements set."""
-        unwritten = np.asarray(self.writers) == 0
+        unwritten = np.asarray(self.log)[0, 0] == 0
         _rows(self.array.reshape(-1).view(np.uint8), self.array.itemsize)[unwritten] = 0xFF
         return self.array
 
-    def access(self, offsets: Values, size: int, threads: Values, data: Values | None) -> Values:
+    def access(self, offsets: Values, size: int, who: Visit, data: Values | None) -> Values:
         """Load `size` bytes for each thread, after storing `data` if there is any."""
+        threads = who.thread - 1
         _require(offsets >= 0, threads, offsets, "is before its buffer")
         _require(offsets + size <= self.array.nbytes, threads, offsets, "is past its buffer")
         _require(offsets % size == 0, threads, offsets, f"is not aligned to {size}")
         memory, index = _rows(self.array.reshape(-1).view(np.uint8), size), offsets // size
-        if self.writers is None:
+        if self.log is None:
             if data is not None:
                 raise Fault("stores to an input")
             return memory[index]
         if size % self.array.itemsize:
             raise Unsupported("accesses part of an output element")
-        writers, me = _rows(self.writers, size // self.array.itemsize), threads[:, None] + 1
+        elements = index[:, None] * (size // self.array.itemsize) + np.arange(
+            size // self.array.itemsize
+        )
+        me = Visit(*(a[:, None] for a in who))
+        written, read = (Visit(*log[:, elements]) for log in self.log)
+        _require(me.follows(written).all(1), threads, offsets, "was written by another thread")
         if data is None:
-            _require((writers[index] != 0).all(1), threads, offsets, "was never written")
+            _require((written.thread != 0).all(1), threads, offsets, "was never written")
         else:
-            writers[index] = np.where(writers[index] == 0, me, writers[index])
+            _require(me.follows(read, _WARP).all(1), threads, offsets, "is read by another thread")
             memory[index] = data
-        _require((writers[index] == me).all(1), threads, offsets, "was written by another thread")
+        for log, values in zip(self.log[int(data is None)], me, strict=True):
+            log[elements] = values
+        if data is not None:
+            # Threads of one block that all hold a value may all store it.
+            same_block = (self.log[0, 0][elements] - 1) // _THREADS == threads[:, None] // _THREADS
+            agree = same_block.all(1) & (memory[index] == data).all(1)
+            _require(agree, threads, offsets, "was written by another thread")
         return memory[index]
 
 

@@ -34,6 +34,6 @@ def parse(ptx: str) -> tuple[list[Instruction], dict[str, int], dict[str, str]]:
             operands = re.findall(r"{.*?}|[^,]+", match[3].replace(" ", ""))
             types = tuple(p for p in parts if TYPE.fullmatch(p))
             code.append(Instruction(text, match[1], op, types, tuple(operands)))
-        elif text and not text.startswith(".pragma"):
+        elif text and not text.startswith((".pragma", ".shared")):
             raise Unsupported(text)
     return code, labels, families

@@ -1,6 +1,6 @@
 """Executing PTX: one instruction at a time, for thousands of threads at once.
 
-There is no shared memory, TMA, tensor core or atomic. Anything unknown raises `Unsupported`.
+There is no TMA, tensor core or atomic. Anything unknown raises `Unsupported`.
 """
 
 import re
@@ -22,7 +22,7 @@ from tests.support.ptx.arithmetic import (
 )
 from tests.support.ptx.compiling import Kernel, find
 from tests.support.ptx.errors import Fault, Unsupported
-from tests.support.ptx.memory import BUFFER_BITS, Buffer
+from tests.support.ptx.memory import BUFFER_BITS, Buffer, Visit
 from tests.support.ptx.parsing import Instruction, parse
 
 _BLOCKS_AT_ONCE = 64
@@ -72,6 +72,8 @@ class Threads:
         thread = np.tile(np.arange(kernel.threads, dtype=np.uint32), blocks.size)
         self.ids = block * kernel.threads + thread
         self.registers = {"%tid.x": thread, "%ctaid.x": block}
+        self.barriers = np.zeros(thread.size, np.int32)
+        self.shared = Buffer.output((blocks.size * kernel.shared_bytes // 4,), np.uint32)
         self.active, self.all_active = np.ones(thread.size, bool), True
 
     def activate(self, active: Values) -> None:
@@ -88,7 +90,9 @@ class Threads:
             return self.registers[operand].astype(raw_type(kind), copy=False)
         if operand[0] == "!":
             return ~self.get_bits(operand[1:], kind)
-        if operand[0] in "-0123456789":
+        if operand.startswith("__dynamic_shmem__"):
+            value = 0
+        elif operand[0] in "-0123456789":
             value = int(operand.replace("0f", "0x", 1) if operand[:2] == "0f" else operand, 0)
         else:  # LLVM copies undefined values about. All bits set makes them NaN if they are used.
             value = int(~np.zeros((), self.register_type(operand)))
@@ -117,16 +121,16 @@ class Threads:
     def step(self, i: Instruction) -> None:
         name, *modifiers = i.op.split(".")
         if i.op in ("bar.sync", "fence.mbarrier_init.release.cluster"):
-            # Threads may not share data here, so there is nothing to order.
             by_block = self.active.reshape(-1, self.kernel.threads)
             if (by_block.any(1) != by_block.all(1)).any():
                 raise Unsupported("only part of a block is here")
-        elif i.op in ("elect.sync", "shfl.sync.idx"):
+            self.barriers = self.barriers + (self.active & (i.op == "bar.sync"))
+        elif i.op in ("elect.sync", "shfl.sync.idx", "shfl.sync.bfly"):
             self.warp(i)
         elif i.op in ("ld.param", "ld.param::entry"):
             buffer = self.kernel.arguments[int(find(r"_param_(\d+)\]", i.operands[1]))]
             self.put(i.operands[0], np.full(self.ids.size, buffer + 1 << BUFFER_BITS))
-        elif re.fullmatch(r"(ld|st)\.global(\.nc)?(\.v[248])?", i.op):
+        elif re.fullmatch(r"(ld|st)(\.global|\.shared)?(\.nc)?(\.v[248])?", i.op):
             self.memory(i)
         elif not i.types:
             raise Unsupported("unknown instruction")
@@ -145,14 +149,16 @@ class Threads:
             self.put(i.operands[0], self.integer(i))
 
     def warp(self, i: Instruction) -> None:
-        if not self.all_active or i.operands[-1] != "-1":
+        by_warp = self.active.reshape(-1, 32)
+        if (by_warp.any(1) != by_warp.all(1)).any() or i.operands[-1] != "-1":
             raise Unsupported("needs every thread of the warp")
         if i.op == "elect.sync":
             leader, elected = i.operands[0].split("|")
             self.put(leader, np.zeros_like(self.ids))
             self.put(elected, self.ids % 32 == 0)
         elif i.operands[3] == "31":
-            source = np.arange(self.ids.size) // 32 * 32 + self.get(i.operands[2], "u32") % 32
+            own, lane = np.arange(self.ids.size), self.get(i.operands[2], "u32") % 32
+            source = own ^ lane if i.op.endswith("bfly") else own // 32 * 32 + lane
             self.put(i.operands[0], self.get(i.operands[1], "b32")[source])
         else:
             raise Unsupported("shuffles within part of a warp")
@@ -165,14 +171,22 @@ class Threads:
         addresses = self.get(base, "s64")[self.active] + int(constant or "0", 0)
         if not addresses.size:
             return
-        number = int(addresses[0] + (1 << BUFFER_BITS - 1) >> BUFFER_BITS) - 1
-        if not 0 <= number < len(self.buffers):
-            raise Fault(f"address {addresses[0]:#x} is in no buffer")
+        size = len(names) * bit_count(kind) // 8
+        if ".shared" in i.op:
+            if ((addresses < 0) | (addresses + size > self.kernel.shared_bytes)).any():
+                raise Fault("is outside the block's shared memory")
+            block = np.flatnonzero(self.active) // self.kernel.threads
+            buffer, offsets = self.shared, block * self.kernel.shared_bytes + addresses
+        else:
+            number = int(addresses[0] + (1 << BUFFER_BITS - 1) >> BUFFER_BITS) - 1
+            if not 0 <= number < len(self.buffers):
+                raise Fault(f"address {addresses[0]:#x} is in no buffer")
+            buffer, offsets = self.buffers[number], addresses - (number + 1 << BUFFER_BITS)
         data = None
         if is_store:
             data = np.stack([self.get_bits(n, kind)[self.active] for n in names], 1).view(np.uint8)
-        offsets, size = addresses - (number + 1 << BUFFER_BITS), len(names) * bit_count(kind) // 8
-        loaded = self.buffers[number].access(offsets, size, self.ids[self.active], data)
+        who = Visit(self.ids[self.active].astype(np.int32) + 1, self.barriers[self.active])
+        loaded = buffer.access(offsets, size, who, data)
         if not is_store:
             dtype = f"{'i' if kind[0] == 's' else 'u'}{bit_count(kind) // 8}"
             columns = np.zeros((self.ids.size, len(names)), dtype)
@@ -213,6 +227,8 @@ class Threads:
             self.put(target, x.astype(f"{'i' if to[0] == 's' else 'u'}{bit_count(to) // 8}"))
         elif i.op in ("cvt", "cvt.rn") and float_type(to) and bit_count(of) <= 32:
             self.put_float(target, x.astype(np.float64), to)
+        elif i.op == "cvt.rni" and to == of == "f32":
+            self.put_float(target, np.rint(x), to)
         elif i.op == "cvt.sat" and to == of == "f32":
             self.put_float(target, np.where(x > 0, np.minimum(x, 1), 0), to)
         else:

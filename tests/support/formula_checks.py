@@ -1,0 +1,132 @@
+"""Fused formulas, each with its float64 answer for every element.
+
+They run under the default implementation, so the interpreter and the executed PTX share them.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+import jaxops
+from tests.support import reference
+from tests.support.elementwise_checks import expect
+from tests.support.ptx.checks import Check, normal, with_gradients
+from tests.support.reference import f64, summed_to
+
+
+def _row_size(a):
+    return abs(a).max(-1, keepdims=True)
+
+
+def _expect_sum(what, got, terms, size):
+    expect(what, got, summed_to(terms, got.shape), summed_to(size + 0 * terms, got.shape))
+
+
+def norm(name, shape, dtype, vmap=False):
+    """Layer norm's rows have a large mean, as far as the dtype leaves them any digits."""
+    centred = name == "layer_norm"
+    mean = (1e4 if dtype == "float32" else 20) * centred
+    x, g = (normal(0, shape) + mean).astype(jnp.dtype(dtype)), normal(1, shape, dtype)
+    vector = (shape[0], 1, shape[-1]) if vmap else shape[-1:]
+    scale, bias = normal(2, vector), normal(3, vector)
+
+    def function(x, scale, bias):
+        vectors = (scale.ravel(), bias.ravel())[: 1 + centred]
+        return getattr(jaxops, name)(x, *vectors, eps=1e-3), ()
+
+    def verify(outputs):
+        y, _, dx, dscale, dbias = outputs
+        want, (want_dx, want_dscale) = reference.row_norm(g, x, scale, centred=centred, eps=1e-3)
+        spread = np.sqrt(f64(x).var(-1, keepdims=True) + 1e-3)
+        expect("y", y, want + f64(bias) * centred, _row_size(want) + abs(bias))
+        expect("dx", dx, want_dx, _row_size(f64(g) * scale) / spread)
+        expect("dscale", dscale, want_dscale, 2 * summed_to(abs(f64(g)), vector))
+        _expect_sum("dbias", dbias, f64(g) * centred, abs(f64(g)))
+
+    return Check(with_gradients(function, vmap), (g, x, scale, bias), verify)
+
+
+@jaxops.fuse
+def _modulate(x, skip, shift, gain):
+    h = x + skip
+    return h, jaxops.layer_norm(h, None, None) * (1 + gain) + shift
+
+
+def modulate(shape, dtype):
+    """Two results, and operands that vary by example."""
+    x, skip, g_h, g_y = (normal(seed, shape, dtype) for seed in range(4))
+    shift, gain = (normal(seed, (shape[0], 1, shape[-1]), dtype) for seed in (4, 5))
+
+    def verify(outputs):
+        (h, y), _, dx, dskip, dshift, dgain = outputs
+        expect("h", h, f64(x) + f64(skip))
+        want, (dh, want_dgain) = reference.row_norm(g_y, h, 1 + f64(gain), centred=True, eps=1e-5)
+        expect("y", y, want + f64(shift), _row_size(want) + abs(f64(shift)))
+        for what, got in [("dx", dx), ("dskip", dskip)]:
+            expect(what, got, dh + f64(g_h), _row_size(dh) + abs(f64(g_h)))
+        expect("dgain", dgain, want_dgain, 2 * summed_to(abs(f64(g_y)), gain.shape))
+        _expect_sum("dshift", dshift, f64(g_y), abs(f64(g_y)))
+
+    function = with_gradients(lambda *arrays: (_modulate(*arrays), ()))
+    return Check(function, ((g_h, g_y), x, skip, shift, gain), verify)
+
+
+@jaxops.fuse
+def _attend(x, heat, weight, mask):
+    logits = jnp.where(mask, x * heat, -jnp.inf)
+    return jax.nn.softmax(logits) * weight[:, None], x.min(-1), (x > 0).sum(-1), mask & (x > 0)
+
+
+def softmax(shape, dtype):
+    """Maxima, minima, integers and booleans, and a scalar and a value for each row."""
+    x, g, mask = normal(0, shape, dtype, 3), normal(1, shape), normal(2, shape) > -1
+    heat, weight, mask[:, 0] = np.float32(0.7), normal(3, shape[:1]), True
+
+    def function(x, heat, weight, mask):
+        y, *others = _attend(x, heat, weight, mask)
+        return y, others
+
+    def verify(outputs):
+        y, (least, count, both), dx, dheat, dweight, _ = outputs
+        p = special.softmax(np.where(mask, f64(x) * heat, -np.inf), axis=-1)
+        h = f64(g) * weight[:, None]
+        dlogits, size = p * (h - (h * p).sum(-1, keepdims=True)), 16 * p * _row_size(h)
+        expect("y", y, p * weight[:, None], size + 16 * p * abs(weight[:, None]))
+        expect("dx", dx, dlogits * heat, size)
+        _expect_sum("dheat", dheat, dlogits * f64(x), size * abs(f64(x)))
+        expect("dweight", dweight, (g * p).sum(-1), 16 * (abs(g) * p).sum(-1))
+        np.testing.assert_array_equal(f64(least), f64(x).min(-1))
+        np.testing.assert_array_equal(count, (f64(x) > 0).sum(-1))
+        np.testing.assert_array_equal(both, mask & (f64(x) > 0))
+
+    return Check(with_gradients(function), (g, x, heat, weight, mask), verify)
+
+
+def glu(name, shape, dtype):
+    value, slope = reference.ACTIVATIONS[name]
+    g, gate, x = (normal(seed, shape, dtype) for seed in range(3))
+
+    def verify(outputs):
+        y, _, dgate, dx = outputs
+        expect("y", y, value(f64(gate)) * f64(x), abs(f64(x)))
+        expect("dgate", dgate, f64(g) * f64(x) * slope(f64(gate)), abs(f64(g) * f64(x)))
+        expect("dx", dx, f64(g) * value(f64(gate)), abs(f64(g)))
+
+    return Check(with_gradients(lambda *a: (jaxops.glu(*a, name), ())), (g, gate, x), verify)
+
+
+def _by_steps(a, n, flag):
+    sign = jnp.where(a > 0, 1, -1) * jnp.maximum(-2, n.astype(jnp.int32))
+    return jnp.where(flag, sign.astype(a.dtype) + jnp.floor(a), jnp.sqrt(abs(a)) * 0 - 7)
+
+
+def whole_numbers(shape, dtype):
+    """Negative integers, which Mosaic may take for unsigned, in a function of scalars."""
+    a, n, flag = normal(0, shape, dtype, 4), normal(1, shape, "int8", 4), normal(2, shape) > -1
+    want = np.where(flag, np.where(f64(a) > 0, 1, -1) * np.maximum(n, -2) + np.floor(f64(a)), -7)
+    return Check(
+        lambda *arrays: jaxops.transform(_by_steps, *arrays),
+        (a, n, flag),
+        lambda y: np.testing.assert_array_equal(f64(y), want),
+    )
