@@ -1,5 +1,6 @@
 """The work that the benchmarks measure, in jaxops and in plain JAX."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import optax
 from jax import Array, ShapeDtypeStruct
 
 import jaxops
+from jaxops._core.settings import DEFAULTS, using
 from jaxops.nn.models import resnet
 from jaxops.nn.models.family import Maker, Options
 
@@ -74,6 +76,44 @@ def batch_norm(shape: Shape, dtype: Any, implementation: Any, residual: bool = F
         )[0]
 
     return norm_work(function, shape, dtype, residual)
+
+
+GROUPS, NORM_EPS = 32, 1e-5
+
+
+@jaxops.fuse
+def add_and_layer_norm(x: Array, scale: Array, bias: Array, skip: Array) -> tuple[Array, Array]:
+    total = x + skip
+    return total, jaxops.layer_norm(total, scale, bias, eps=NORM_EPS)
+
+
+_group_norm = functools.partial(jaxops.group_norm, groups=GROUPS, eps=NORM_EPS)
+NORMS: dict[str, Function] = {
+    "layer norm": functools.partial(jaxops.layer_norm, eps=NORM_EPS),
+    "RMS norm": functools.partial(jaxops.rms_norm, eps=NORM_EPS),
+    "add + layer norm": add_and_layer_norm,
+    "group norm": _group_norm,
+    "group norm + SiLU": functools.partial(_group_norm, activation="silu"),
+    "instance norm": lambda x, scale, bias: _group_norm(x, scale, bias, groups=x.shape[-1]),
+}
+"""The norms whose statistics come from one example. The first three have kernels."""
+ROW_NORMS = list(NORMS)[:3]
+
+
+def per_example_norm(
+    name: str, shape: Shape, dtype: Any, implementation: str = "xla", function: Any = None
+) -> Work:
+    """Return one of `NORMS` under a default, or a `function` that takes the same arguments."""
+    x, vector = ShapeDtypeStruct(shape, dtype), ShapeDtypeStruct(shape[-1:], jnp.float32)
+    args = {"RMS norm": (x, vector), "add + layer norm": (x, vector, vector, x)}.get(
+        name, (x, vector, vector)
+    )
+
+    def call(*args: Array) -> Any:
+        with using(dataclasses.replace(DEFAULTS[implementation], one_device=True)):
+            return (function or NORMS[name])(*args)
+
+    return Work(forward_and_backward(call), (jax.eval_shape(NORMS[name], *args), *args))
 
 
 def bias_activation(shape: Shape, dtype: Any, implementation: Any, activation: Any) -> Work:
