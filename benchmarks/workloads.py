@@ -191,7 +191,9 @@ def resnet50(
     """Return `init(key)`, which gives the parameters and the state, and `apply`."""
 
     def init(key: Array) -> Any:
-        model = resnet.build(resnet.Row(depths), Maker(key, Options(1000, implementation)))
+        model = resnet.build(
+            resnet.Row(depths), Maker(key, Options(1000, implementation, zero_init_last=False))
+        )
         return model, model.init_state()
 
     return init, apply_model

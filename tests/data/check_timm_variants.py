@@ -75,7 +75,7 @@ def largest_error(name, options):
     with tempfile.TemporaryDirectory() as folder:
         nn.save_pretrained(folder, model, state, nn.Preprocess(64, 0.5, 0.5, channels=channels))
         saved_as, wanted = timms_results(folder, x)
-        model, state, _ = nn.load_pretrained(folder, drop_path=options.drop_path)
+        model, state, _ = nn.load_pretrained(folder)
     assert saved_as == name and jax.tree.structure(model) == jax.tree.structure(like)
     model = jax.tree.map(
         Jitted, model, is_leaf=lambda node: node is not model and isinstance(node, nn.Layer)

@@ -16,7 +16,21 @@ CASES = {
     "dilated convnextv2": ("convnextv2_atto", {"in_channels": 4, "output_stride": 8}),
     "dilated seresnext-d": ("seresnext26d_32x4d", {"output_stride": 16}),
     "dilated mobilenetv2": ("mobilenetv2_100.ra_in1k", {"in_channels": 5, "output_stride": 8}),
+    "dilated mobilenetv3": ("mobilenetv3_small_050", {"output_stride": 8}),
+    "dilated mobilenetv4": ("mobilenetv4_conv_small_035", {"output_stride": 8}),
+    "dilated blurring mobilenetv4": ("mobilenetv4_conv_blur_medium", {"output_stride": 16}),
 }
+# The models whose first weights are recorded: one for each way in which timm draws them.
+FRESH = [
+    "resnet18",
+    "seresnext26d_32x4d",
+    "mobilenetv2_050",
+    "efficientnet_b0",
+    "mobilenetv3_small_050",
+    "mobilenetv4_conv_small_035",
+    "convnext_atto",
+    "convnextv2_atto",
+]
 
 
 def images(options):
@@ -36,3 +50,9 @@ def seeded(key, shape):
 def checksum(shapes):
     kept = [(key, tuple(shape)) for key, shape in shapes.items() if "num_batches" not in key]
     return zlib.crc32(repr(sorted(kept)).encode())
+
+
+def statistics(tensors):
+    """Return each tensor's mean, root mean square and largest size, in the order of the names."""
+    arrays = [np.asarray(tensors[key], "f8") for key in sorted(tensors) if "num_batches" not in key]
+    return np.float32([(a.mean(), np.sqrt((a * a).mean()), abs(a).max()) for a in arrays])

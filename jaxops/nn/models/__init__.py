@@ -22,9 +22,12 @@ def create_model(
     drop_path: float = 0.0,
     *,
     output_stride: int = 32,
+    zero_init_last: bool = True,
     implementation: Implementation | None = None,
 ) -> Classifier:
     """A randomly initialised model, by timm's name. `load_pretrained` gives trained ones.
+
+    Each parameter is drawn from the distribution that timm uses, so timm's recipes carry over.
 
     Args:
         name: One of `list_models()`.
@@ -34,7 +37,9 @@ def create_model(
         drop_path: In training, each residual block is skipped for a share of the examples. That
             rises from 0 in the first block towards this, and the model's call then needs `key=`.
         output_stride: How many times smaller than the image the last feature map is: 32, 16 or 8.
-            Later strides become dilations. MobileNetV3 and V4 have only 32, as in timm.
+            Later strides become dilations.
+        zero_init_last: In a ResNet, each block's last norm starts with a scale of 0, so that a new
+            block passes its input on. The layers before it get no gradient in the first step.
         implementation: As for the layers.
 
     >>> model = jaxops.nn.create_model("mobilenetv3_small_050", jax.random.key(0), num_classes=10)
@@ -47,7 +52,9 @@ def create_model(
         is_of_weights = "." in name or "/" in name
         hint = ". For trained weights, use load_pretrained" if is_of_weights else ""
         raise ValueError(f"create_model: {name} is not supported; {nearest(name)}{hint}")
-    options = Options(num_classes, implementation, in_channels, drop_path, output_stride)
+    options = Options(
+        num_classes, implementation, in_channels, drop_path, output_stride, zero_init_last
+    )
     return VARIANTS[name].build(Maker(key, options))
 
 

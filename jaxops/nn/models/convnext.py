@@ -160,7 +160,8 @@ def build(row: Row, make: Maker) -> ConvNeXt:
             conv = Conv2d(*weights(2, 2, width // 2, width), *geometry)
             layers.insert(0, Sequential((norm(width // 2), conv)))
         stages.append(tuple(layers))
-    return ConvNeXt(stem, tuple(stages), make.head(width), norm(width))
+    head = make.head(width, lambda *shape: make.dense(*weights(*shape)))
+    return ConvNeXt(stem, tuple(stages), head, norm(width))
 
 
 _TIMM_PARTS: dict[Place, str] = {

@@ -199,7 +199,9 @@ def build(row: Row, make: Maker) -> EfficientNet:
         )
         inputs = width
     width = rounded(_NECK_WIDTH * max(row.width, 1))
-    return EfficientNet(stem, tuple(stages), make.head(width), unit(inputs, width))
+    return EfficientNet(
+        stem, tuple(stages), make.head(width, make.mobile_head), unit(inputs, width)
+    )
 
 
 def timm_name(place: Place) -> str:

@@ -50,10 +50,12 @@ class Options:
     in_channels: int = 3
     drop_path: float = 0.0
     output_stride: int = 32
+    zero_init_last: bool = True
 
     def __post_init__(self) -> None:
         checks.integer("model", "num_classes", self.num_classes, 0)
         checks.integer("model", "in_channels", self.in_channels, 1)
+        checks.flag("model", "zero_init_last", self.zero_init_last)
         if not isinstance(self.drop_path, numbers.Real) or not 0 <= self.drop_path <= 1:
             raise ValueError(f"model: drop_path must be between 0 and 1, got {self.drop_path!r}")
         if self.output_stride not in (8, 16, 32):
@@ -74,7 +76,7 @@ class Step(NamedTuple):
 
 
 class Maker:
-    """Makes a model's layers, each from a key of its own."""
+    """Makes a model's layers, each from a key of its own, and drawn as timm draws them."""
 
     def __init__(self, key: Any, options: Options) -> None:
         self._keys = (jax.random.fold_in(key, i) for i in itertools.count())
@@ -89,13 +91,12 @@ class Maker:
     def full(self, size: int, value: float) -> Array:
         return initial.full(size, value)
 
-    def conv(self, inputs: int, outputs: int, window: int = 1, groups: int = 1) -> Array:
-        """Return a filter from He's normal distribution."""
-        shape = (window, window, inputs // groups, outputs)
-        return self.normal(shape, math.sqrt(2 / math.prod(shape[:-1])))
+    def he_normal(self, shape: tuple[int, ...], groups: int = 1) -> Array:
+        """Return a weight whose variance is 2 over its fan-out, in one of `groups` groups."""
+        return self.normal(shape, math.sqrt(2 * groups / math.prod((*shape[:-2], shape[-1]))))
 
-    def norm(self, channels: int, activation: ActivationLike | None) -> BatchNorm:
-        arrays = self.full(channels, 1), self.full(channels, 0)
+    def norm(self, channels: int, activation: ActivationLike | None, scale: float = 1) -> BatchNorm:
+        arrays = self.full(channels, scale), self.full(channels, 0)
         implementation = self.options.implementation
         return BatchNorm(*arrays, activation, unbiased=True, implementation=implementation)
 
@@ -109,23 +110,47 @@ class Maker:
         groups: int = 1,
         *,
         activation: ActivationLike | None = None,
+        scale: float = 1,
+        counts_groups: bool = True,
     ) -> ConvNorm:
-        weight = self.conv(inputs, outputs, window, groups)
+        shape = (window, window, inputs // groups, outputs)
+        weight = self.he_normal(shape, groups if counts_groups else 1)
         # Explicit padding, because "SAME" shifts a strided convolution by a pixel.
         conv = Conv2d(weight, None, stride, window // 2 * dilation, dilation, groups)
-        return ConvNorm(conv, self.norm(outputs, activation))
+        return ConvNorm(conv, self.norm(outputs, activation, scale))
 
-    def excite(self, channels: int, hidden: int, **activations: Any) -> SqueezeExcite:
-        reduce = Conv2d(self.conv(channels, hidden), self.full(hidden, 0))
-        expand = Conv2d(self.conv(hidden, channels), self.full(channels, 0))
+    def excite(
+        self,
+        channels: int,
+        hidden: int,
+        bias: Callable[..., Array] | None = None,
+        **activations: Any,
+    ) -> SqueezeExcite:
+        reduce, expand = (
+            Conv2d(self.he_normal((1, 1, *sizes)), bias(*sizes) if bias else self.full(sizes[1], 0))
+            for sizes in ((channels, hidden), (hidden, channels))
+        )
         return SqueezeExcite(reduce, expand, **activations)
 
-    def dense(self, inputs: int, outputs: int, activation: ActivationLike | None = None) -> Dense:
-        weight = self.uniform((inputs, outputs), 1 / math.sqrt(inputs))
-        return Dense(weight, self.full(outputs, 0), activation, self.options.implementation)
+    def dense(
+        self, weight: Array, bias: Array | None = None, activation: ActivationLike | None = None
+    ) -> Dense:
+        bias = self.full(weight.shape[1], 0) if bias is None else bias
+        return Dense(weight, bias, activation, self.options.implementation)
 
-    def head(self, width: int) -> Dense | None:
-        return self.dense(width, classes) if (classes := self.options.num_classes) else None
+    def head(self, width: int, draw: Callable[[int, int], Dense] | None = None) -> Dense | None:
+        """Return `draw(width, classes)`, which by default starts with logits of about 1."""
+        if not (classes := self.options.num_classes):
+            return None
+        return (
+            draw(width, classes)
+            if draw
+            else self.dense(self.uniform((width, classes), width**-0.5))
+        )
+
+    def mobile_head(self, width: int, classes: int) -> Dense:
+        """As in the TensorFlow code of the MobileNets and EfficientNet, which timm follows."""
+        return self.dense(self.uniform((width, classes), classes**-0.5))
 
     def drop_rates(self, steps: int) -> Iterator[float]:
         """Yield each block's rate: 0, and then rising to reach `drop_path` after `steps` blocks."""

@@ -12,7 +12,7 @@ from jaxops.nn.layers.resampling import GlobalAvgPool
 from jaxops.nn.models import efficientnet
 from jaxops.nn.models.classifier import Chain, Classifier
 from jaxops.nn.models.efficientnet import InvertedResidual
-from jaxops.nn.models.family import Maker, Place, Variant, rounded
+from jaxops.nn.models.family import Maker, Place, Step, Variant, rounded
 
 
 class MobileNet(Classifier):
@@ -49,20 +49,16 @@ def stages_of(
 ) -> tuple[Any, int, tuple[int, ...]]:
     """Return the stages, their last width and the cuts, from a table of runs of alike blocks.
 
-    `block` takes a run, the channels that go in and out, the stride and the drop rate.
+    `block` takes a run, the channels that go in and out, the block's `Step` and the drop rate.
     """
-    if (output_stride := make.options.output_stride) != 32:
-        raise ValueError(
-            f"model: output_stride must be 32 for MobileNetV3 and V4, got {output_stride}; "
-            "the other families also take 8 and 16"
-        )
     stages = []
     drop_rates = make.drop_rates(sum(run.depth for runs in table for run in runs))
-    for runs in table:
+    steps = make.steps(2, [runs[0].stride for runs in table])
+    for runs, step in zip(table, steps, strict=True):
         blocks: list[Any] = []
         for run in (each for each in runs for _ in range(each.depth)):
-            outputs, stride = rounded(run.width * width), 1 if blocks else run.stride
-            blocks.append(block(run, inputs, outputs, stride, next(drop_rates)))
+            outputs = rounded(run.width * width)
+            blocks.append(block(run, inputs, outputs, step.of_block(len(blocks)), next(drop_rates)))
             inputs = outputs
         stages.append(tuple(blocks))
     return tuple(stages), inputs, tuple(i for i, runs in enumerate(table) if runs[0].stride > 1)
@@ -116,14 +112,14 @@ ROWS = {
 
 
 def build(row: Row, make: Maker) -> MobileNet:
-    def block(run: _Run, inputs: int, outputs: int, stride: int, drop_rate: float) -> Any:
+    def block(run: _Run, inputs: int, outputs: int, step: Step, drop_rate: float) -> Any:
         unit = functools.partial(make.unit, activation=run.activation)
         if not run.expansion:
             return unit(inputs, outputs)
-        wide, residual = rounded(inputs * run.expansion), stride == 1 and inputs == outputs
+        wide, residual = rounded(inputs * run.expansion), step.stride == 1 and inputs == outputs
         return InvertedResidual(
             unit(inputs, wide) if run.expansion > 1 else None,
-            unit(wide, wide, run.window, stride, groups=wide),
+            unit(wide, wide, run.window, step.stride, step.first_dilation, groups=wide),
             make.excite(wide, rounded(wide / 4), gate="hard_sigmoid") if run.excites else None,
             make.unit(wide, outputs),
             residual,
@@ -133,8 +129,8 @@ def build(row: Row, make: Maker) -> MobileNet:
     inputs = rounded(16 * max(row.width, 1))
     stem = make.unit(make.options.in_channels, inputs, 3, 2, activation="hard_swish")
     stages, outputs, cuts = stages_of(row.table, make, inputs, row.width, block)
-    neck = make.dense(outputs, row.neck, "hard_swish")
-    return MobileNet(stem, stages, make.head(row.neck), neck, cuts)
+    neck = make.dense(make.he_normal((outputs, row.neck)), activation="hard_swish")
+    return MobileNet(stem, stages, make.head(row.neck, make.mobile_head), neck, cuts)
 
 
 def timm_name(place: Place) -> str:

@@ -18,7 +18,7 @@ from jaxops.nn.layers.dense import Dense
 from jaxops.nn.layers.resampling import AvgPool
 from jaxops.nn.models import mobilenet_v3
 from jaxops.nn.models.efficientnet import InvertedResidual
-from jaxops.nn.models.family import Maker, Place, Variant
+from jaxops.nn.models.family import Maker, Place, Step, Variant
 from jaxops.nn.models.mobilenet_v3 import MobileNet
 
 _NECK_WIDTH = 1280
@@ -93,30 +93,33 @@ ROWS = {
 
 
 def build(row: Row, make: Maker) -> MobileNet:
-    def unit(inputs: int, outputs: int, window: int = 1, stride: int = 1, groups: int = 1) -> Any:
-        if row.pool and stride > 1:
-            return unit(inputs, outputs, window, 1, groups), row.pool.replace()
-        return make.unit(inputs, outputs, window, stride, groups=groups, activation="relu")
+    def unit(inputs: int, outputs: int, window: int, step: Step, groups: int = 1) -> Any:
+        if row.pool and step.stride > 1:
+            return unit(
+                inputs, outputs, window, step._replace(stride=1), groups
+            ), row.pool.replace()
+        return make.unit(inputs, outputs, window, *step[:2], groups, activation="relu")
 
-    def block(run: _Run, inputs: int, outputs: int, stride: int, drop_rate: float) -> Any:
+    def block(run: _Run, inputs: int, outputs: int, step: Step, drop_rate: float) -> Any:
         if run.kind == "plain":
-            return unit(inputs, outputs, run.window, stride)
-        wide, residual = inputs * run.expansion, stride == 1 and inputs == outputs
+            return unit(inputs, outputs, run.window, step)
+        wide, residual = inputs * run.expansion, step.stride == 1 and inputs == outputs
         if run.kind == "edge":
-            expand, depthwise = unit(inputs, wide, run.window, stride), None
+            expand, depthwise = unit(inputs, wide, run.window, step), None
         else:
-            expand = unit(inputs, wide)
-            depthwise = unit(wide, wide, run.window, stride, wide) if run.window else None
+            expand = unit(inputs, wide, 1, Step())
+            depthwise = unit(wide, wide, run.window, step, wide) if run.window else None
         if run.first_window:
-            expand = make.unit(inputs, inputs, run.first_window, groups=inputs), expand
+            first = make.unit(inputs, inputs, run.first_window, 1, step.first_dilation, inputs)
+            expand = first, expand
         project, drop_rate = make.unit(wide, outputs), drop_rate if residual else 0.0
         return InvertedResidual(expand, depthwise, None, project, residual, drop_rate)
 
     stem = make.unit(make.options.in_channels, row.stem, 3, 2, activation="relu")
     stages, outputs, cuts = mobilenet_v3.stages_of(row.table, make, row.stem, row.width, block)
-    widen = Dense(make.normal((outputs, _NECK_WIDTH), (2 / outputs) ** 0.5))
+    widen = Dense(make.he_normal((outputs, _NECK_WIDTH)))
     neck = ConvNorm(widen, make.norm(_NECK_WIDTH, "relu"))
-    return MobileNet(stem, stages, make.head(_NECK_WIDTH), neck, cuts)
+    return MobileNet(stem, stages, make.head(_NECK_WIDTH, make.mobile_head), neck, cuts)
 
 
 def _timm_name(place: Place) -> str:

@@ -9,6 +9,8 @@ from jax import Array
 from jaxops._core.sweeps.choice import Implementation
 from jaxops._ops.pooling import avg_pool
 from jaxops.nn.layers.base import Stateless
+from jaxops.nn.layers.conv_norm import ConvNorm
+from jaxops.nn.layers.dense import Dense
 from jaxops.nn.layers.dropout import DropPath
 from jaxops.nn.layers.plan import STEM_POOL
 from jaxops.nn.layers.resampling import AvgPool
@@ -123,7 +125,18 @@ def resnet50(
 
 
 def build(row: Row, make: Maker) -> ResNet:
-    unit, drop_rates = make.unit, make.drop_rates(sum(row.depths) - 1)
+    drop_rates = make.drop_rates(sum(row.depths) - 1)
+    last_scale = 0 if make.options.zero_init_last else 1
+
+    def unit(*size: int, activation: Any = None, scale: float = 1) -> ConvNorm:
+        return make.unit(*size, activation=activation, scale=scale, counts_groups=False)
+
+    def bias(inputs: int, outputs: int) -> Array:
+        """timm leaves a ResNet's biases and its head as PyTorch draws them."""
+        return make.uniform((outputs,), inputs**-0.5)
+
+    def head(width: int, classes: int) -> Dense:
+        return make.dense(make.uniform((width, classes), width**-0.5), bias(width, classes))
 
     def shortcut(inputs: int, outputs: int, step: Step) -> Any:
         if step.stride == 1 and inputs == outputs:
@@ -141,11 +154,13 @@ def build(row: Row, make: Maker) -> ResNet:
         *first, last = sizes
         side = shortcut(inputs, outputs, step)
         path = [unit(*size, activation="relu") for size in first]
-        tail: list[Any] = [make.excite(outputs, max(8, outputs // 16))] if row.excites else []
+        tail: list[Any] = [make.excite(outputs, max(8, outputs // 16), bias)] if row.excites else []
         tail += [DropPath(rate)] if (rate := next(drop_rates)) else []
         if tail:
-            return ResidualBlock((*path, unit(*last), *tail), side, activation="relu")
-        return ResidualBlock((*path, unit(*last, activation="relu")), side)
+            return ResidualBlock(
+                (*path, unit(*last, scale=last_scale), *tail), side, activation="relu"
+            )
+        return ResidualBlock((*path, unit(*last, activation="relu", scale=last_scale)), side)
 
     inputs, stages = make.options.in_channels, []
     sizes = [(inputs, 32, 3, 2), (32, 32, 3), (32, 64, 3)] if row.is_d else [(inputs, 64, 7, 2)]
@@ -157,7 +172,7 @@ def build(row: Row, make: Maker) -> ResNet:
             tuple(block(outputs if j else inputs, width, outputs, step.of_block(j)) for j in blocks)
         )
         inputs = outputs
-    return ResNet(stem if row.is_d else stem[0], tuple(stages), make.head(inputs))
+    return ResNet(stem if row.is_d else stem[0], tuple(stages), make.head(inputs, head))
 
 
 def _timm_name(row: Row, place: Place) -> str:

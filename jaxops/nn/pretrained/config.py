@@ -110,6 +110,8 @@ def preprocess_of(op: str, source: Any, config: Config, channels: int) -> Prepro
     settings["channels"] = channels
     if size := _input_size(op, source, config):
         settings["size"] = size[1:]
+    if test_size := _input_size(op, source, config, "test_input_size"):
+        settings["test_size"] = test_size[1:]
     try:
         for name in ("mean", "std"):
             # As in timm, other channels than the listed ones each get the average.
@@ -121,11 +123,11 @@ def preprocess_of(op: str, source: Any, config: Config, channels: int) -> Prepro
         raise ValueError(f"{op}: the config.json of {source} is not supported. {error}") from None
 
 
-def _input_size(op: str, source: Any, config: Config) -> list[Any] | None:
-    size = _data(config).get("input_size")
+def _input_size(op: str, source: Any, config: Config, name: str = "input_size") -> list[Any] | None:
+    size = _data(config).get(name)
     if size is not None and not (isinstance(size, list) and len(size) == 3):
         raise ValueError(
-            f"{op}: the config.json of {source} has input_size={size!r}, which is not "
+            f"{op}: the config.json of {source} has {name}={size!r}, which is not "
             "supported; only [channels, height, width] is"
         )
     return size
@@ -145,6 +147,22 @@ def class_names_of(config: Config) -> list[str] | None:
     ] or None
 
 
+def check_classes(op: str, source: Any, config: Config, classes: int) -> None:
+    """Refuse a config that was written for other weights, whose names would be the wrong ones."""
+    if not is_timms(config):
+        return
+    # The first that is there counts, as in timm: `pretrained_cfg` may still be the base model's.
+    sections = (_section(config, "model_args"), config, _data(config))
+    stated = next((s["num_classes"] for s in sections if s.get("num_classes") is not None), classes)
+    names = class_names_of({"num_classes": classes} | config) if classes else None
+    for count, what in ((stated, "classes"), (len(names) if names else classes, "class names")):
+        if count != classes:
+            raise ValueError(
+                f"{op}: the config.json of {source} has {count} {what}, but its weights have "
+                f"{classes} classes; use the config that was saved with them, or correct this one"
+            )
+
+
 def _in_order(names: Any, found: Config) -> list[str]:
     """Names come as a list, by index with gaps allowed, or as a map from name to index."""
     if not isinstance(names, dict):
@@ -162,12 +180,17 @@ def _in_order(names: Any, found: Config) -> list[str]:
 
 
 def make_config(
-    name: str, options: Options, preprocess: Preprocess, names: Sequence[str] | None
+    name: str, options: Options, preprocess: Preprocess, names: Sequence[str] | None, rates: Config
 ) -> Config:
+    """`rates` are timm's arguments for dropout."""
     like, classes = template(name, Options()), options.num_classes
     (first_conv, head), data = end_names(name, like), dataclasses.asdict(preprocess)
     arguments = {"in_chans": options.in_channels, "output_stride": options.output_stride}
     arguments = {key: value for key, value in arguments.items() if value not in _ALLOWED[key]}
+    arguments |= rates
+    if test_size := data.pop("test_size"):
+        data["test_input_size"] = [data["channels"], *test_size]
+    data = {key: value for key, value in data.items() if value is not None}
     return {
         "architecture": name,
         "num_classes": classes,

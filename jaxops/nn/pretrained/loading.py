@@ -17,7 +17,7 @@ from jaxops.nn.models.classifier import Classifier
 from jaxops.nn.models.family import Maker, Options
 from jaxops.nn.models.resnet import ResNet
 from jaxops.nn.pretrained import config as configs
-from jaxops.nn.pretrained import sources, tensors
+from jaxops.nn.pretrained import settings, sources, tensors
 from jaxops.nn.pretrained.preprocess import Preprocess
 
 
@@ -28,25 +28,31 @@ def load_pretrained(
     num_classes: int | None = None,
     key: Array | None = None,
     in_channels: int | None = None,
-    drop_path: float = 0.0,
+    drop_path: float | None = None,
     output_stride: int | None = None,
 ) -> tuple[Classifier, Any, Preprocess]:
     """Read a model in timm's layout, and return it with its state and its preprocessing.
 
     The architecture comes from `config.json`, and is one of `list_models()`. Any other, or an
-    option that changes what these compute, is refused by name. A backbone's `head` is `None`.
-    Parameters are float32, unless `save_pretrained` was given int8 ones.
+    option that changes what these compute, is refused by name. So is a config whose classes are not
+    those of the weights. A backbone's `head` is `None`. Parameters are float32, unless
+    `save_pretrained` was given int8 ones.
+
+    The weights may come from inside PyTorch's `DataParallel`, `AveragedModel`, `torch.compile` or
+    Lightning, and the head from a `Sequential` with one dense layer. Drop rates in a config that
+    timm wrote are ignored, since they do not change predictions.
 
     Args:
         source: A name on Hugging Face, which may end in `@revision`; a folder with `config.json`
             and `model.safetensors`; or a safetensors file with `config.json` beside it. A local
             path wins over a name.
         implementation: As for the layers.
-        num_classes: Replaces the head by a new one, or with 0 by none.
+        num_classes: Replaces the head by a new one, or with 0 by none. It starts with logits
+            of about 1 in every family, where timm starts a MobileNet's of few classes much larger.
         key: Decides the new head's weights.
         in_channels: Adapts the stem and the preprocessing as timm's `in_chans` does. For one
             channel the filters are summed; for more they are repeated, and scaled to match.
-        drop_path: As for `create_model`.
+        drop_path: As for `create_model`. By default it is what `save_pretrained` saved, or 0.
         output_stride: As for `create_model`. By default it is the saved model's.
 
     >>> model, state, preprocess = jaxops.nn.load_pretrained("timm/resnet18.a1_in1k")
@@ -62,23 +68,25 @@ def load_pretrained(
     with sources.unchanged(op, source):
         config = _timm_config(op, source)
         saved = configs.options_of(op, source, config)
+        section = settings.section_of(op, source, config)
         wanted = Options(
             0 if num_classes is None else num_classes,
             implementation,
             saved.in_channels if in_channels is None else in_channels,
-            drop_path,
+            section["drop_path"] if drop_path is None else drop_path,
             saved.output_stride if output_stride is None else output_stride,
         )
         preprocess = configs.preprocess_of(op, source, config, wanted.in_channels)
         file = read_tensors(op, sources.find_weights(op, source))
     name = configs.architecture(config)
     options = dataclasses.replace(wanted, in_channels=saved.in_channels)
-    model, state = _model_in(op, source, file, [name], options)
+    model, state = _model_in(op, source, file, config, [name], options)
     if wanted.in_channels != saved.in_channels:
         model = _with_in_channels(model, wanted.in_channels)
     if num_classes is not None:
         width = tensors.template(name, Options()).head.weight.shape[0]
         model = model.replace(head=Maker(key, wanted).head(width))
+    model = settings.restored(op, model, section, with_drop_path=drop_path is None)
     return model, state, preprocess
 
 
@@ -104,8 +112,8 @@ def load_timm_resnet(
     come from the file. The model takes NHWC images, normalised as the weights were trained.
 
     This is for bare weights; `load_pretrained` also gives the preprocessing. Weights do not show a
-    ResNet's activation, pooling or strides, so where they have a `config.json`, a variant that it
-    describes is refused as `load_pretrained` would.
+    ResNet's activation, pooling or strides, so where they have a `config.json`, it must describe
+    them, and a variant that `load_pretrained` would refuse is refused.
 
     >>> path = huggingface_hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     >>> model, state = jaxops.nn.load_timm_resnet(path)
@@ -122,7 +130,8 @@ def load_timm_resnet(
     options = dataclasses.replace(
         configs.options_of(op, path, config), implementation=implementation
     )
-    return _model_in(op, path, file, list(resnet.VARIANTS), options)
+    names = [configs.architecture(config)] if configs.is_timms(config) else list(resnet.VARIANTS)
+    return _model_in(op, path, file, config, names, options)
 
 
 def _timm_config(op: str, source: sources.Source) -> configs.Config:
@@ -139,7 +148,12 @@ def _timm_config(op: str, source: sources.Source) -> configs.Config:
 
 
 def _model_in(
-    op: str, source: Any, file: TensorFile, names: list[str], options: Options
+    op: str,
+    source: Any,
+    file: TensorFile,
+    config: configs.Config,
+    names: list[str],
+    options: Options,
 ) -> tuple[Any, Any]:
     """Read the file as the first of `names` that it fits, with the classes that it has."""
     if any(".convolution." in key for key in file.tensors):
@@ -153,6 +167,7 @@ def _model_in(
         like = tensors.template(name, dataclasses.replace(options, num_classes=classes))
         misfits[name] = _misfits(named, tensors.stored_shapes(name, like))
         if not any(misfits[name].values()):
+            configs.check_classes(op, source, config, classes)
             return tensors.read_model(named, name, like)
     closest = min(misfits, key=lambda name: sum(map(len, misfits[name].values())))
     details = (f"{kind}: {listed(keys)}" for kind, keys in misfits[closest].items() if keys)

@@ -29,6 +29,9 @@ class Preprocess:
         interpolation: One of Pillow's filters, such as `"bilinear"`.
         crop_mode: `"center"` keeps the image's proportions, and `"squash"` does not.
         channels: With 1, images are made grey. Other numbers than 1 and 3 can only `normalize`.
+        test_size: A size at which the model scores better than at the one that it was trained at,
+            as many of timm's do. It has no effect until `at_test_size` is called.
+        test_crop_pct: The `crop_pct` that goes with it.
 
     >>> preprocess = jaxops.nn.Preprocess(size=32, mean=0.5, std=0.5)
     >>> x = preprocess(jnp.full((40, 60, 3), 255, jnp.uint8))
@@ -43,15 +46,16 @@ class Preprocess:
     interpolation: str = "bicubic"
     crop_mode: str = "center"
     channels: int = 3
+    test_size: Any = dataclasses.field(default=None, compare=False)
+    test_crop_pct: float | None = dataclasses.field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         count = checks.integer("Preprocess", "channels", self.channels, 1)
         size, mean, std = _each(self.size, 2), _each(self.mean, count), _each(self.std, count)
+        test_size = None if self.test_size is None else _each(self.test_size, 2)
         rules = {
-            "size": (
-                size and all(isinstance(n, int) and n > 0 for n in size),
-                "one or two positive integers",
-            ),
+            "size": (_is_size(size), "one or two positive integers"),
+            "test_size": (test_size is None or _is_size(test_size), "None or a size"),
             "mean": (
                 mean and max(map(abs, mean)) <= 1,
                 f"one number, or one for each of {count} channels, for pixels of 0 to 1",
@@ -60,9 +64,10 @@ class Preprocess:
                 std and min(std) > 0,
                 f"one positive number, or one for each of {count} channels",
             ),
-            "crop_pct": (
-                isinstance(self.crop_pct, numbers.Real) and 0 < self.crop_pct <= 2,
-                "above 0 and at most 2",
+            "crop_pct": (_is_crop(self.crop_pct), "above 0 and at most 2"),
+            "test_crop_pct": (
+                self.test_crop_pct is None or _is_crop(self.test_crop_pct),
+                "None, or above 0 and at most 2",
             ),
             "interpolation": (self.interpolation in _INTERPOLATIONS, f"one of {_INTERPOLATIONS}"),
             "crop_mode": (self.crop_mode in _CROP_MODES, f"one of {_CROP_MODES}"),
@@ -71,6 +76,10 @@ class Preprocess:
             if not holds:
                 raise ValueError(f"Preprocess: {name} must be {rule}, got {getattr(self, name)!r}")
         plain = {"size": size, "mean": mean, "std": std, "crop_pct": float(self.crop_pct)}
+        plain |= {
+            "test_size": test_size,
+            "test_crop_pct": self.test_crop_pct and float(self.test_crop_pct),
+        }
         for name, value in (plain | {"channels": count}).items():
             object.__setattr__(self, name, value)
 
@@ -78,8 +87,23 @@ class Preprocess:
         return self.normalize(self.pixels(image))
 
     def replace(self, **changes: Any) -> "Preprocess":
-        """Return a copy with other settings, such as the `size` that a model was tuned at."""
-        return dataclasses.replace(self, **changes)
+        """Return a copy with other settings, such as the `size` that a model was tuned at.
+
+        A new `size` or `crop_pct` drops the test-time ones, which were found for the old.
+        """
+        new = dataclasses.replace(self, **changes)
+        if (new.size, new.crop_pct) == (self.size, self.crop_pct):
+            return new
+        return dataclasses.replace(new, **{"test_size": None, "test_crop_pct": None} | changes)
+
+    def at_test_size(self) -> "Preprocess":
+        """Return a copy that uses `test_size` and `test_crop_pct`, as timm's validation does.
+
+        >>> print(jaxops.nn.Preprocess(224, test_size=288).at_test_size().size)
+        (288, 288)
+        """
+        size, crop_pct = self.test_size or self.size, self.test_crop_pct or self.crop_pct
+        return self.replace(size=size, crop_pct=crop_pct)
 
     def pixels(self, image: Any) -> np.ndarray:
         """The first half: resize and crop, to uint8 of shape `(*size, channels)`."""
@@ -132,6 +156,14 @@ def _each(value: Any, count: int) -> tuple[Any, ...]:
     ):
         return ()
     return tuple(np.broadcast_to(array, count).tolist())
+
+
+def _is_size(sides: tuple[Any, ...]) -> bool:
+    return bool(sides) and all(isinstance(n, int) and n > 0 for n in sides)
+
+
+def _is_crop(share: Any) -> bool:
+    return isinstance(share, numbers.Real) and 0 < share <= 2
 
 
 def _margin(side: int, kept: int) -> int:

@@ -24,8 +24,8 @@ from jaxops.nn.layers.sequential import Sequential
 from jaxops.nn.models import VARIANTS
 from jaxops.nn.models.classifier import Classifier
 from jaxops.nn.models.family import Options
-from jaxops.nn.models.mobilenet_v3 import MobileNet
 from jaxops.nn.pretrained import folder as folders
+from jaxops.nn.pretrained import settings
 from jaxops.nn.pretrained.config import make_config
 from jaxops.nn.pretrained.preprocess import Preprocess
 from jaxops.nn.pretrained.tensors import name_at, stored_shapes, template, units, write_unit
@@ -33,8 +33,7 @@ from jaxops.nn.transforms import surgery
 from jaxops.nn.transforms.freezing import thaw_all
 
 _OP = "save_pretrained"
-_ONLY_IN_TRAINING = {"decay", "unbiased", "dropout", "drop_path", "rate"}
-_NO_EFFECT = _ONLY_IN_TRAINING | {"implementation", "taps", "cuts", "pretrained"}
+_NO_EFFECT = settings.KEPT | {"implementation", "pretrained"}
 
 
 def save_pretrained(
@@ -50,11 +49,13 @@ def save_pretrained(
 
     The model is one that `load_pretrained` supports, with a `Dense` head of any width or none. It
     may be frozen, and then loads unfrozen; or come from `for_inference`, and then loads as it is.
-    Its input channels and output stride are saved. Settings that only training uses, such as
-    dropout and `drop_path`, are not. A model that would load as something else is refused.
+    Its input channels, output stride, dropout, `drop_path` and batch norms' `decay` are saved too.
+    A model that would load as something else is refused.
 
     The two files replace an earlier model's as one, once they are whole and on disk. Other files in
-    the folder stay, and a `config.json` that is not a model's is never overwritten.
+    the folder stay, and a `config.json` that is not a model's is never overwritten. Saves and
+    loads of one folder take turns, between threads and processes, wherever the system can lock a
+    folder; Windows and some network file systems cannot. The weights carry checksums.
 
     Args:
         folder: It is made if it is missing.
@@ -76,7 +77,8 @@ def save_pretrained(
         raise TypeError(
             f"{_OP}: preprocess must be an nn.Preprocess, got {type(preprocess).__name__}"
         )
-    plain, state = _plain(model, state)
+    model, state = thaw_all(_OP, model, state)
+    plain = _with_plain_head(model)
     options = _options(plain)
     names = _checked_names(class_names, options.num_classes)
     name = _architecture(plain, options)
@@ -86,15 +88,16 @@ def save_pretrained(
             f"{preprocess.channels}; load_pretrained(..., in_channels=) adapts both"
         )
     tensors, metadata = _stored(name, plain, state, template(name, options))
-    config = make_config(name, options, preprocess, names)
+    section = settings.recorded(name, options, plain, model.head)
+    config = make_config(name, options, preprocess, names, settings.timms_rates(section))
+    config |= {settings.SECTION: section} if section else {}
     folders.check_replaceable(_OP, target)
     if not dry_run:
         folders.write_model(_OP, target, config, tensors, metadata)
 
 
-def _plain(model: Any, state: Any) -> tuple[Any, Any]:
-    """Thaw the model, and leave only the dense layer of a head that also has dropout."""
-    model, state = thaw_all(_OP, model, state)
+def _with_plain_head(model: Any) -> Any:
+    """Leave only the dense layer of a head that also has dropout."""
     if not isinstance(model, Classifier):
         raise TypeError(
             f"{_OP}: model must be a built-in Classifier, got a {type(model).__name__}; "
@@ -107,7 +110,7 @@ def _plain(model: Any, state: Any) -> tuple[Any, Any]:
             f"{_OP}: the head must be one Dense or None, which is all that timm can rebuild, got "
             f"{', '.join(type(layer).__name__ for layer in head)}; jaxops.save takes any model"
         )
-    return model.replace(head=head[0]), state
+    return model.replace(head=head[0])
 
 
 def _weight_shape(layer: Any) -> tuple[int, ...]:
@@ -135,7 +138,7 @@ def _options(model: Any) -> Options:
         num_classes=_weight_shape(model.head)[-1] if model.head else 0,
         in_channels=_weight_shape(convs[0])[-2] if convs else 3,
         drop_path=float(any(type(layer) is DropPath for layer in layers)),
-        output_stride=32 if isinstance(model, MobileNet) else {2: 16, 4: 8}.get(dilation, 32),
+        output_stride={2: 16, 4: 8}.get(dilation, 32),
     )
 
 

@@ -98,11 +98,42 @@ def test_preprocessing_and_class_names_come_from_the_config(folder):
     data = {"input_size": [3, 64, 48], "mean": [0.5] * 3, "std": [0.5] * 3, "crop_mode": "squash"}
     want = nn.Preprocess((64, 48), 0.5, 0.5, crop_mode="squash")
     usual = {"global_pool": "avg", "in_chans": 3, "drop_rate": 0.2, "act_layer": "ReLU"}
-    write_config(folder, pretrained_cfg=data, model_args=usual, label_names=["cat", "dog"])
-    assert nn.load_pretrained(folder)[2] == want and nn.load_class_names(folder) == ["cat", "dog"]
-    write_config(folder, **data, num_classes=2, labels={"1": "dog"})  # As timm once wrote it.
+    write_config(folder, pretrained_cfg=data, model_args=usual, label_names=["cat", "dog"] * 500)
+    assert nn.load_pretrained(folder)[2] == want
+    assert nn.load_class_names(folder) == ["cat", "dog"] * 500
+    write_config(folder, **data, num_classes=1000, labels={"1": "dog"})  # As timm once wrote it.
     assert nn.load_pretrained(folder / "model.safetensors")[2] == want
-    assert nn.load_class_names(folder) == ["class 0", "dog"]
+    assert nn.load_class_names(folder)[:3] == ["class 0", "dog", "class 2"]
+
+
+def test_timms_test_size_is_kept_until_the_size_changes():
+    preprocess = pretrained("resnet18")[2]
+    assert preprocess.at_test_size() == nn.Preprocess(288, crop_pct=1.0)
+    assert preprocess.replace(size=224, mean=0.5).at_test_size().size == (288, 288)
+    assert preprocess.replace(size=96).at_test_size() == nn.Preprocess(96, crop_pct=0.95)
+    for name, value in {"test_size": 0, "test_crop_pct": "all"}.items():
+        with pytest.raises(ValueError, match=f"{name} must be None"):
+            preprocess.replace(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ({"num_classes": 5}, "has 5 classes, but its weights have 1000"),
+        ({"num_classes": 0}, "has 0 classes"),
+        ({"pretrained_cfg": {"num_classes": 5}}, "has 5 classes"),
+        ({"num_classes": 1000, "model_args": {"num_classes": 5}}, "has 5 classes"),
+        ({"num_classes": 1000, "label_names": ["cat", "dog"]}, "has 2 class names"),
+        ({"architecture": "resnet34"}, "must hold a resnet34"),
+        ({"model_args": {"in_chans": 1}}, "wrong shape: conv1.weight"),
+    ],
+    ids=str,
+)
+def test_a_config_of_other_weights_is_refused(folder, entries, message):
+    write_config(folder, **entries)
+    for load in (nn.load_pretrained, nn.load_timm_resnet):
+        with pytest.raises(ValueError, match=message):
+            load(folder / "model.safetensors")
 
 
 def test_a_zero_in_the_config_is_a_value(folder):

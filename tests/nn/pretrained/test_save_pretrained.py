@@ -34,7 +34,10 @@ def test_the_files_are_those_that_timm_wrote(name, tmp_path):
     chex.assert_trees_all_equal_shapes_and_dtypes(ours, timms)
     assert all(np.array_equal(ours[k], timms[k]) for k in ours if "num_batches" not in k)
     ours, timms = (json.loads((folder / "config.json").read_text()) for folder in pair)
-    assert ours.pop("pretrained_cfg").items() <= timms.pop("pretrained_cfg").items()
+    data, timms_data = ours.pop("pretrained_cfg"), timms.pop("pretrained_cfg")
+    assert data.items() <= timms_data.items() and not any(
+        "test" in k for k in timms_data - data.keys()
+    )
     assert ours == timms | {"global_pool": "avg"}
 
 
@@ -46,7 +49,7 @@ def test_a_frozen_model_comes_back_with_its_size_and_names(small, tmp_path):
     frozen = nn.freeze(tuned, state, lambda m: [m.stem.norm, m.stages[1]])
     nn.save_pretrained(tmp_path / "new/pets", *frozen, preprocess, np.array(["chat", "é"]))
     *got, got_preprocess = nn.load_pretrained(tmp_path / "new/pets")
-    chex.assert_trees_all_equal(got, [model, state])
+    chex.assert_trees_all_equal(got, [tuned, state])
     assert got_preprocess == preprocess
     assert nn.load_class_names(tmp_path / "new/pets") == ["chat", "é"]
 
@@ -170,11 +173,41 @@ def test_a_model_that_was_adapted_as_it_loaded_comes_back(name, tmp_path):
     assert preprocess.mean == pytest.approx([(0.485 + 0.456 + 0.406) / 3])
     nn.save_pretrained(tmp_path, model, state, preprocess)
     config = json.loads((tmp_path / "config.json").read_text())
-    assert config["model_args"] == {"in_chans": 1, "output_stride": 8}
-    *got, got_preprocess = nn.load_pretrained(tmp_path, drop_path=0.1)
+    assert config["model_args"] == {"in_chans": 1, "output_stride": 8, "drop_path_rate": 0.1}
+    *got, got_preprocess = nn.load_pretrained(tmp_path)
     chex.assert_trees_all_equal(got, [model, state])
     assert got_preprocess == preprocess
 
-    plain = nn.load_pretrained(tmp_path, num_classes=0, in_channels=3, output_stride=32)[0]
+    options = {"num_classes": 0, "in_channels": 3, "drop_path": 0, "output_stride": 32}
+    plain = nn.load_pretrained(tmp_path, **options)[0]
     assert jax.tree.structure(plain) == jax.tree.structure(pretrained(name)[0].replace(head=None))
     assert_close(np.sum(plain.stem.conv.weight, 2, keepdims=True), model.stem.conv.weight)
+
+
+def test_settings_that_only_training_uses_come_back(small, tmp_path):
+    model, state, preprocess = small
+    first, (plain, skipped), *stages = model.stages
+    model = model.replace(
+        stem=model.stem.replace(
+            norm=model.stem.norm.replace(decay=np.float32(0.5), unbiased=False)
+        ),
+        stages=(first, (plain, skipped.replace(drop_path=0.25)), *stages),
+        head=nn.Sequential([nn.Dropout(0.5), model.head]),
+        taps=(1, 6),
+    )
+    nn.save_pretrained(tmp_path, model, state, preprocess)
+    chex.assert_trees_all_equal(nn.load_pretrained(tmp_path)[:2], (model, state))
+    assert json.loads((tmp_path / "config.json").read_text())["model_args"]["drop_rate"] == 0.5
+
+    other = nn.load_pretrained(tmp_path, num_classes=3, key=jax.random.key(0), drop_path=0)[0]
+    assert other.head.layers[0].rate == 0.5 and other.head.layers[1].bias.shape == (3,)
+    assert other.stages[1][1].drop_path == 0 and other.stem.norm.decay == 0.5
+    assert nn.load_pretrained(tmp_path, num_classes=0)[0].head is None
+
+
+def test_damaged_weights_are_refused(small, tmp_path):
+    nn.save_pretrained(tmp_path, *small)
+    whole = (weights := tmp_path / "model.safetensors").read_bytes()
+    weights.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+    with pytest.raises(ValueError, match=r"model\.safetensors is damaged"):
+        nn.load_pretrained(tmp_path)
