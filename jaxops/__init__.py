@@ -4,6 +4,7 @@ from jaxops import nn, testing
 from jaxops._core.allocator import keep_freed_memory
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.settings import Implementation, default_implementation, fast_math
+from jaxops._core.version import VERSION
 from jaxops._ops.activation_lookup import ActivationLike
 from jaxops._ops.activations import (
     abs,
@@ -76,7 +77,7 @@ from jaxops._tools.autotune.step import TunedStep
 from jaxops._tools.autotune.tuning import autotune
 from jaxops._tools.checkpoint import LeftOut, load, save
 
-__version__ = "0.4.0"
+__version__ = VERSION
 
 __all__ = [
     "ActivationLike",

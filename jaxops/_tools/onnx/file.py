@@ -10,7 +10,7 @@ from jax.core import max_dim
 from jax.export import is_symbolic_dim
 from onnx import helper, numpy_helper
 
-import jaxops
+from jaxops._core.version import VERSION
 from jaxops._tools.onnx.graph import Node, Shape, UnsupportedError
 
 OPSET = 21
@@ -116,7 +116,7 @@ class File:
             ir_version=_IR_VERSION,
             opset_imports=[helper.make_opsetid("", OPSET)],
             producer_name="jaxops",
-            producer_version=jaxops.__version__,
+            producer_version=VERSION,
         )
         helper.set_model_props(model, dict(metadata))
         return model.SerializeToString()
