@@ -6,11 +6,9 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.export import is_symbolic_dim
+from jax import Array
 
 from jaxops._core import checks
-from jaxops._core.dtypes import cast, widen
 from jaxops._ops.pooling import avg_pool, max_pool
 from jaxops._ops.resampling import ResizeMethod, adaptive_avg_pool, checked_method, resize
 from jaxops._ops.windows.geometry import Padding, Pair, image_channel_axis, per_axis
@@ -102,8 +100,7 @@ class Upsample(Stateless):
     """`resize` as a layer: by a whole `scale`, which is 2 by default, or else to `size`.
 
     Either is an int, or one for each of the one to three spatial axes. `method` is "nearest",
-    "bilinear" or "bicubic", with PyTorch's values. Only the first two, with a `scale` and without
-    `align_corners`, can be exported with symbolic spatial sizes.
+    "bilinear" or "bicubic", with PyTorch's values.
 
     >>> x = jnp.array([0.0, 4.0]).reshape(1, 2, 1)
     >>> print(jaxops.nn.Upsample(2)(x)[0].ravel(), jaxops.nn.Upsample(2, "bilinear")(x)[0].ravel())
@@ -139,11 +136,11 @@ class Upsample(Stateless):
         if size is None:
             scales = per_axis("Upsample", "scale", self.scale, 1, len(old))
             size = [n * scale for n, scale in zip(old, scales, strict=True)]
-            # `resize` cannot take symbolic sizes, and its "nearest" misses some pixels as PyTorch's
-            # does, such as at a scale of 41.
-            is_plain = self.method == "bilinear" and not self.align_corners
-            if self.method == "nearest" or (is_plain and any(map(is_symbolic_dim, old))):
-                return _enlarged(x, scales, self.method)
+            if self.method == "nearest":
+                # `resize` misses some pixels as PyTorch does, such as at a scale of 41.
+                for axis, scale in enumerate(scales, 1):
+                    x = jnp.repeat(x, scale, axis)
+                return x
         return resize(x, size, method=self.method, align_corners=self.align_corners)
 
 
@@ -155,22 +152,3 @@ def _axes_of(*settings: Any) -> int:
     """Return how many spatial axes the settings are for. Where any number will do, that is 1."""
     counts = (len(list(s)) for s in settings if np.iterable(s) and not isinstance(s, str))
     return min(max(next(counts, 1), 1), 3)
-
-
-def _enlarged(x: Array, scales: list[int], method: ResizeMethod) -> Array:
-    y = x
-    for axis, scale in enumerate(scales, 1):
-        is_copied = method == "nearest"
-        y = jnp.repeat(y, scale, axis) if is_copied else _interpolated(widen(y), scale, axis)
-    return cast(y, x.dtype)
-
-
-def _interpolated(x: Array, scale: int, axis: int) -> Array:
-    def part(start: int | None, stop: int | None) -> Array:
-        return lax.slice_in_dim(x, start, stop, axis=axis)
-
-    before = jnp.concatenate([part(None, 1), part(None, -1)], axis)
-    after = jnp.concatenate([part(1, None), part(-1, None)], axis)
-    offsets = [(2 * phase + 1 - scale) / (2 * scale) for phase in range(scale)]
-    phases = [(1 - abs(t)) * x + abs(t) * (before if t < 0 else after) if t else x for t in offsets]
-    return lax.collapse(jnp.stack(phases, axis + 1), axis, axis + 2)
