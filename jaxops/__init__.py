@@ -47,7 +47,16 @@ from jaxops._ops.convolution import (
 )
 from jaxops._ops.creation import fill, rand
 from jaxops._ops.functional import fuse, no_grad, reduce, transform
-from jaxops._ops.int8 import Quantized, dequantize, hybrid_dense, quantize
+from jaxops._ops.int8 import (
+    Balanced,
+    Calibrated,
+    Quantized,
+    dequantize,
+    fake_quantize,
+    hybrid_dense,
+    quantize,
+)
+from jaxops._ops.int8_convolution import hybrid_conv2d
 from jaxops._ops.linalg import matmul, transpose
 from jaxops._ops.normalization.batch import (
     BatchNormSaved,
@@ -82,7 +91,9 @@ __version__ = VERSION
 __all__ = [
     "ActivationLike",
     "Axis",
+    "Balanced",
     "BatchNormSaved",
+    "Calibrated",
     "Implementation",
     "LeftOut",
     "Padding",
@@ -122,6 +133,7 @@ __all__ = [
     "differentiable",
     "divide",
     "equals",
+    "fake_quantize",
     "fast_math",
     "fill",
     "fuse",
@@ -132,6 +144,7 @@ __all__ = [
     "hard_sigmoid",
     "hard_swish",
     "hard_tanh",
+    "hybrid_conv2d",
     "hybrid_dense",
     "keep_freed_memory",
     "layer_norm",

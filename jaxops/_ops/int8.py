@@ -3,7 +3,9 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
@@ -33,6 +35,58 @@ class Quantized(NamedTuple):
     scale: Array
 
 
+class Calibrated(NamedTuple):
+    """An int8 filter for `hybrid_conv2d`, with fixed ranges `(low, high)` for what it multiplies.
+
+    The input is rounded to 256 levels between the ends of `input_range`, one of which is exactly 0.
+    Values beyond an end count as that end, and a NaN as some finite value. The result is rounded
+    likewise if there is an `output_range`. `sums` has the sum of each output channel's `values`.
+
+    >>> w = jaxops.Calibrated.of(jaxops.quantize(jnp.ones((1, 1, 1, 1))), jnp.array([0.0, 255.0]))
+    >>> print(jaxops.hybrid_conv2d(jnp.array([3.2, 300.0]).reshape(1, 1, 2, 1), w).ravel().round(3))
+    [  3. 255.]
+    """
+
+    values: Array
+    scale: Array
+    sums: Array
+    input_range: Array
+    output_range: Array | None = None
+
+    @classmethod
+    def of(cls, w: Quantized, input_range: Any, output_range: Any = None) -> "Calibrated":
+        """Add ranges to an HWIO filter."""
+        # For an array outside jit, NumPy saves a compile.
+        values = w.values if isinstance(w.values, Tracer) else np.asarray(w.values)
+        return cls(*w, values.sum((-4, -3, -2), dtype=np.int32), input_range, output_range)  # type: ignore[arg-type]
+
+
+class Balanced(NamedTuple):
+    """A dense layer's int8 `values`, which are multiplied out before the product.
+
+    There is a `scale` for each column and an `input_scale` for each row, so neither the inputs nor
+    the outputs need to be in like units.
+
+    >>> weight = jaxops.nn.Dense(jnp.array([[1e-5], [0.1]])).quantized().weight
+    >>> print(type(weight).__name__, weight.values.ravel())
+    Balanced [127 127]
+    """
+
+    values: Array
+    scale: Array
+    input_scale: Array
+
+
+Int8Weight = Quantized | Calibrated | Balanced
+"""The forms other than floats that a layer's `weight` may have."""
+
+
+def in_floats(weight: Int8Weight) -> Any:
+    """Multiply a weight out, with NumPy if it holds NumPy's arrays."""
+    product = weight.values.astype(weight.scale.dtype) * weight.scale
+    return product * weight.input_scale if isinstance(weight, Balanced) else product
+
+
 def quantize(x: ArrayLike, axis: Axis = -1) -> Quantized:
     """`scale = max|x| / 127` over `axis`, and `values = round(x / scale)` with ties to even.
 
@@ -40,7 +94,7 @@ def quantize(x: ArrayLike, axis: Axis = -1) -> Quantized:
     one scale for the whole array. An all-zero slice gives zeros, and a slice with NaN a NaN scale.
 
     Gradient: that of the formula for `scale`; integers have none. To train through quantisation,
-    give float weights to `hybrid_dense`.
+    use `fake_quantize`, or give float weights to `hybrid_dense` or `hybrid_conv2d`.
 
     >>> q = jaxops.quantize(jnp.array([254.0, 1.0, 3.0]))
     >>> print(q.values, q.scale)
@@ -59,8 +113,21 @@ def dequantize(q: Quantized) -> Array:
     >>> print(jaxops.dequantize(jaxops.quantize(jnp.array([254.0, 4.0]))))
     [254.   4.]
     """
-    values, scale = _checked_quantized("dequantize", "q", q)
+    values, scale = checked_quantized("dequantize", "q", q)
     return _dequantize(values, scale)
+
+
+def fake_quantize(x: ArrayLike, axis: Axis = -1) -> Array:
+    """`dequantize(quantize(x, axis))` in x's dtype, for training through the rounding.
+
+    Gradient: `g`, straight through, so every element learns.
+
+    >>> x = jnp.array([254.0, 1.0, 3.0])
+    >>> print(jaxops.fake_quantize(x), jax.grad(lambda x: jaxops.fake_quantize(x).sum())(x))
+    [254.   0.   4.] [1. 1. 1.]
+    """
+    x = checks.floats("fake_quantize", "x", x)
+    return _fake_quantize(x, axes=checks.axes("fake_quantize", axis, x.shape))
 
 
 def hybrid_dense(
@@ -117,7 +184,7 @@ def hybrid_dense(
     return cast(y, x.dtype)
 
 
-def _checked_quantized(op: str, name: str, q: Quantized) -> Quantized:
+def checked_quantized(op: str, name: str, q: Quantized) -> Quantized:
     if not isinstance(q, Quantized):
         raise TypeError(f"{op}: {name} must be a Quantized, got {type(q).__name__}")
     values = checks.array(op, f"{name}.values", q.values)
@@ -138,7 +205,7 @@ def _checked_weights(op: str, weights: ArrayLike | Quantized) -> tuple[Array, Ar
             )
         checks.has_rank(op, "weights", weights.shape, 2)
         return weights, None
-    values, scale = _checked_quantized(op, "weights", weights)
+    values, scale = checked_quantized(op, "weights", weights)
     checks.has_rank(op, "weights", values.shape, 2)
     if scale.ndim == 2 and scale.shape[0] != 1:
         raise ValueError(
@@ -179,6 +246,20 @@ def _scaled(values: Array, scale: Array) -> Array:
 
 _dequantize = differentiable(
     _scaled, lambda saved, g: (None, widen(g) * saved[0].astype(widen(g).dtype)), name="dequantize"
+)
+
+
+def _rounded(x: Array, *, axes: tuple[int, ...]) -> Array:
+    scale, values = _scale_and_values(x, axes=axes)
+    return cast(_scaled(values, scale), x.dtype)
+
+
+_fake_quantize = differentiable(
+    _rounded,
+    lambda _, g, **options: (g,),
+    # Through the op, so that higher derivatives go straight through the rounding as well.
+    forward=lambda x, **options: (_fake_quantize(x, **options), ()),
+    name="fake_quantize",
 )
 
 

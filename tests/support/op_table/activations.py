@@ -3,7 +3,7 @@ import jax.numpy as jnp
 
 import jaxops
 from custom_kernels.activation_table import ACTIVATIONS
-from tests.support.op_table.row import MATRIX, VALUES, VECTOR, Row, like_rows, with_options
+from tests.support.op_table.row import IMAGE, MATRIX, VALUES, VECTOR, Row, like_rows, with_options
 
 
 def scale_factor(scale, multiplier, **options):
@@ -18,6 +18,12 @@ ROWS = {
     ),
     "bias_activation": Row(with_options("bias_activation", activation="tanh"), (MATRIX, VECTOR)),
     "multiply_scale_factor": Row(scale_factor, (("b",), VECTOR)),
+    "fake_quantize": Row(jaxops.fake_quantize, (MATRIX,), stand_in=lambda x: x),
+    "hybrid_conv2d": Row(
+        with_options("hybrid_conv2d", padding=1),
+        (IMAGE, (2, 2, 2, 2), (2,)),
+        stand_in=with_options("conv2d", padding=1),
+    ),
     "hybrid_dense": Row(
         jaxops.hybrid_dense, (MATRIX, (3, 2), (2,)), stand_in=lambda x, w, bias: x @ w + bias[None]
     ),
