@@ -126,7 +126,7 @@ def bare_weights(name: str) -> str | None:
 
 
 def is_for_inference(part: Any) -> bool:
-    return isinstance(part, nn.FoldedNorm | jaxops.Quantized)
+    return isinstance(part, nn.FoldedNorm | jaxops.Quantized | jaxops.Calibrated)
 
 
 def load_weights(args: argparse.Namespace) -> tuple[Any, Any, nn.Preprocess]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxops._core.drafts import replacing
 from jaxops._core.tensor_files import TensorFile, file_to_replace, listed, read_tensors, write_draft
-from jaxops._ops.int8 import Quantized
+from jaxops._ops.int8 import Balanced, Calibrated, Int8Weight, Quantized
 from jaxops._ops.normalization.running_stats import RunningStats
 from jaxops._ops.normalization.stand_ins import is_missing
 
@@ -21,7 +21,9 @@ _VERSION_KEY = "jaxops_format"
 _KEY_PREFIX = "prng:"
 _DTYPE_PREFIX = "dtype:"
 _TEXT_PREFIX = "text:"
-_WEIGHT = re.compile(r".*/weight(?=(/values|/scale)?$)")
+_WEIGHT = re.compile(r".*/weight(?=(/values)?$)")
+_INT8_FORMS: tuple[Any, ...] = (Calibrated, Balanced, Quantized)
+_INT8_FIELDS = {field for form in _INT8_FORMS for field in form._fields}
 _PYTHON_SCALARS = (bool, int, float)
 _WIDTHS = {bool: ["bool"], int: ["int32", "int64", "uint64"], float: ["float32", "float64"]}
 
@@ -91,7 +93,7 @@ def load(path: str | os.PathLike[str], like: Any, *, partial: bool = False) -> A
     Every leaf of `like`, which may be a `jax.ShapeDtypeStruct`, must be in the file with the same
     name, shape and dtype, and the file must hold no others. Each comes back as the same kind of
     thing as in `like`: a JAX array with its sharding, a NumPy array, a number or a string. Only
-    whether a layer's `weight` is in floats or `Quantized` is for the file to say. A leaf that does
+    whether a layer's `weight` is in floats or in int8 is for the file to say. A leaf that does
     not match the file's checksum is refused.
 
     With `partial=True`, the leaves that have the same name and shape in both are read, and the rest
@@ -107,13 +109,13 @@ def load(path: str | os.PathLike[str], like: Any, *, partial: bool = False) -> A
     """
     leaves = _named_leaves("load", like)
     weights = {match[0] for name in leaves if (match := _WEIGHT.match(name))}
-    forms = {weight + end for weight in weights for end in ("", "/values", "/scale")}
+    forms = weights | {f"{weight}/{field}" for weight in weights for field in _INT8_FIELDS}
     file = read_tensors("load", path, only=leaves.keys() | forms)
     _check_version(path, file.metadata)
     like = jax.tree.map_with_path(
         lambda place, node: _as_in_file(_name(place), node, file.tensors),
         like,
-        is_leaf=lambda node: isinstance(node, Quantized),
+        is_leaf=lambda node: isinstance(node, Int8Weight),
     )
     leaves = _named_leaves("load", like)
     unread = sorted([*file.unread, *file.tensors.keys() - leaves.keys()])
@@ -142,22 +144,27 @@ def _as_in_file(name: str, weight: Any, tensors: dict[str, Any]) -> Any:
 
     Which layers `for_inference` keeps in floats depends on its version and on its examples.
     """
-    is_int8 = isinstance(weight, Quantized)
-    old = weight.values if is_int8 else weight
-    stored: Any = [tensors.get(name + end) for end in (("",) if is_int8 else ("/values", "/scale"))]
-    if (
-        not name.endswith("/weight")
-        or any(a is None for a in stored)
-        or stored[0].shape != np.shape(old)
-    ):
+    old = weight.values if isinstance(weight, Int8Weight) else weight
+    fields = {f: tensors[f"{name}/{f}"] for f in _INT8_FIELDS if f"{name}/{f}" in tensors}
+    fits = (
+        f
+        for f in _INT8_FORMS
+        if {*f._fields} - {*f._field_defaults} <= fields.keys() <= {*f._fields}
+    )
+    form = next(fits, None)
+    stored = form(**fields) if form else tensors.get(name)
+    main = fields.get("values") if form else stored
+    if not name.endswith("/weight") or main is None or main.shape != np.shape(old):
         return weight
-    if not isinstance(old, np.ndarray):
-        sharding = old.sharding if getattr(old, "committed", True) else None
-        stored = [
-            jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding if a is stored[0] else None)
-            for a in stored
-        ]
-    return stored[0] if is_int8 else Quantized(*stored)
+    if jax.tree.structure(stored) == jax.tree.structure(weight):
+        return weight
+    if isinstance(old, np.ndarray):
+        return stored
+    sharding = old.sharding if getattr(old, "committed", True) else None
+    return jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding if a is main else None),
+        stored,
+    )
 
 
 def _with_statistics(tree: Any, stored: dict[str, Any]) -> Any:

@@ -60,8 +60,8 @@ from jaxops.nn.pretrained import (
 )
 from jaxops.nn.transforms.freezing import freeze, unfreeze
 from jaxops.nn.transforms.inference import for_inference
-from jaxops.nn.transforms.int8 import Int8Report
 from jaxops.nn.transforms.recalibration import recalibrate
+from jaxops.nn.transforms.reports import InferenceReport, Int8Report
 from jaxops.nn.transforms.summary import summary
 from jaxops.nn.transforms.surgery import carry_state
 
@@ -99,6 +99,7 @@ __all__ = [
     "GlobalAvgPool",
     "GlobalResponseNorm",
     "GroupNorm",
+    "InferenceReport",
     "Int8Report",
     "InvertedResidual",
     "Lambda",

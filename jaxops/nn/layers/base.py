@@ -86,6 +86,10 @@ class Layer(AnyLayer, abc.ABC):
         """Return the parameters of the call that this layer's keywords end up in."""
         return type(self._inner).__call__.parameters  # type: ignore[attr-defined]
 
+    def _as_read(self, x: Any) -> Any:
+        """Return x as the layer reads it, which is rounded if it starts with int8 products."""
+        return x
+
     def _draws(self) -> bool:
         """Whether the layer itself may draw random numbers, which one of yours says with `key`."""
         call: Any = type(self).__call__

@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array
 
 from jaxops._core import checks
+from jaxops._core.barriers import barrier
 from jaxops._core.sweeps.choice import check_name
 from jaxops._ops.activation_lookup import lookup
-from jaxops._ops.int8 import Quantized, dequantize
+from jaxops._ops.int8 import Balanced, Int8Weight, Quantized, dequantize, in_floats
 from jaxops._ops.windows.geometry import Windows
 from jaxops.nn.layers.base import Layer
 
@@ -107,9 +108,17 @@ def floats(layer: Layer, x: Array) -> None:
         raise TypeError(f"{name(layer)}: x must have a float dtype, got {x.dtype}")
 
 
-def like_input(layer: Layer, x: Array, parameter: Array | Quantized) -> Array:
+def like_input(layer: Layer, x: Array, parameter: Array | Int8Weight) -> Array:
     """Return a parameter in x's dtype."""
     floats(layer, x)
-    if isinstance(parameter, Quantized):
-        parameter = dequantize(parameter)
+    if isinstance(parameter, Balanced):
+        parameter = in_floats(parameter)
+    elif isinstance(parameter, Int8Weight):
+        parameter = dequantize(Quantized(parameter.values, parameter.scale))
     return jnp.asarray(parameter, jax.dtypes.canonicalize_dtype(x.dtype))
+
+
+def after_input(x: Array, weight: Any) -> tuple[Array, Any]:
+    """Keep XLA from multiplying out all large int8 weights first, far from the cache."""
+    is_large = isinstance(weight, Int8Weight) and weight.values.size >= 1 << 15
+    return barrier((x, weight)) if is_large and hasattr(x, "dtype") else (x, weight)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from jaxops._core import checks
-from jaxops._ops.int8 import Quantized
+from jaxops._ops.int8 import Int8Weight
 from jaxops._ops.normalization.convolved import conv_batch_norm
 from jaxops._ops.normalization.folding.unit import Unit
 from jaxops._ops.normalization.stand_ins import StandIn
@@ -66,7 +66,7 @@ class ConvNorm(Planned):
         conv = self.conv._opened(states["conv"], training)[0]
         norm, stats, training = self.norm._opened(states["norm"], training)
         is_plain = conv.bias is None and conv.padding_mode == "zeros"
-        if not is_plain or isinstance(conv.weight, Quantized) or isinstance(stats, StandIn):
+        if not is_plain or isinstance(conv.weight, Int8Weight) or isinstance(stats, StandIn):
             return None
         return Fused(self, state, conv, norm, stats, training)
 

@@ -10,7 +10,8 @@ from jax.nn.initializers import Initializer
 
 from jaxops._core import checks
 from jaxops._ops import convolution
-from jaxops._ops.int8 import Quantized
+from jaxops._ops.int8 import Calibrated, Quantized
+from jaxops._ops.int8_convolution import calibrated_conv2d, rounded_within
 from jaxops._ops.windows.borders import PaddingMode, checked_mode
 from jaxops._ops.windows.geometry import Padding, Pair, Windows, per_axis
 from jaxops.nn.layers import checks as check
@@ -52,7 +53,7 @@ class ConvLayer(Stateless):
     _axes: ClassVar[int]
     _op: ClassVar[Any]
 
-    weight: Array | Quantized
+    weight: Array | Quantized | Calibrated
     bias: Array | None = None
     stride: Pair = static(1)
     padding: Padding = static(0)
@@ -69,11 +70,12 @@ class ConvLayer(Stateless):
         return {name: getattr(self, name) for name in ("stride", "padding", "dilation", "groups")}
 
     def apply(self, x: Array) -> Array:
-        return type(self)._op(x, *self._parameters(x), **self.options)
+        return type(self)._op(*self._operands(x), **self.options)
 
-    def _parameters(self, x: Array) -> tuple[Array, Array | None]:
-        weight = check.like_input(self, x, self.weight)
-        return weight, None if self.bias is None else check.like_input(self, x, self.bias)
+    def _operands(self, x: Array) -> tuple[Array, Array, Array | None]:
+        x, weight = check.after_input(x, self.weight)
+        bias = None if self.bias is None else check.like_input(self, x, self.bias)
+        return x, check.like_input(self, x, weight), bias
 
     @classmethod
     def _checked_window(cls, inputs: int, outputs: int, window: Pair, groups: int) -> list[int]:
@@ -126,7 +128,7 @@ class _Correlation(ConvLayer):
 
 
 class Conv2d(_Correlation):
-    """`conv2d` with an HWIO `weight`, which may be `Quantized`.
+    """`conv2d` with an HWIO `weight`, which may be `Quantized`, or `Calibrated` for int8 products.
 
     Make one with `init(key, in_channels, out_channels, window, *, use_bias=False, groups=1,
     weight_init=None, stride=1, padding=0, dilation=1, padding_mode="zeros")`. `weight_init` is one
@@ -138,6 +140,18 @@ class Conv2d(_Correlation):
     """
 
     _axes, _op = 2, convolution.conv2d
+
+    def _as_read(self, x: Array) -> Array:
+        if not isinstance(self.weight, Calibrated):
+            return x
+        return rounded_within(x, self.weight.input_range)
+
+    def apply(self, x: Array) -> Array:
+        if not isinstance(self.weight, Calibrated):
+            return super().apply(x)
+        return calibrated_conv2d(
+            checks.floats(check.name(self), "x", x), self.weight, self.bias, **self.options
+        )
 
 
 class Conv1d(_Correlation):
@@ -173,7 +187,7 @@ class Transposed(ConvLayer):
 
     def apply(self, x: Array) -> Array:
         options = self.options | {"output_padding": self.output_padding}
-        return type(self)._op(x, *self._parameters(x), **options)
+        return type(self)._op(*self._operands(x), **options)
 
     @classmethod
     def init(

@@ -3,19 +3,25 @@
 import math
 from typing import Any, Self, TypedDict, Unpack
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.nn.initializers import Initializer
 
+from jaxops._core.dtypes import compute_dtype
 from jaxops._core.sweeps.choice import Implementation
 from jaxops._ops.activation_lookup import ActivationLike
 from jaxops._ops.activations import bias_activation
 from jaxops._ops.arithmetic import bias_add
-from jaxops._ops.int8 import Quantized, hybrid_dense, quantize
+from jaxops._ops.int8 import Balanced, Int8Weight, Quantized, hybrid_dense
 from jaxops._ops.linalg import matmul
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers import initial
 from jaxops.nn.layers.base import Stateless, static
 from jaxops.nn.layers.functions import activated
+
+_BALANCING_ROUNDS = 4
 
 
 class DenseOptions(TypedDict, total=False):
@@ -33,12 +39,14 @@ class DenseOptions(TypedDict, total=False):
 class Dense(Stateless):
     """`activation(x @ weight + bias)`, where the bias and the activation may be `None`.
 
+    With a `Quantized` weight it is `hybrid_dense`.
+
     >>> layer = jaxops.nn.Dense.init(jax.random.key(0), 4, 2, activation="relu")
     >>> print(layer.quantized()(jnp.ones((3, 4)))[0].shape)
     (3, 2)
     """
 
-    weight: Array | Quantized
+    weight: Array | Quantized | Balanced
     bias: Array | None = None
     activation: ActivationLike | None = static(None)
     implementation: Implementation | None = static(None)
@@ -68,20 +76,35 @@ class Dense(Stateless):
         return cls(weight, initial.full(out_features, 0) if use_bias else None, **options)
 
     def quantized(self) -> Self:
-        """Return the layer that stores its weight and multiplies in int8, for inference.
+        """Return the layer that stores its weight in int8, for inference.
 
-        It rounds its input too, as `hybrid_dense` does, so it must not read features in their raw
-        units. `for_inference(int8=True)` leaves such a layer out, and can measure the error.
+        It still multiplies in floats, so its features may be in any units. `for_inference` gives
+        int8 products to the layers whose input suits them.
         """
-        if isinstance(self.weight, Quantized):
+        if isinstance(self.weight, Int8Weight):
             return self
-        return self.replace(weight=quantize(self.weight, axis=0))
+        xp: Any = jnp if isinstance(self.weight, jax.core.Tracer) else np
+        weight = xp.asarray(self.weight, compute_dtype(self.weight.dtype))
+
+        def divided(weight: Any, scale: Any) -> Any:
+            return weight / xp.where(scale == 0, 1, scale)
+
+        # Evening out the columns and the rows in turn ends up the same whatever their units.
+        sizes, input_scale = xp.abs(weight), xp.ones_like(weight[..., :1])
+        for _ in range(_BALANCING_ROUNDS):
+            columns = divided(sizes, input_scale).mean(-2, keepdims=True)
+            input_scale = divided(sizes, columns).mean(-1, keepdims=True)
+        weight = divided(weight, input_scale)
+        scale = xp.abs(weight).max(-2, keepdims=True) / 127
+        balanced = Balanced(divided(weight, scale).round().astype(np.int8), scale, input_scale)
+        return self.replace(weight=jax.device_put(balanced))
 
     def apply(self, x: Array) -> Array:
         options: Any = {"activation": self.activation, "implementation": self.implementation}
         if isinstance(self.weight, Quantized):
             return hybrid_dense(x, self.weight, self.bias, **options)
-        y = matmul(x, check.like_input(self, x, self.weight))
+        x, weight = check.after_input(x, self.weight)
+        y = matmul(x, check.like_input(self, x, weight))
         if self.bias is None:
             return activated(y, **options)
         bias = check.like_input(self, x, self.bias)

@@ -52,6 +52,10 @@ class Planned(Layer):
     def _fused(self, state: Any, training: bool) -> Any:
         """Return the layer as one `conv_batch_norm`, if it is that."""
 
+    def _as_read(self, x: Any) -> Any:
+        plan = self._plan()
+        return plan.path[0]._as_read(x) if follows_plan(self) and plan.path and not plan.add else x
+
     def _draws(self) -> bool:
         made = (link for link in self._plan().path if link._way is None)
         return super()._draws() or any(node._draws() for link in made for _, node in walk(link))
@@ -149,6 +153,9 @@ class _Runner(NamedTuple):
             return y
         if shortcut is not None:
             residual = self.call(shortcut, residual)
+        elif add:
+            # With int8 products, only the int8 copy of the block's input then has to be kept.
+            residual = plan.path[0]._as_read(residual)
         if is_end:
             return self.call(last, x, residual=residual, fork=fork)
         y = self.call(last, x, **({"residual": residual} if add == "inside" else {}))

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 import jax
 from jax import export
 
-from jaxops._ops.int8 import Quantized
+from jaxops._ops.int8 import Balanced, Calibrated, Quantized
 from jaxops._ops.normalization.running_stats import RunningStats
 
 Class = TypeVar("Class", bound=type)
@@ -22,6 +22,8 @@ _definitions: collections.Counter[str] = collections.Counter()
 
 export.register_namedtuple_serialization(RunningStats, serialized_name="jaxops.RunningStats")
 export.register_namedtuple_serialization(Quantized, serialized_name="jaxops.Quantized")
+export.register_namedtuple_serialization(Calibrated, serialized_name="jaxops.Calibrated")
+export.register_namedtuple_serialization(Balanced, serialized_name="jaxops.Balanced")
 
 
 def register(cls: Class) -> Class:

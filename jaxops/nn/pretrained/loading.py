@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxops._core.sweeps.choice import Implementation
 from jaxops._core.tensor_files import TensorFile, listed, read_tensors
-from jaxops._ops.int8 import Quantized
+from jaxops._ops.int8 import Int8Weight, in_floats
 from jaxops.nn.models import resnet
 from jaxops.nn.models.classifier import Classifier
 from jaxops.nn.models.family import Maker, Options
@@ -181,7 +181,7 @@ def _model_in(
 def _with_in_channels(model: Any, channels: int) -> Any:
     conv = tensors.first_conv(model)
     weight = jax.device_get(conv.weight)
-    weight = weight.values * weight.scale if isinstance(weight, Quantized) else weight
+    weight = in_floats(weight) if isinstance(weight, Int8Weight) else weight
     if channels == 1:
         weight = weight.sum(2, keepdims=True)
     else:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxops._core import checks
 from jaxops._core.tensor_files import Tensors, listed, local_path
-from jaxops._ops.int8 import Quantized
+from jaxops._ops.int8 import Int8Weight
 from jaxops._ops.normalization.running_stats import RunningStats
 from jaxops.nn.layers.base import Layer
 from jaxops.nn.layers.convolution import Conv2d
@@ -114,7 +114,7 @@ def _with_plain_head(model: Any) -> Any:
 
 
 def _weight_shape(layer: Any) -> tuple[int, ...]:
-    return (layer.weight.values if isinstance(layer.weight, Quantized) else layer.weight).shape
+    return (layer.weight.values if isinstance(layer.weight, Int8Weight) else layer.weight).shape
 
 
 def _checked_names(class_names: Any, classes: int) -> list[str] | None:

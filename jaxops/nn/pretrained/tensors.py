@@ -6,6 +6,7 @@ file's metadata says what they were:
 - A folded convolution's bias goes into a batch norm that does nothing else.
 - If it is int8, the values are stored as they are, and the scales are that batch norm's weight.
 - An int8 layer with no norm after it is multiplied out, in float16 where that tells its values.
+- A `Balanced` weight is stored, and comes back, as the floats with which it computes.
 """
 
 import functools
@@ -18,7 +19,7 @@ import numpy as np
 
 from jaxops._core.dtypes import is_float
 from jaxops._core.tensor_files import TensorFile, Tensors
-from jaxops._ops.int8 import Quantized
+from jaxops._ops.int8 import Balanced, Calibrated, Quantized, in_floats
 from jaxops._ops.normalization.running_stats import RunningStats
 from jaxops.nn.layers.conv_norm import ConvNorm
 from jaxops.nn.layers.convolution import Conv2d
@@ -32,6 +33,7 @@ Name = Callable[..., str]
 """Gives timm's name for a unit, or with the name of a field for that part of it."""
 
 _FOLDED, _SCALES = "jaxops_folded:", "jaxops_int8_scales:"
+_RANGES = "jaxops_int8_ranges:"
 _LINEAR, _NORMS = Conv2d | Dense, BatchNorm | GroupNorm | LayerNorm
 _NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
 # The axes of PyTorch's array that make ours, by rank: OIHW to HWIO, and (out, in) to (in, out).
@@ -110,6 +112,10 @@ def read_model(file: TensorFile, variant: str, like: Any) -> tuple[Any, Any]:
     def floats(name: str, *parts: str) -> list[Any]:
         return [_floats(file.tensors[f"{name}.{part}"]) for part in parts]
 
+    def with_ranges(weight: Any, module: str) -> Any:
+        ranges = json.loads(file.metadata.get(_RANGES + module, "[]"))
+        return Calibrated.of(weight, *map(_floats, ranges)) if ranges else weight
+
     def read(like: Any, name: Name) -> Any:
         if isinstance(like, ConvNorm):
             conv = read(like.conv, functools.partial(name, "conv"))
@@ -119,7 +125,7 @@ def read_model(file: TensorFile, variant: str, like: Any) -> tuple[Any, Any]:
             gain, weight = scale / np.sqrt(var + np.float32(like.norm.eps)), conv.weight
             scale = _by_output(weight, gain)
             weight = Quantized(weight, scale) if weight.dtype == np.int8 else weight * scale
-            conv = conv.replace(weight=weight, bias=bias - mean * gain)
+            conv = conv.replace(weight=with_ranges(weight, name("conv")), bias=bias - mean * gain)
             return ConvNorm(conv, FoldedNorm(like.norm.activation))
         if isinstance(like, _NORMS):
             scale, bias = floats(name(), "weight", "bias")
@@ -134,7 +140,7 @@ def read_model(file: TensorFile, variant: str, like: Any) -> tuple[Any, Any]:
             weight = weight.reshape(weight.shape[:rank]).transpose(_AXES[rank])
             if scales := file.metadata.get(_SCALES + name()):
                 scale = _by_output(weight, json.loads(scales))
-                weight = Quantized(_whole_steps(weight, scale), scale)
+                weight = with_ranges(Quantized(_whole_steps(weight, scale), scale), name())
             elif weight.dtype != np.int8:
                 weight = _floats(weight)
             bias = None if like.bias is None else floats(name(), "bias")[0]
@@ -156,10 +162,13 @@ def write_unit(unit: Any, stats: Any, like: Any, name: Name) -> tuple[Tensors, d
     has_norm = isinstance(unit, ConvNorm)
     linear, module = (unit.conv, name("conv")) if has_norm else (unit, name())
     weight, scale, tensors, metadata = linear.weight, None, {}, {}
-    if isinstance(weight, Quantized):
-        weight, scale = linear.weight.values, _by_output(*linear.weight)
+    if isinstance(weight, Calibrated):
+        ranges = jax.tree.leaves((weight.input_range, weight.output_range))
+        metadata[_RANGES + module] = json.dumps([ends.tolist() for ends in ranges])
+    if isinstance(weight, Quantized | Calibrated):
+        weight, scale = weight.values, _by_output(weight.values, weight.scale)
     else:
-        weight = _floats(weight)
+        weight = _floats(in_floats(weight) if isinstance(weight, Balanced) else weight)
     zeros = np.zeros(weight.shape[-1], np.float32)
     bias = zeros if linear.bias is None else _floats(linear.bias)
     has_bias = (like.conv if has_norm else like).bias is not None

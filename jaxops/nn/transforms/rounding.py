@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core.dtypes import compute_dtype
-from jaxops._ops.int8 import Quantized
+from jaxops._ops.int8 import Int8Weight, Quantized
 from jaxops.nn.layers import convolution
 from jaxops.nn.layers.dense import Dense
 from jaxops.nn.layers.functions import activated
@@ -42,7 +42,7 @@ def library_for(*trees: Any) -> Any:
 def in_int8(layer: Any, input_mean: Any = None) -> Any:
     """Make the errors cancel within each window, or over the inputs where there is no window.
 
-    For a pointwise convolution whose input's mean is known, the bias makes up for what is left.
+    Given the mean of each input channel, the bias makes up for what is left where it can.
     """
     xp = library_for(layer, input_mean)
     weight = xp.asarray(layer.weight, compute_dtype(layer.weight.dtype))
@@ -57,8 +57,10 @@ def in_int8(layer: Any, input_mean: Any = None) -> Any:
         values = _balanced(exact, inputs)
     values = values.reshape(weight.shape)
     changes = {"weight": Quantized(values.astype(np.int8), scale)}
-    if input_mean is not None:
-        changes["bias"] = xp.asarray(layer.bias) + input_mean @ (weight - values * scale)[0, 0]
+    mixes_all = inputs == -2 and getattr(layer, "groups", 1) == 1
+    if input_mean is not None and layer.bias is not None and mixes_all:
+        lost = (weight - values * scale).sum(window)
+        changes["bias"] = xp.asarray(layer.bias) + xp.einsum("...i,...io->...o", input_mean, lost)
     return layer.replace(**jax.device_put(changes))
 
 
@@ -78,7 +80,7 @@ def _balanced(exact: Any, axis: int) -> Any:
 
 
 def is_pointwise(conv: Any) -> bool:
-    is_plain = type(conv) is convolution.Conv2d and not isinstance(conv.weight, Quantized)
+    is_plain = type(conv) is convolution.Conv2d and not isinstance(conv.weight, Int8Weight)
     return is_plain and conv.groups == 1 and conv.weight.shape[:-2] == (1, 1)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxops._core import checks
-from jaxops._ops.int8 import Quantized
+from jaxops._ops.int8 import Int8Weight
 from jaxops._ops.normalization.stand_ins import started_anew
 from jaxops.nn.layers.base import Layer
 from jaxops.nn.layers.calls import Call, logged_calls
@@ -68,9 +68,10 @@ def _row(call: Call) -> tuple[str, str, str, str]:
 
 def _count(layer: Layer, with_frozen: bool = True) -> int:
     nodes = jax.tree.leaves(
-        layer, is_leaf=lambda node: isinstance(node, Quantized) or (with_frozen and is_absent(node))
+        layer,
+        is_leaf=lambda node: isinstance(node, Int8Weight) or (with_frozen and is_absent(node)),
     )
-    weights = [node.values if isinstance(node, Quantized) else node for node in nodes]
+    weights = [node.values if isinstance(node, Int8Weight) else node for node in nodes]
     if not with_frozen:
-        weights = [node for node in nodes if not isinstance(node, Quantized)]
+        weights = [node for node in nodes if not isinstance(node, Int8Weight)]
     return sum(math.prod(getattr(weight, "shape", ())) for weight in weights)

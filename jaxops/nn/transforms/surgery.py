@@ -3,7 +3,7 @@
 import collections
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -172,3 +172,10 @@ def checked_states(op: str, layer: Layer, state: Any) -> States:
 
 def _shapes(state: Any) -> list[Any]:
     return [(place, np.shape(leaf)) for place, leaf in jax.tree.leaves_with_path(state)]
+
+
+def replaced(layer: Any, new: Mapping[str, Any], path: str = "") -> Any:
+    """Return a copy with other layers, which need the same states, at some paths."""
+    if (name := path.removeprefix(".")) in new:
+        return new[name]
+    return with_parts(layer, lambda place, part: replaced(part, new, path + keystr(place)))

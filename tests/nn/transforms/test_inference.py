@@ -60,9 +60,6 @@ class TestForInference:
             def apply(self, x):
                 return super().apply(x) ** 2
 
-        class Parallel(nn.Sequential):
-            pass
-
         class Stacked(nn.Sequential):
             def init_state(self):
                 return jax.tree.map(lambda a: a[None], super().init_state())
@@ -71,8 +68,33 @@ class TestForInference:
         layers = [conv, norm("a"), nn.ConvNorm(conv, norm("b"))]
         layers += [nn.Dense(normal("d", (4, 4)), activation="relu"), norm("c")]
         layers += [Stacked([unit("f")])]
-        pair = with_noisy_state(nn.Sequential([*layers, Parallel([unit("e").conv, norm("e")])]))
-        assert_same_bits(nn.for_inference(*pair), pair)
+        # The stem's result is a feature map, so the norm is not its only reader.
+        layers += [nn.Classifier(unit("e").conv, [[norm("e")]], None)]
+        pair = with_noisy_state(nn.Sequential(layers))
+        *same, report = nn.for_inference(*pair, report=True)
+        assert_same_bits(tuple(same), pair)
+        assert len(report.reasons) == 5
+        assert "Stacked has a method" in report.reasons["layers[5].layers[0].norm"]
+        assert "runs straight into it" in report.reasons["layers[1]"]
+
+    def test_a_subclass_with_a_method_is_named_and_folded_once_it_is_declared(self):
+        class Counted(nn.Sequential):
+            def count(self):
+                return len(self)
+
+        class Declared(Counted):
+            only_calls_parts = True
+
+        layers = [unit("a").conv, norm("a")]
+        with pytest.warns(
+            UserWarning, match=r"layers\[1\]: Counted has a method.*only_calls_parts"
+        ):
+            nn.for_inference(*with_noisy_state(Counted(layers)))
+        pair = with_noisy_state(Declared(layers))
+        *folded, report = nn.for_inference(*pair, report=True)
+        assert report.forms == {"layers[0]": "floats", "layers[1]": "folded"} and not report.reasons
+        assert_close(predict(*folded, X), predict(*pair, X))
+        assert_same_bits(nn.for_inference(*pair, leave_out=lambda m: m[1]), pair)
 
 
 class ReachesIn(nn.Layer):
@@ -109,7 +131,8 @@ class Overrides(nn.Classifier):
 def test_a_layer_that_reaches_into_its_parts_keeps_its_results(make):
     one = np.ones((1, 1, 1, 1), np.float32)
     model = nn.Sequential([make(nn.Conv2d(one), nn.BatchNorm(3 * one[0, 0, 0], one[0, 0, 0]))])
-    assert_close(predict(*nn.for_inference(model, model.init_state()), 2 * one), 9 * one)
+    with pytest.warns(UserWarning, match="may look inside its parts"):
+        assert_close(predict(*nn.for_inference(model, model.init_state()), 2 * one), 9 * one)
 
 
 def test_a_subclass_without_methods_is_folded_also_under_jit():

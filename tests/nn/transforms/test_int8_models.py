@@ -1,5 +1,6 @@
 """Which layers go to int8, how well they are rounded, and their checkpoints."""
 
+import functools
 import runpy
 
 import jax
@@ -30,9 +31,8 @@ pytestmark = [
 
 
 def in_int8(model):
-    nodes = jax.tree.leaves_with_path(model, is_leaf=lambda n: isinstance(n, jaxops.Quantized))
-    paths = [path[:-1] for path, node in nodes if isinstance(node, jaxops.Quantized)]
-    return [jax.tree_util.keystr(path)[1:] for path in paths]
+    nodes = jax.tree.leaves_with_path(model)
+    return [jax.tree_util.keystr(path[:-2])[1:] for path, leaf in nodes if leaf.dtype == np.int8]
 
 
 def error(got, want):
@@ -79,12 +79,37 @@ class TestRawInput:
         pair, x, _ = wine
         small, state, report = nn.for_inference(*pair, int8=True, examples=x)
         want = np.asarray(predict(*pair, x))
-        assert report.in_floats == ["layers[0]"] and in_int8(small) == ["layers[2]"]
+        assert report.forms["layers[0]"] != "int8 products" == report.forms["layers[2]"]
         assert report.error == pytest.approx(error(predict(small, state, x), want), rel=0.01)
-        # The measure includes the rounding of a dense layer's input.
-        first, *rest = nn.for_inference(*pair)[0].layers
-        ruined = error(predict(nn.Sequential([first.quantized(), *rest]), state, x), want)
-        assert report.by_layer["layers[0]"] == pytest.approx(ruined, rel=0.5) and ruined > 0.3
+        assert report.error <= 0.02 and report.by_layer["layers[0]"] > 0.3
+
+    def test_a_quantized_dense_layer_keeps_its_accuracy_on_it(self, wine):
+        pair, x, labels = wine
+        (first, *rest), state = nn.for_inference(*pair)
+        logits = predict(nn.Sequential([first.quantized(), *rest]), state, x)
+        assert np.mean(logits.argmax(1) == labels) >= 0.99
+
+    @pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+    def test_a_quantized_dense_layer_takes_and_gives_any_units(self, transform):
+        rng, units = np.random.default_rng(0), np.float32([50_000, 40, 0.01])
+        x, weight = rng.random((200, 3)) * units, rng.normal(size=(3, 3)) / units[:, None] * units
+        small = transform(nn.Dense.quantized)(nn.Dense(np.float32(weight)))
+        assert small.weight.values.dtype == np.int8
+        assert_close(predict(small, None, np.float32(x)) / units[None], x @ weight / units, 0.01)
+
+    def test_a_layer_of_unknown_order_is_told_the_true_reason_and_examples_mend_it(self):
+        class Four(nn.Stateless):
+            only_calls_parts = True
+            convs: list
+
+            def apply(self, x):
+                return functools.reduce(lambda x, conv: conv(x)[0], self.convs, x)
+
+        model = Four([conv(name) for name in "abcd"])
+        with pytest.warns(UserWarning, match="Four does not say in which order") as caught:
+            nn.for_inference(model, None, int8=True)
+        assert "only_calls_parts" not in str(caught[0].message)
+        assert len(in_int8(nn.for_inference(model, None, True, examples=X, tolerance=1)[0])) == 4
 
     @pytest.mark.parametrize(
         ("layers", "rounded"),
@@ -146,7 +171,7 @@ class TestChoosing:
         pair = small_resnet()
         loose = nn.for_inference(*pair, int8=True, examples=X, tolerance=1)[2]
         *small, report = nn.for_inference(*pair, int8=True, examples=X, tolerance=loose.error / 3)
-        assert not loose.in_floats and next(iter(report.by_layer)) in report.in_floats
+        assert not loose.in_floats and report.forms[next(iter(report.by_layer))] != "int8 products"
         assert error(predict(*small, X), np.asarray(predict(*pair, X))) <= loose.error / 3 + 1e-6
 
     def test_examples_that_show_no_error_are_refused(self):

@@ -43,7 +43,7 @@ def with_unfolded_norms(model, state):
         def __call__(self, x, state, **mode):
             return super().__call__(x, state, **mode)
 
-    return nn.for_inference(Undeclared([model]), (state,))
+    return nn.for_inference(Undeclared([model]), (state,), report=True)[:2]
 
 
 WAYS = {

@@ -160,7 +160,7 @@ WHEN_ADAPTED = {
     "for_inference: stats.mean must have shape (3,)": lambda: nn.for_inference(
         unit(), j.RunningStats.init(1)
     ),
-    "for_inference: int8 must be True with leave_out or examples": lambda: nn.for_inference(
+    "for_inference: int8 must be True with examples": lambda: nn.for_inference(
         *with_state(unit()), examples=IMAGE
     ),
     "for_inference: leave_out must be a function": lambda: nn.for_inference(

@@ -1,0 +1,118 @@
+"""Models whose convolutions multiply in int8."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops import nn
+from jaxops._ops import int8_convolution
+from tests.support.basics import assert_close, normal
+from tests.support.models import KEY, assert_same_bits, predict
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+X, UNSEEN = np.asarray(normal("x", (2, 16, 4, 4, 16)))
+
+
+def error(got, want):
+    return np.linalg.norm(np.asarray(got) - want) / np.linalg.norm(want)
+
+
+def unit(seed, window, activation="relu", groups=1):
+    key = jax.random.fold_in(KEY, seed)
+    conv = nn.Conv2d.init(key, 16, 16, window, padding=window // 2, groups=groups)
+    return nn.ConvNorm(conv, nn.BatchNorm.init(16, activation=activation))
+
+
+@pytest.fixture(scope="module")
+def pair():
+    blocks = [
+        nn.ResidualBlock([unit(1, 3), unit(2, 1)]),
+        nn.ResidualBlock([unit(3, 3, groups=16), unit(4, 1)], unit(5, 1, None)),
+    ]
+    model = nn.Sequential([unit(0, 3), *blocks, nn.Dense.init(KEY, 16, 8)])
+    return model, model.init_state()
+
+
+@pytest.fixture(scope="module")
+def small(pair):
+    return nn.for_inference(*pair, int8=True, examples=X, tolerance=0.1)
+
+
+def test_all_but_the_depthwise_layer_multiply_in_int8(pair, small):
+    *small, report = small
+    slow = {p: form for p, form in report.forms.items() if form not in ("int8 products", "folded")}
+    assert slow == {"layers[2].path[0].conv": "int8 weights"}
+    lines = predict.lower(*small, X).as_text().splitlines()
+    products = [line for line in lines if "dot_general" in line or ".convolution" in line]
+    assert sum("xi8>) ->" in line and line.endswith("xi32>") for line in products) >= 3
+    assert report.error == pytest.approx(error(predict(*small, X), predict(*pair, X)), rel=0.01)
+    assert 0.005 < error(predict(*small, UNSEEN), predict(*pair, UNSEEN)) < 0.05
+
+
+def test_one_example_never_affects_another(small):
+    x = X.copy()
+    x[0], x[1] = np.nan, 1e6
+    np.testing.assert_array_equal(predict(*small[:2], x)[2:], predict(*small[:2], X)[2:])
+
+
+def test_floats_give_the_same_where_int8_products_would_not_pay(small, monkeypatch):
+    def run():
+        return jax.jit(lambda conv: conv(X)[0])(small[0][1].path[0].conv)
+
+    want = run()
+    monkeypatch.setattr(int8_convolution, "_FIRST_FAST_JAX", (99,))
+    assert_close(run(), want)
+
+
+@pytest.mark.parametrize("tolerance", [0.01, 0])
+def test_layers_go_back_until_the_tolerance_holds(pair, tolerance):
+    *small, report = nn.for_inference(*pair, int8=True, examples=X, tolerance=tolerance)
+    assert error(predict(*small, X), predict(*pair, X)) <= tolerance + 1e-5
+    assert ("int8 weights" in report.forms.values()) == bool(tolerance)
+    assert report.reasons == dict.fromkeys(report.in_floats, "int8 would exceed the tolerance")
+
+
+def test_each_layer_of_a_scan_gets_its_own_range():
+    class Scanned(nn.Stateless):
+        only_calls_parts = True
+        stack: nn.Layer
+        unused: nn.Layer
+
+        def apply(self, x):
+            return jax.lax.scan(lambda x, layer: (layer(x)[0], None), x, self.stack)[0]
+
+    tenfold = np.tile(10 * np.eye(16, dtype=np.float32), (3, 1, 1, 1, 1))
+    model = Scanned(nn.Conv2d(tenfold), nn.Conv2d(tenfold[0]))
+    small, _, report = nn.for_inference(model, None, int8=True, examples=X, tolerance=0.1)
+    ranges = np.asarray(small.stack.weight.input_range)
+    np.testing.assert_allclose(ranges[1:], 10 * ranges[:-1], rtol=1e-3)
+    assert report.reasons == {"unused": "the examples do not reach it"}
+
+
+def test_a_checkpoint_needs_no_examples_to_be_read(pair, small, tmp_path):
+    jaxops.save(tmp_path / "small", small[:2])
+    for int8 in (False, True):
+        like = jax.eval_shape(lambda *pair, int8=int8: nn.for_inference(*pair, int8), *pair)
+        assert_same_bits(jaxops.load(tmp_path / "small", like), small[:2])
+
+
+def test_it_is_exported_at_any_batch_size(small):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4, 4, 16"), np.float32)
+    program = jax.export.deserialize(jax.export.export(predict)(*small[:2], x).serialize())
+    assert_close(program.call(*small[:2], X), predict(*small[:2], X))
+
+
+def test_save_pretrained_keeps_the_ranges(tmp_path):
+    def calibrated(node):
+        if isinstance(node, jaxops.Quantized) and node.values.ndim == 4:
+            ends = np.float32([-1, node.values.size])
+            return jaxops.Calibrated.of(node, ends, ends / 3 if node.values.size % 5 else None)
+        return node
+
+    model = nn.create_model("mobilenetv3_small_050", KEY, num_classes=2)
+    model, state = nn.for_inference(model, model.init_state(), int8=True)
+    model = jax.tree.map(calibrated, model, is_leaf=lambda n: isinstance(n, jaxops.Quantized))
+    nn.save_pretrained(tmp_path, model, state, nn.Preprocess())
+    assert_close(nn.load_pretrained(tmp_path)[0], model, 1e-6)
