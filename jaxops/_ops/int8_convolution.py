@@ -92,8 +92,8 @@ def calibrated_conv2d(x: Array, w: Calibrated, bias: Array | None, **options: An
         y = conv2d(rounded_within(x, w.input_range), weight, offset, **options)
         return y if w.output_range is None else rounded_within(y, w.output_range)
 
-    if is_plain():
-        return in_int8(x)
+    if is_plain():  # The form that converters know.
+        return through_floats(x)
     # On a GPU, a window's weights move fewer bytes than in float16, and the sums move more.
     sizes = x.size + math.prod(jax.eval_shape(in_int8, x).shape)
     is_windowed = options["groups"] == 1 and w.values.shape[:2] != (1, 1)
@@ -133,7 +133,7 @@ def _check_sizes(shape: tuple[int, ...], scale: Any, outputs: int) -> None:
         )
 
 
-def _grid(ends: Array, dtype: Any) -> tuple[Array, Array]:
+def grid(ends: Array, dtype: Any) -> tuple[Array, Array]:
     """Return the step and the place of 0 with which int8 covers a range, and 0 exactly."""
     low, high = cast(jnp.minimum(ends[0], 0), dtype), cast(jnp.maximum(ends[1], 0), dtype)
     step = jnp.where(high > low, (high - low) / 255, 1)
@@ -151,7 +151,7 @@ def _on_grid(x: Array, step: Array, zero: Array) -> Array:
 
 
 def _rounded(x: Array, ends: Array) -> Array:
-    step, zero = _grid(ends, compute_dtype(x.dtype))
+    step, zero = grid(ends, compute_dtype(x.dtype))
     return cast((_on_grid(x, step, zero).astype(step.dtype) - zero) * step, x.dtype)
 
 
@@ -205,7 +205,7 @@ def _product(
         )
         rows = jnp.broadcast_to(examples.scale[..., 0], acc.shape[:-1])
         return _scale(acc, rows, scale.ravel(), sweep=sweep)
-    step, zero = _grid(ends, compute_dtype(x.dtype))
+    step, zero = grid(ends, compute_dtype(x.dtype))
     acc = integers.sums(_on_grid(x, step, zero), w, zero.astype(jnp.int8))
     offset = (zero.astype(jnp.int32) * sums).astype(step.dtype)[None, None, None]
     return (acc.astype(step.dtype) - offset) * (step * cast(scale, step.dtype))[None, None, None]
