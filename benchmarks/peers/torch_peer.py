@@ -62,10 +62,10 @@ def small_network_step(
     return _training_step(nn.Sequential(*layers, *head), shape)
 
 
-def timm_step(name: str, shape: Shape) -> Callable[[], Any]:
+def timm_step(name: str, shape: Shape, dtype: str = "float32") -> Callable[[], Any]:
     import timm
 
-    return _training_step(timm.create_model(name), shape)
+    return _training_step(timm.create_model(name), shape, autocast=dtype == "bfloat16")
 
 
 def timm_in_onnx_runtime(name: str, images: np.ndarray) -> Callable[[], Any]:
@@ -82,14 +82,16 @@ def timm_in_onnx_runtime(name: str, images: np.ndarray) -> Callable[[], Any]:
     return lambda: session.run(None, {"x": x})
 
 
-def _training_step(model: Any, shape: Shape) -> Callable[[], Any]:
+def _training_step(model: Any, shape: Shape, autocast: bool = False) -> Callable[[], Any]:
     model.to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
     images, labels = _images(shape), torch.randint(10, shape[:1])
 
     def step() -> None:
         optimizer.zero_grad()
-        functional.cross_entropy(model(images), labels).backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = functional.cross_entropy(model(images), labels)
+        loss.backward()
         optimizer.step()
 
     return step

@@ -1,6 +1,6 @@
-"""Time whole models on the CPU beside the fastest peers, in float32.
+"""Time whole models on the CPU beside the fastest peers, without page faults unless asked.
 
-python -m benchmarks cpu_models [training|inference|digits|start ...] [--batch N] [--models ...]
+python -m benchmarks cpu_models [SECTION ...] [--batch N] [--models ...] [--page-faults]
 
 The peers need `pip install torch timm onnxscript`.
 """
@@ -16,7 +16,8 @@ import jax
 import numpy as np
 
 import jaxops
-from benchmarks import workloads
+from benchmarks import networks, workloads
+from benchmarks.convolution_table import Layer
 from benchmarks.measuring import timing
 from benchmarks.peers import flax_mobilenet, flax_peer
 from benchmarks.suites.cpu import step_work
@@ -27,9 +28,8 @@ from jaxops import nn
 network = importlib.import_module("examples.network")
 
 MODELS: dict[str, Function] = {
-    "resnet18": nn.resnet18,
-    "resnet50": nn.resnet50,
-    "mobilenetv2_100": nn.mobilenet_v2,
+    name: functools.partial(nn.create_model, name)
+    for name in ("resnet18", "resnet50", "mobilenetv2_100", "resnext50_32x4d", "convnext_atto")
 }
 FLAX = {"resnet50": flax_peer.resnet50, "mobilenetv2_100": flax_mobilenet.mobilenet_v2}
 DIGITS = (128, 28, 28, 1)
@@ -61,13 +61,48 @@ def race(name: str, shape: Shape, calls: dict[str, Callable[[], Any]], repeats: 
         ]
 
 
-def training(names: list[str], shape: Shape) -> Rows:
+def training(names: list[str], shape: Shape, dtype: str = "float32") -> Rows:
     from benchmarks.peers import torch_peer
 
     for name in names:
-        ours = timing.runner(*our_step(MODELS[name], shape))
-        calls = {"jaxops": ours, "PyTorch": torch_peer.timm_step(name, shape)}
-        yield from race(f"{name}, training", shape, calls, 5 if shape[0] > 1 else 11)
+        step, (*carried, images, labels) = our_step(MODELS[name], shape)[0]
+        args = (*carried, images.astype(dtype), labels)
+        ours = timing.runner(workloads.Work(step, args), args)
+        calls = {"jaxops": ours, "PyTorch": torch_peer.timm_step(name, shape, dtype)}
+        yield from race(f"{name}, training, {dtype}", shape, calls, 3 if shape[0] > 1 else 11)
+
+
+def bfloat16(names: list[str], shape: Shape) -> Rows:
+    """The weights stay in float32, as under PyTorch's autocast."""
+    return training(names, shape, "bfloat16")
+
+
+def others(*_: Any) -> Rows:
+    from benchmarks.peers import torch_convolution
+
+    for name, (function, shape) in networks.NETWORKS.items():
+        work = networks.step_work(function, shape)
+        theirs = torch_convolution.training_step(function, shape)
+        calls = {"jaxops": timing.runner(work, work.args), "PyTorch": theirs}
+        yield from race(f"{name}, training", shape, calls, 5)
+
+
+def scan(*_: Any) -> Rows:
+    """Four steps of an Atari network in one `scan`, as in reinforcement learning."""
+    shape = (64, 84, 84, 4)
+
+    def epoch(form: Any, unroll: bool) -> Callable[[], Any]:
+        step, (carried, x) = networks.step_work(networks.atari, shape, form)
+        args = (carried, jax.numpy.stack([x] * 4))
+        scanned = functools.partial(jax.lax.scan, step, unroll=unroll)
+        return timing.runner(workloads.Work(scanned, args), args)
+
+    calls = {
+        "jaxops": epoch(Layer.op, False),
+        "jaxops, unrolled": epoch(Layer.op, True),
+        "plain JAX": epoch(Layer.plain, False),
+    }
+    return race("Atari, four steps in a scan", shape, calls, 5)
 
 
 def inference(names: list[str], shape: Shape) -> Rows:
@@ -113,7 +148,10 @@ def start(names: list[str], shape: Shape) -> Rows:
         yield [name, building, timed(nn.for_inference, *model)[1], ours, flax]
 
 
-SECTIONS = {section.__name__: section for section in (training, inference, digits, start)}
+SECTIONS = {
+    section.__name__: section
+    for section in (training, bfloat16, others, scan, inference, digits, start)
+}
 
 
 def main() -> None:
@@ -121,7 +159,10 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--page-faults", action="store_true", help="leave the allocator as it is")
     args = parser.parse_args()
+    if not args.page_faults:
+        jaxops.keep_freed_memory()
     if unknown := [name for name in args.sections if name not in SECTIONS]:
         parser.error(f"sections must be among {', '.join(SECTIONS)}, got {', '.join(unknown)}")
     jax.config.update("jax_platforms", "cpu")
