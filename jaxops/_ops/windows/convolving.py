@@ -1,14 +1,15 @@
 """A convolution with its arguments checked, and its three passes."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 
 from jaxops._core import checks
 from jaxops._core.autodiff.trilinear import Operands, Role, run_pass
-from jaxops._core.dtypes import cast, float_result_type
+from jaxops._core.dtypes import cast, float_result_type, widen
 from jaxops._core.settings import current_fast_math, is_plain
 from jaxops._core.sharding import reshard_like
 from jaxops._ops.windows.geometry import Padding, Pair, Windows, image_channel_axis, layouts
@@ -136,9 +137,18 @@ class Convolution:
 
     def _run(self, result: Role, operands: Operands, bias: Array | None = None) -> Array:
         dtype = float_result_type(*jax.tree.leaves((operands, bias)))
-        operands = {role: cast(a, dtype) for role, a in operands.items()}
-        passes = ConvolutionPasses(self.windows, self.groups, self.precision, self.fast_math)
-        y = passes.plainly(result, operands) if is_plain() else run_pass(passes, result, operands)
-        if bias is None:
-            return y
-        return y + cast(bias, dtype).reshape(self.windows.arranged(*[1] * (y.ndim - 1), -1))
+        passes = ConvolutionPasses(self.windows, self.groups, dtype, self.precision, self.fast_math)
+        run = passes.plainly if is_plain() else functools.partial(run_pass, passes)
+
+        def biased(operands: Operands, bias: Array | None) -> Array:
+            y = run(result, operands)
+            shape = self.windows.arranged(*[1] * (y.ndim - 1), -1)
+            return y if bias is None else cast(y + bias.reshape(shape), dtype)
+
+        arrays = jax.tree.map(lambda a: cast(a, dtype), (operands, bias))
+        if bias is None or dtype.itemsize >= 4 or is_plain():
+            return biased(*arrays)
+        # cuDNN adds the bias before it rounds the sums. A CPU does so if they are in float32.
+        return lax.platform_dependent(
+            *arrays, cpu=lambda *arrays: biased(*jax.tree.map(widen, arrays)), default=biased
+        )

@@ -27,6 +27,8 @@ _FASTEST_PRECISIONS = (None, "default", lax.Precision.DEFAULT)
 class ConvolutionPasses:
     windows: Windows
     groups: int
+    dtype: Any
+    """That of the values. They may come widened, to get a result that is not rounded to it."""
     precision: Any
     fast_math: bool
 
@@ -96,12 +98,16 @@ class ConvolutionPasses:
         )
 
         def run(operands: Operands) -> Array:
-            arrays = {role: rearranged(a, given[role], last[role]) for role, a in operands.items()}
+            arrays = {
+                role: rearranged(cast(a, self.dtype), given[role], last[role])
+                for role, a in operands.items()
+            }
             job = Job.of(
                 result,
                 arrays,
                 dataclasses.replace(self.windows, channel_axis=rank - 1),
                 self.groups,
+                jnp.result_type(*operands.values()),
                 # A filter's gradient sums over all pixels anyway, so it keeps no zero or mask.
                 may_round=(self.fast_math or result == "w")
                 and self.precision in _FASTEST_PRECISIONS,

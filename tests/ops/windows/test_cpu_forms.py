@@ -61,7 +61,9 @@ def check(seed):
             arrays[spoilt].flat[rng.integers(arrays[spoilt].size)] = np.nan
         want = passes_in_float64(arrays, windows.slides)[result]
         del arrays[result]
-        job = Job.of(result, arrays, windows, groups, may_round=False, may_be_sharded=False)
+        job = Job.of(
+            result, arrays, windows, groups, np.dtype("f"), may_round=False, may_be_sharded=False
+        )
         candidates = list(forms_that_fit(job))
 
         def every_way(arrays, candidates=candidates, job=job):

@@ -89,3 +89,11 @@ def test_a_gradient_penalty_takes_little_more_scratch_than_in_lax():
 
     shapes = (3, 3, 3, 64, 64), (8, 32, 32, 64)
     assert scratch(penalised(WAYS["op"]), *shapes) <= 1.5 * scratch(penalised(plain), *shapes)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_is_rounded_only_after_the_bias(dtype):
+    x, w = np.full(X, 16, dtype), np.ones(W, dtype)
+    x[..., 0] += 0.125
+    y = jaxops.conv2d(x, w, np.full(32, -9 * 32 * 16, dtype))
+    np.testing.assert_array_equal(y.astype("f"), 9 * 0.125)

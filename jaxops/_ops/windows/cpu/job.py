@@ -24,6 +24,9 @@ class Job:
     batch: int | None
     """`None` if the batch is symbolic or may be sharded, so that it must stay whole."""
     dtype: Any
+    """The one that the result will be rounded to."""
+    is_bfloat16: bool
+    """Whether the operands are."""
     may_round: bool
     """Whether an error is allowed that is small only in norm."""
 
@@ -34,6 +37,7 @@ class Job:
         operands: Operands,
         windows: Windows,
         groups: int,
+        dtype: Any,
         *,
         may_round: bool,
         may_be_sharded: bool,
@@ -44,7 +48,8 @@ class Job:
             inputs, outputs = operands["w"].shape[-2], operands["w"].shape[-1] // groups
         images = operands["x" if result == "y" else "y"]
         batch = None if may_be_sharded or is_symbolic_dim(images.shape[0]) else images.shape[0]
-        return cls(result, windows, groups, inputs, outputs, batch, images.dtype, may_round)
+        is_bfloat16 = bool(images.dtype == jnp.bfloat16)
+        return cls(result, windows, groups, inputs, outputs, batch, dtype, is_bfloat16, may_round)
 
     def but(self, *, slides: Any = None, **changes: Any) -> "Job":
         if slides is not None:
@@ -76,10 +81,6 @@ class Job:
     def elements(self) -> int:
         """The size of one example's x and y together."""
         return self.groups * (self.x_pixels * self.inputs + self.y_pixels * self.outputs)
-
-    @property
-    def is_bfloat16(self) -> bool:
-        return bool(self.dtype == jnp.bfloat16)
 
 
 Run = Callable[[Job, Operands], Array]
