@@ -1,6 +1,6 @@
 """Time convolutions from real networks on a CPU, beside PyTorch and plain JAX. Needs PyTorch.
 
-python -m benchmarks convolutions [PATTERN] [--dtype bfloat16] [--peer plain] [--page-faults]
+python -m benchmarks convolutions [PATTERN] [--dtype bfloat16] [--page-faults]
 
 A cell is the peer's time over jaxops', for the value, the input's gradient and the filter's.
 """
@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 import jaxops
@@ -23,6 +24,10 @@ from benchmarks.peers import torch_convolution
 from benchmarks.workloads import Function, Work
 
 PASSES = ("value", "input", "filter")
+COLUMNS = [
+    *(f"{name}, over PyTorch" for name in (*PASSES, "all three", "all through accelerate")),
+    *(f"{name}, over plain JAX" for name in (*PASSES, "penalty")),
+]
 
 
 def programs(convolve: Convolve) -> dict[str, Function]:
@@ -43,34 +48,33 @@ def programs(convolve: Convolve) -> dict[str, Function]:
     }
 
 
-def speeds(layer: Layer, dtype: str, peer: str) -> tuple[float, dict[str, float]]:
-    """Return jaxops' seconds for the three passes, and its speeds over the peer."""
-    types = layer.types(dtype)
-    args = workloads.random_arguments((jax.eval_shape(layer.op(), *types), *types))
+def speeds(layer: Layer, dtype: str) -> tuple[float, list[float]]:
+    """Return jaxops' seconds for the three passes, and its speeds in the order of `COLUMNS`."""
+    types, rng = layer.types(dtype), np.random.default_rng(0)
+    likes = (jax.eval_shape(layer.op(), *types), *types)
+    args = jax.device_put([rng.standard_normal(t.shape, np.float32).astype(dtype) for t in likes])
 
     def call(convolve: Convolve, name: str) -> Callable[[], Any]:
         return timing.runner(Work(programs(convolve)[name], args), args)
 
-    names = PASSES if peer == "PyTorch" else (*PASSES, "penalty")
-    if peer == "PyTorch":
-        rivals = torch_convolution.passes(layer, dtype)
-    else:
-        rivals = {name: call(layer.plain(), name) for name in names}
-    ours, theirs = {}, {}
-    for name in names:
-        ours[name], theirs[name] = map(timing.alone, (call(layer.op(), name), rivals[name]))
-    own, other = (sum(seconds[name] for name in PASSES) for seconds in (ours, theirs))
+    in_pytorch, ours, theirs, over_plain = torch_convolution.passes(layer, dtype), [], [], []
+    for name in (*PASSES, "penalty"):
+        own, plain = map(timing.alone, (call(layer.op(), name), call(layer.plain(), name)))
+        over_plain.append(plain / own)
+        if name in in_pytorch:
+            ours.append(own)
+            theirs.append(timing.alone(in_pytorch[name]))
     accelerated = timing.alone(call(jaxops.accelerate(layer.plain()), "together"))
-    each = {name: theirs[name] / ours[name] for name in names}
-    return own, each | {"all three": other / own, "through accelerate": other / accelerated}
+    each = [other / own for own, other in zip(ours, theirs, strict=True)]
+    return sum(ours), [*each, sum(theirs) / sum(ours), sum(theirs) / accelerated, *over_plain]
 
 
-def rows(layers: dict[str, Layer], dtype: str, peer: str) -> Iterator[list[str]]:
+def rows(layers: dict[str, Layer], dtype: str) -> Iterator[list[str]]:
     table = []
     for name, layer in layers.items():
-        seconds, row = speeds(layer, dtype, peer)
-        table.append(list(row.values()))
-        yield [name, f"{1e3 * seconds:.1f}", *(f"{speed:.2f}" for speed in table[-1])]
+        seconds, row = speeds(layer, dtype)
+        table.append(row)
+        yield [name, f"{1e3 * seconds:.1f}", *(f"{speed:.2f}" for speed in row)]
     summaries: dict[str, Any] = {"worst": min, "geometric mean": statistics.geometric_mean}
     for name, summary in summaries.items():
         yield [name, "", *(f"{summary(column):.2f}" for column in zip(*table, strict=True))]
@@ -80,14 +84,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
-    parser.add_argument("--peer", default="PyTorch", choices=["PyTorch", "plain"])
     parser.add_argument("--page-faults", action="store_true", help="leave the allocator as it is")
     args = parser.parse_args()
     if not args.page_faults:
         jaxops.keep_freed_memory()
-    print(f"{timing.processor()}, JAX {jax.__version__}, {args.dtype}, over {args.peer}")
-    columns = [*PASSES, *["penalty"] * (args.peer == "plain"), "all three", "through accelerate"]
+    print(f"{timing.processor()}, JAX {jax.__version__}, {args.dtype}")
     for title, table in {"tuned": TUNED, "held out": HELD_OUT}.items():
         layers = {name: layer for name, layer in table.items() if re.search(args.pattern, name)}
         if layers:
-            timing.print_table([title, "jaxops, ms", *columns], rows(layers, args.dtype, args.peer))
+            timing.print_table([title, "jaxops, ms", *COLUMNS], rows(layers, args.dtype))
