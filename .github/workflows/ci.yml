@@ -18,5 +18,6 @@ jobs:
         with:
           python-version: |
             3.11
+            3.13
             3.12
       - run: .ci/run
