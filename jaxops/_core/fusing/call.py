@@ -20,7 +20,7 @@ from jaxops._core.compat import vary, varying_axes
 from jaxops._core.dtypes import is_float
 from jaxops._core.fusing.running import run_split
 from jaxops._core.fusing.split import Split
-from jaxops._core.fusing.traced import KEPT, Traced
+from jaxops._core.fusing.traced import Traced, fused_dtype, largest_of
 from jaxops._core.settings import Implementation, current_default, is_plain, using
 from jaxops._core.sweeps.choice import Choice, choose, in_formula, refusal
 from jaxops._core.sweeps.kernel import with_twin
@@ -35,8 +35,7 @@ def call_fused(
     widens: bool = True,
 ) -> Any:
     """Return `function(*arrays)`. With `widens`, it computes half precision in float32."""
-    largest = max(arrays, key=lambda a: a.size if isinstance(a.size, int) else float("inf"))
-    decide = functools.partial(choose, op, implementation, largest, "float32")
+    decide = functools.partial(choose, op, implementation, largest_of(arrays), "float32")
     if decide(saves_passes=True, others=arrays) != "xla" and all(a.size for a in arrays):
         try:
             kernels, operands = Kernels.of(op, function, arrays, widens)
@@ -50,9 +49,8 @@ def call_fused(
 
     with using(dataclasses.replace(current_default.value, implementation="xla")):
         traced, operands = Traced.of(function, arrays, widens)
-    run: Callable[..., Any] = traced.__call__
-    if not is_plain() and not in_formula.value:
-        run = jax.checkpoint(run, policy=jax.checkpoint_policies.save_only_these_names(KEPT))
+    is_nested = fused_dtype.value is not None  # The outer function decides what is kept.
+    run = traced if is_nested or is_plain() else traced.keeping_little
     return traced.tree.unflatten(run(*operands))
 
 

@@ -1,6 +1,7 @@
 """A fused function, traced once and under the precision rule."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,10 +10,25 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Literal
 
+from custom_kernels.program import REDUCTIONS
 from jaxops._core.dtypes import cast, is_float, widen
-from jaxops._core.settings import is_plain
 
-KEPT = "fused_result"
+fused_dtype = jax.make_user_context(None)
+"""While a fused function is traced: the name of its largest argument's dtype, before widening."""
+
+_KEPT = "fused_result"
+_is_reused = jax.checkpoint_policies.save_only_these_names(_KEPT)
+
+
+def _is_kept(primitive: Any, *operands: Any, **params: Any) -> bool:
+    """Whether XLA keeps a value between the passes. A row's sum is small, and saves a pass."""
+    if primitive.name in REDUCTIONS:
+        return any(operands[0].shape[axis] != 1 for axis in params["axes"])
+    return bool(_is_reused(primitive, *operands, **params))
+
+
+def largest_of(arrays: Sequence[Array]) -> Array:
+    return max(arrays, key=lambda a: a.size if isinstance(a.size, int) else float("inf"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,10 +47,12 @@ class Traced:
         cls, function: Callable[..., Any], arrays: Sequence[Array], widens: bool
     ) -> tuple["Traced", list[Array]]:
         """Return the trace and its operands."""
+        stored = fused_dtype.value or largest_of(arrays).dtype.name
 
         def trace(arrays: Sequence[Array]) -> Any:
             # Through a new function, or JAX would reuse a trace whose closure has changed since.
-            return jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*arrays)
+            with fused_dtype(stored):
+                return jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*arrays)
 
         closed, types = trace(arrays)
         results, tree = jax.tree.flatten(types)
@@ -65,7 +83,13 @@ class Traced:
             and v.aval.shape[-1] != 1
         ]
 
-    def __call__(self, *operands: Array, kept: Mapping[int, Array] | None = None) -> list[Array]:
+    def keeping_little(self, *operands: Array) -> list[Array]:
+        """Return the results, such that their gradient computes most values again."""
+        return jax.checkpoint(functools.partial(self, is_named=True), policy=_is_kept)(*operands)
+
+    def __call__(
+        self, *operands: Array, kept: Mapping[int, Array] | None = None, is_named: bool = False
+    ) -> list[Array]:
         """Return the results. Those in `kept` are taken from there, and only differentiated."""
         jaxpr = self.jaxpr
         wide = (widen(a) if flag else a for a, flag in zip(operands, self.widened, strict=True))
@@ -84,7 +108,7 @@ class Traced:
                 start = stop
             for v in results:
                 rounded = cast(known[v], self.dtypes[reused[v]])
-                rounded = rounded if is_plain() else checkpoint_name(rounded, KEPT)
+                rounded = checkpoint_name(rounded, _KEPT) if is_named else rounded
                 known[v] = _as_stored(known[v], (kept or {}).get(reused[v], rounded))
         results = run(start, len(jaxpr.eqns), jaxpr.outvars)
         return [cast(jax.numpy.asarray(y), d) for y, d in zip(results, self.dtypes, strict=True)]

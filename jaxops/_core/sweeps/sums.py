@@ -7,11 +7,12 @@ import jax
 from jax import Array, export, lax
 
 from jaxops._core.autodiff.joint_sum import joint_sum
-from jaxops._core.settings import is_plain
+from jaxops._core.platforms import by_platform
 
 # XLA vectorises across the channels only if it unrolls a run, which it does up to about 8 terms.
 # Longer runs are still better than none, until a running sum would start to lose digits.
-_RUN_LENGTHS = (8, 7, 6, 5, 4, *range(9, 257), 3, 2)
+_UNROLLED, _OTHER_RUNS = (8, 7, 6, 5, 4), (*range(9, 257), 3, 2)
+_LANES = 4
 
 
 def sum_together(
@@ -29,21 +30,33 @@ def sum_together(
         special["cpu"] = functools.partial(_in_runs, axes, *run)
     if costly and axes:
         special["cuda"] = functools.partial(_as_complex, axes)
-    if not special or is_plain():
-        return plain(terms)
-    return lax.platform_dependent(terms, default=plain, **special)
+    return by_platform(terms, default=plain, **special)
 
 
 def _run(like: Any, axes: tuple[int, ...]) -> tuple[int, int] | None:
-    """Return an axis and a length of run that divides it. The first axis may be auto-sharded."""
+    """Return an axis and a length of run that divides it."""
+    last = like.ndim - 1
     sizes = {
         axis: like.shape[axis]
         for axis in axes
-        if 0 < axis < like.ndim - 1
-        and like.sharding.spec[axis] is None
+        if like.sharding.spec[axis] is None
         and not export.is_symbolic_dim(like.shape[axis])
+        and like.shape[axis]
     }
-    runs = ((axis, n) for n in _RUN_LENGTHS for axis, size in sizes.items() if size % n == 0)
+    if axes == (last,):
+        lengths = (n for n in _UNROLLED if sizes[last] % n == 0 and sizes[last] >= _LANES * n)
+        return (last, next(lengths, sizes[last])) if sizes else None
+    inner = {axis: size for axis, size in sizes.items() if 0 < axis < last}
+    # The first axis may be auto-sharded, so each device's part of it must hold whole runs.
+    first = {0: sizes[0] / jax.device_count()} if 0 in sizes else {}
+    choices = ((inner, _UNROLLED), (first, _UNROLLED), (inner, _OTHER_RUNS))
+    runs = (
+        (axis, n)
+        for candidates, lengths in choices
+        for n in lengths
+        for axis, size in candidates.items()
+        if size % n == 0
+    )
     return next(runs, None)
 
 
@@ -59,8 +72,9 @@ def _as_complex(axes: tuple[int, ...], terms: dict[str, Array]) -> dict[str, Arr
 def _in_runs(
     axes: tuple[int, ...], axis: int, length: int, terms: dict[str, Array]
 ) -> dict[str, Array]:
-    runs = [
-        a.reshape(*a.shape[:axis], a.shape[axis] // length, length, *a.shape[axis + 1 :])
-        for a in terms.values()
-    ]
-    return _plain(axes, dict(zip(terms, joint_sum(runs, axis + 1), strict=True)))
+    shape = next(iter(terms.values())).shape
+    count = shape[axis] // length
+    # Along the last axis, the lanes come from the axis itself.
+    split, run = ((length, count), axis) if axis == len(shape) - 1 else ((count, length), axis + 1)
+    runs = [a.reshape(*shape[:axis], *split, *shape[axis + 1 :]) for a in terms.values()]
+    return _plain(axes, dict(zip(terms, joint_sum(runs, run), strict=True)))

@@ -1,4 +1,4 @@
-"""Group norm and layer norm, whose statistics come from one example at a time.
+"""Group, layer and RMS norm, whose statistics come from one example at a time.
 
 As in batch norm, the mean is kept as a shift and a small correction, whose float32 sum would lose
 the digits of a large mean.
@@ -7,7 +7,7 @@ the digits of a large mean.
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,10 @@ from custom_kernels.activation_table import Activation
 from jaxops._core import checks
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.barriers import barrier
-from jaxops._core.dtypes import cast, float_result_type, widen
+from jaxops._core.dtypes import cast, compute_dtype, float_result_type, widen
 from jaxops._core.fusing.call import as_kernels
+from jaxops._core.fusing.traced import fused_dtype
+from jaxops._core.platforms import by_platform
 from jaxops._core.sweeps.choice import Implementation, choose, in_formula
 from jaxops._core.sweeps.sums import sum_together
 from jaxops._ops.activation_lookup import ActivationLike, lookup
@@ -49,16 +51,7 @@ def layer_norm(
     >>> print(jaxops.layer_norm(x, jnp.ones(2), jnp.zeros(2), eps=0.0))
     [-1.  1.]
     """
-    op = "layer_norm"
-    x = checks.array(op, "x", x)
-    if not x.ndim:
-        raise ValueError(f"{op}: x must have rank 1 or more, got shape {x.shape}")
-    arrays = _checked(op, x, scale, bias, eps, x.ndim - 1)
-    choice = choose(op, implementation, arrays[0], saves_passes=True, others=arrays)
-    groups = _Groups(1, x.ndim - 1, (), sampled=choice == "xla" and not in_formula.value)
-    if choice == "xla" or not x.size:
-        return _layer_norm(*arrays, groups=groups, activation=None)
-    return _layer_norm_kernels(*arrays, groups=groups, activation=None, choice=choice)
+    return _along_rows("layer_norm", x, scale, bias, eps, implementation)
 
 
 def rms_norm(
@@ -79,37 +72,34 @@ def rms_norm(
     >>> print(jaxops.rms_norm(jnp.array([3.0, -3.0]), jnp.array([1.0, 2.0]), eps=0.0))
     [ 1. -2.]
     """
-    op = "rms_norm"
+    return _along_rows("rms_norm", x, scale, None, eps, implementation)
+
+
+def _along_rows(
+    op: str,
+    x: ArrayLike,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    eps: ArrayLike,
+    implementation: Implementation | None,
+) -> Array:
     x = checks.array(op, "x", x)
     if not x.ndim:
         raise ValueError(f"{op}: x must have rank 1 or more, got shape {x.shape}")
-    x, scale, _, eps = _checked(op, x, scale, None, eps, x.ndim - 1)
-    choice = choose(op, implementation, x, saves_passes=True, others=[scale])
-    if choice == "xla" or not x.size:
-        return _rms_norm(x, scale, eps)
-    return _rms_norm_kernels(x, scale, eps, choice=choice)
-
-
-def _rms_parts(x: Array, scale: Array, eps: Array) -> tuple[Array, Array, Array]:
-    x = widen(x)
-    inv_rms = 1 / jnp.sqrt((x * x).mean(-1, keepdims=True) + cast(eps, x.dtype))
-    return x * inv_rms, cast(scale, x.dtype), inv_rms
-
-
-def _rms_value(x: Array, scale: Array, eps: Array) -> Array:
-    x_hat, scale, _ = _rms_parts(x, scale, eps)
-    return cast(x_hat * scale, x.dtype)
-
-
-def _rms_backward(saved: tuple[Array, ...], g: Array) -> tuple[Array, Array, Array]:
-    x_hat, scale, inv_rms = _rms_parts(*saved)
-    h = widen(g) * scale
-    dx = (h - x_hat * (h * x_hat).mean(-1, keepdims=True)) * inv_rms
-    return dx, widen(g) * x_hat, -0.5 * inv_rms * inv_rms * h * x_hat
-
-
-_rms_norm = differentiable(_rms_value, _rms_backward, name="rms_norm")
-_rms_norm_kernels = as_kernels("rms_norm", _rms_norm)
+    x, *others = _checked(op, x, scale, bias, eps, x.ndim - 1)
+    choice = choose(op, implementation, x, saves_passes=True, others=jax.tree.leaves(others))
+    is_kernel = choice != "xla" and bool(x.size)
+    groups = _Groups(
+        count=1,
+        channel_axis=x.ndim - 1,
+        spatial=(),
+        centred=op == "layer_norm",
+        in_kernel=is_kernel or in_formula.value,
+        fused_dtype=fused_dtype.value,
+    )
+    if is_kernel:
+        return _KERNELS[op](x, *others, groups=groups, activation=None, choice=choice)
+    return _OPS[op](x, *others, groups=groups, activation=None)
 
 
 def group_norm(
@@ -151,7 +141,7 @@ def group_norm(
             f"{op}: groups must divide the {x.shape[axis]} channels on axis {axis} of shape "
             f"{x.shape}, got {groups}"
         )
-    return _group_norm(
+    return _OPS[op](
         *_checked(op, x, scale, bias, eps, axis),
         groups=_Groups(groups, axis, tuple(i for i in range(1, x.ndim) if i != axis)),
         activation=None if activation is None else lookup(op, activation),
@@ -160,7 +150,7 @@ def group_norm(
 
 def _checked(
     op: str, x: Array, scale: ArrayLike | None, bias: ArrayLike | None, eps: ArrayLike, axis: int
-) -> tuple[Array, Array, Array, Array]:
+) -> tuple[Any, ...]:
     """Return x, the scale and the bias lined up with it, and eps."""
     x = cast(x, float_result_type(x))
 
@@ -169,12 +159,8 @@ def _checked(
         vector = checks.per_channel(op, name, value, x, axis)
         return lax.expand_dims(vector, [i for i in range(x.ndim) if i != axis])
 
-    return (
-        x,
-        lined_up("scale", scale, 1),
-        lined_up("bias", bias, 0),
-        checks.bounded(op, "eps", eps),
-    )
+    scale, bias = lined_up("scale", scale, 1), lined_up("bias", bias, 0)
+    return x, scale, None if op == "rms_norm" else bias, checks.bounded(op, "eps", eps)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,22 +173,49 @@ class _Groups:
     count: int
     channel_axis: int
     spatial: tuple[int, ...]
-    sampled: bool = True
+    centred: bool = True
+    in_kernel: bool = False
+    fused_dtype: Any = None
+    """Inside a fused function, x is not in memory. It is worked out from arrays of this dtype."""
 
-    def totals(self, first: Array, second: Array, costly: bool = False) -> list[Array]:
-        """Sum both terms for each channel of each example, in one pass."""
-        sums = sum_together({"first": first, "second": second}, self.spatial, costly=costly)
-        return [lax.expand_dims(sums[name], self.spatial) for name in ("first", "second")]
+    @property
+    def are_rows(self) -> bool:
+        return self.count == 1 and not self.spatial
 
-    def mean(self, totals: Array, x: Array) -> Array:
-        """Return each group's mean, from its channels' `totals` over the places in x."""
-        places = math.prod(jnp.asarray(x.shape[i]).astype(totals.dtype) for i in self.spatial)
-        means = self._split(totals).mean(self.channel_axis + 1, keepdims=True) / places
-        return self._for_each_channel(means, totals)
+    def sums(
+        self, first: Array, second: Array, axes: tuple[int, ...], costly: bool = False
+    ) -> list[Array]:
+        """Sum both terms in one pass."""
+        sums = sum_together({"first": first, "second": second}, axes, costly=costly)
+        first, second = (lax.expand_dims(sums[name], axes) for name in ("first", "second"))
+        if axes and not self.centred:
+            # Only the second is needed, but a CPU would store the term of a lone sum.
+            second = by_platform(first, second, cpu=lambda a, b: b + 0 * a, default=lambda _, b: b)
+        return [first, second]
+
+    def means(self, first: Array, second: Array, x: Array) -> list[Array]:
+        """Return each group's two means, from its channels' sums over the places in x."""
+        axis, dtype = self.channel_axis, first.dtype
+        if self.are_rows:
+            channels = jnp.asarray(x.shape[axis]).astype(dtype)
+            return [_stored_on_a_cpu(a / channels) for a in self.sums(first, second, (axis,))]
+        places = math.prod(jnp.asarray(x.shape[i]).astype(dtype) for i in self.spatial)
+        means = (self._split(a).mean(axis + 1, keepdims=True) / places for a in (first, second))
+        return [self._for_each_channel(mean, first) for mean in means]
+
+    def moments(self, x: Array, shift: Array | None) -> tuple[Array | None, Array]:
+        """Return the mean and the variance of `x - shift`, or without a shift its mean square."""
+        deviation = _less(widen(x), shift)
+        squares = deviation * deviation
+        if shift is None and squares.dtype == (self.fused_dtype or x.dtype):
+            # With nothing to convert or to broadcast, a CPU's library is faster.
+            return None, _stored_on_a_cpu(squares.mean(-1, keepdims=True))
+        first, second = self.means(*self.sums(deviation, squares, self.spatial), x)
+        return (None, second) if shift is None else (first, second - first * first)
 
     def estimate(self, x: Array) -> Array:
         """Return roughly each group's mean, and exactly that of a constant group."""
-        if not self.sampled:
+        if self.in_kernel:  # It holds the whole row, and cannot slice it.
             x = widen(lax.stop_gradient(x))
             rough = x.mean(-1, keepdims=True)
             return rough + (x - rough).mean(-1, keepdims=True)
@@ -227,7 +240,7 @@ class _Groups:
     def _for_each_channel(self, per_group: Array, like: Array) -> Array:
         if self.count > 1:
             per_group = jnp.broadcast_to(per_group, self._split(like).shape)
-        return lax.collapse(per_group, self.channel_axis, self.channel_axis + 2)
+        return _stored_on_a_cpu(lax.collapse(per_group, self.channel_axis, self.channel_axis + 2))
 
 
 def _one_along(x: Array, axis: int) -> Array:
@@ -237,66 +250,75 @@ def _one_along(x: Array, axis: int) -> Array:
     return x[(slice(None),) * axis + (slice(1),)]
 
 
+def _stored_on_a_cpu(x: Array) -> Array:
+    """A statistic that is merged into a pass over x keeps that pass from being vectorised."""
+    return by_platform(x, cpu=barrier, default=lambda x: x)
+
+
+def _less(a: Array, b: Array | None) -> Array:
+    return a if b is None else a - b
+
+
 class _Kept(NamedTuple):
     x: Array
     scale: Array
-    bias: Array
-    shift: Array
-    correction: Array
+    bias: Array | None
+    shift: Array | None
+    correction: Array | None
     inv_std: Array
 
     @property
     def x_hat(self) -> Array:
-        return (widen(self.x) - self.shift - self.correction) * self.inv_std
+        return _less(_less(widen(self.x), self.shift), self.correction) * self.inv_std
+
+    @property
+    def z(self) -> Array:
+        """The activation's input."""
+        scaled = self.x_hat * self.scale
+        return scaled if self.bias is None else scaled + self.bias
 
 
 def _forward(
-    x: Array,
-    scale: Array,
-    bias: Array,
-    eps: Array,
-    *,
-    groups: _Groups,
-    activation: Activation | None,
+    x: Array, *parameters: Any, groups: _Groups, activation: Activation | None
 ) -> tuple[Array, _Kept]:
-    wide = widen(x)
-    scale, bias, eps = (cast(a, wide.dtype) for a in (scale, bias, eps))
-    shift = groups.estimate(x)
-    deviation = wide - shift
-    first, second = groups.totals(deviation, deviation * deviation)
-    correction = groups.mean(first, x)
-    variance = groups.mean(second, x) - correction * correction
+    scale, bias, eps = jax.tree.map(lambda a: cast(a, compute_dtype(x.dtype)), parameters)
+    shift = groups.estimate(x) if groups.centred else None
+    correction, variance = groups.moments(x, shift)
     # An overflowed variance would quietly normalise everything to zero, so it becomes NaN.
     variance = jnp.where(variance == jnp.inf, variance * 0, jnp.where(variance < 0, 0, variance))
-    inv_std = 1 / jnp.sqrt(variance + eps)
-    kept = _Kept(x, scale, bias, shift, correction, inv_std)
-    z = kept.x_hat * scale + bias
+    kept = _Kept(x, scale, bias, shift, correction, 1 / jnp.sqrt(variance + eps))
+    z = kept.z
     return cast(activation.value(z) if activation else z, x.dtype), kept
 
 
 def _backward(
     kept: _Kept, g: Array, *, groups: _Groups, activation: Activation | None
-) -> tuple[Array, Array, Array, Array]:
+) -> tuple[Array, ...]:
     slope_of = CLIPS.get(activation, activation)
 
     def x_hat_and_dz(x: Array) -> tuple[Array, Array]:
-        x_hat, wide = kept._replace(x=x).x_hat, widen(g)
-        return x_hat, slope_of.pull_back(wide, x_hat * kept.scale + kept.bias) if slope_of else wide
+        at = kept._replace(x=x)
+        return at.x_hat, slope_of.pull_back(widen(g), at.z) if slope_of else widen(g)
 
     # Behind barriers, each pass reads x afresh. XLA would store what they share in float32.
-    x = barrier(kept.x)
+    x = barrier(kept.x) if groups.fused_dtype is None else kept.x
     x_hat, dz = x_hat_and_dz(x)
-    dbias, dscale = groups.totals(dz, dz * x_hat, costly=activation is not None)
-    intercept, slope = (groups.mean(kept.scale * total, g) for total in (dbias, dscale))
+    dbias, dscale = groups.sums(dz, dz * x_hat, groups.spatial, costly=activation is not None)
+    intercept, slope = groups.means(kept.scale * dbias, kept.scale * dscale, g)
+    deps = -0.5 * kept.inv_std * kept.inv_std * kept.scale * dscale
+    if groups.are_rows:
+        dbias, dscale = groups.sums(dbias, dscale, tuple(range(groups.channel_axis)))
     x_hat, dz = x_hat_and_dz(barrier(x) if groups.spatial else x)
-    dx = (dz * kept.scale - intercept - x_hat * slope) * kept.inv_std
-    return dx, dscale, dbias, -0.5 * kept.inv_std * kept.inv_std * kept.scale * dscale
+    dx = _less(kept.scale * dz, intercept if groups.centred else None) - x_hat * slope
+    return dx * kept.inv_std, dscale, dbias, deps
 
 
-def _normalize(*arrays: Array, groups: _Groups, activation: Activation | None) -> Array:
+def _normalize(*arrays: Any, groups: _Groups, activation: Activation | None) -> Array:
     return _forward(*arrays, groups=groups, activation=activation)[0]
 
 
-_layer_norm = differentiable(_normalize, _backward, forward=_forward, name="layer_norm")
-_group_norm = differentiable(_normalize, _backward, forward=_forward, name="group_norm")
-_layer_norm_kernels = as_kernels("layer_norm", _layer_norm)
+_OPS = {
+    name: differentiable(_normalize, _backward, forward=_forward, name=name)
+    for name in ("layer_norm", "rms_norm", "group_norm")
+}
+_KERNELS = {name: as_kernels(name, _OPS[name]) for name in ("layer_norm", "rms_norm")}
