@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._core.sweeps import sums
+from jaxops._core import platforms
 from tests.support import reference
 from tests.support.basics import assert_close, normal, value_and_pullback
 from tests.support.reference import f64
@@ -143,7 +143,7 @@ def test_the_sums_for_a_gpu_in_both_modes(monkeypatch):
     args = arguments(SHAPE)
     want = jax.jit(lambda *a: results(*a))(*args)
     on_cuda = {"platform_dependent": lambda x, default, cuda=None, cpu=None: (cuda or default)(x)}
-    monkeypatch.setattr(sums, "lax", SimpleNamespace(**vars(jax.lax) | on_cuda))
+    monkeypatch.setattr(platforms, "lax", SimpleNamespace(**vars(jax.lax) | on_cuda))
     jax.clear_caches()
     lowered = jax.jit(results).lower(*args)
     jax.clear_caches()
