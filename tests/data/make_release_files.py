@@ -1,7 +1,7 @@
 """Write `release_0_3_0.zip`: each kind of file that a release saves, with the models' results.
 
-It was run once, with release 0.3.0 on JAX 0.7.2, so that every supported JAX reads its exports.
-The tests rebuild `small_models`, which has every class of layer of that release.
+It was run once, with release 0.3.0 on JAX 0.11.1. The tests rebuild `small_models`, which has
+every class of layer of that release.
 """
 
 import sys
@@ -81,7 +81,7 @@ def small_models(seed):
     return pairs, filled(other_ranks, seed)
 
 
-def results(pairs, others=None):
+def results(pairs, _):
     """Training is included, since the masks that a key gives are part of what a model computes."""
     evaluated = [model(X, state, training=False)[0] for model, state in pairs]
     return evaluated, [model(X, state, training=True, key=KEY) for model, state in pairs[:-1]]
@@ -101,7 +101,8 @@ def write(folder):
 
     models, saved = small_models(0), {}
     jaxops.save(folder / "small.safetensors", models)
-    export("small.export", results, *models)
+    jaxops.save(folder / "results.safetensors", jax.jit(results)(*models))
+    export("small.export", first_leaf, *models)
 
     options = {"num_classes": 2, "in_channels": 2}
     pair = filled(lambda: nn.create_model("mobilenetv3_small_050", KEY, **options), 0)

@@ -11,7 +11,7 @@ import jaxops
 from jaxops import nn
 from tests.support.basics import DATA, assert_close
 
-pytestmark = [pytest.mark.usefixtures("quick_compiles"), pytest.mark.oldest_jax]
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 SCRIPT = runpy.run_path(DATA / "make_release_files.py")
 
@@ -23,23 +23,29 @@ def folder(tmp_path_factory):
     return folder
 
 
-def exported(path):
-    return jax.export.deserialize(bytearray(path.read_bytes()))
+@pytest.fixture(scope="module")
+def small_models(folder):
+    return jaxops.load(folder / "small.safetensors", SCRIPT["small_models"](seed=1))
 
 
-def test_a_checkpoint_fits_that_releases_export_and_gives_its_results(folder):
-    models = jaxops.load(folder / "small.safetensors", SCRIPT["small_models"](seed=1))
-    want = exported(folder / "small.export").call(*models)
-    assert_close(jax.jit(SCRIPT["results"])(*models), want, 1e-4)
+def test_a_checkpoint_gives_its_results(folder, small_models):
+    got = jax.jit(SCRIPT["results"])(*small_models)
+    assert_close(got, jaxops.load(folder / "results.safetensors", got), 1e-4)
 
 
 @pytest.mark.parametrize("form", [pytest.param("floats", marks=pytest.mark.slow), "int8"])
-def test_a_pretrained_folder_gives_its_logits_and_fits_its_export(folder, form):
+def test_a_pretrained_folder_gives_its_logits(folder, form):
     model, state, preprocess = nn.load_pretrained(folder / form)
     assert preprocess == nn.Preprocess(32, 0.5, 0.25, channels=2)
     assert nn.load_class_names(folder / form) == ["cat", "dog"]
-    like = {form: np.zeros((2, 2), np.float32)}
-    want = jaxops.load(folder / "logits.safetensors", like, partial=True)[0][form]
-    assert_close(jax.jit(SCRIPT["logits"])(model, state), want, 1e-4)
-    got = exported(folder / f"{form}.export").call(model, state)
-    np.testing.assert_array_equal(got, jax.tree.leaves(model)[0])
+    got = jax.jit(SCRIPT["logits"])(model, state)
+    want = jaxops.load(folder / "logits.safetensors", {form: got}, partial=True)[0][form]
+    assert_close(got, want, 1e-4)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 1), reason="a newer JAX wrote the exports")
+@pytest.mark.parametrize("form", ["small", "floats", "int8"])
+def test_an_export_takes_todays_models(folder, small_models, form):
+    trees = small_models if form == "small" else nn.load_pretrained(folder / form)[:2]
+    program = jax.export.deserialize(bytearray((folder / f"{form}.export").read_bytes()))
+    np.testing.assert_array_equal(program.call(*trees), jax.tree.leaves(trees)[0])

@@ -72,3 +72,14 @@ class OwnLayout(nn.Layer):
         y, first = self.first(x, state[2], training=training)
         y, second = self.second(y, state[1]["2"], training=training, residual=x)
         return y, [state[0] + 1, {"2": second}, first]
+
+
+def as_loaded(tree):
+    """Mark the batch norms as `load_pretrained` does."""
+
+    def is_norm(node):
+        return isinstance(node, nn.BatchNorm)
+
+    return jax.tree.map(
+        lambda node: node.replace(pretrained=True) if is_norm(node) else node, tree, is_leaf=is_norm
+    )

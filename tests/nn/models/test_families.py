@@ -17,7 +17,7 @@ from jaxops.nn.models import VARIANTS, convnext, mobilenet_v3, mobilenet_v4, res
 from jaxops.nn.models.family import Options
 from jaxops.nn.pretrained.tensors import stored_shapes, template
 from tests.support.basics import DATA, assert_close, timm_weights
-from tests.support.models import KEY, layers_in, predict
+from tests.support.models import KEY, as_loaded, layers_in, predict
 from tests.support.timm_cases import CASES, FRESH, checksum, images, seeded, statistics
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -101,15 +101,6 @@ SMALL = {
         _V4._replace(table=_V4_TABLE, stem=8, pool=mobilenet_v4.BlurPool()),
     ),
 }
-
-
-def as_loaded(tree):
-    def is_norm(node):
-        return isinstance(node, nn.BatchNorm)
-
-    return jax.tree.map(
-        lambda node: node.replace(pretrained=True) if is_norm(node) else node, tree, is_leaf=is_norm
-    )
 
 
 @pytest.mark.parametrize("name", slow_except(["convnextv2_atto"], SMALL))

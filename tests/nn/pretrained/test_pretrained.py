@@ -16,6 +16,7 @@ import safetensors.numpy
 import jaxops
 from jaxops import nn
 from tests.support.basics import DATA, assert_close, timm_weights
+from tests.support.models import as_loaded
 from tests.support.pretrained import HUB_NAMES, IMAGES, hub_folder, logits_of, pretrained
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -81,7 +82,7 @@ def test_depth_classes_prefix_and_precision_come_from_the_file(tmp_path, tensors
     safetensors.numpy.save_file(saved, tmp_path / "deeper")
     got = nn.load_timm_resnet(tmp_path / "deeper")[0]
     want = jax.eval_shape(lambda: nn.resnet34(jax.random.key(0), num_classes=7))
-    chex.assert_trees_all_equal_shapes_and_dtypes(got, want)
+    chex.assert_trees_all_equal_shapes_and_dtypes(got, as_loaded(want))
 
 
 @pytest.mark.oldest_jax
