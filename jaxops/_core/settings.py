@@ -69,7 +69,7 @@ def default_implementation(name: str) -> AbstractContextManager[None]:
 
     The first four may end in `-folded`, for `conv_batch_norm` to fold wherever that is accurate,
     even if it does not pay, or in `-unfolded`, for it never to. An op's own `implementation=` comes
-    first, except under `"plain"`. `autotune` picks a name by timing.
+    first, and so does an inner block, except under `"plain"`. `autotune` picks a name by timing.
 
     >>> with jaxops.default_implementation("pallas"):
     ...     print(jaxops.relu(jnp.array([-1, 2])))  # There is no kernel for integers, so XLA runs.
@@ -80,7 +80,7 @@ def default_implementation(name: str) -> AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def using(default: Default) -> Iterator[None]:
-    with current_default(default):
+    with current_default(current_default.value if is_plain() else default):
         yield
 
 

@@ -96,7 +96,7 @@ def _row_of_function(op: str, function: Callable[[Array], Array]) -> Activation:
     name = getattr(function, "__name__", type(function).__name__)
     try:
         # Ops that the function calls become part of the formula, not kernels of their own.
-        with default_implementation("plain" if is_plain() else "xla"):
+        with default_implementation("xla"):
             return from_function(function, dtypes)
     except NotAFormulaError as error:
         raise ValueError(

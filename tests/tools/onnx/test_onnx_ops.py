@@ -173,3 +173,28 @@ def test_a_name_is_not_taken_on_trust(tmp_path):
         tmp_path, as_model(lambda x: layer_norm(x, SCALE, BIAS, 0.1)), None, normal(2, 4)
     )
     assert "LayerNormalization" not in counts
+
+
+@pytest.mark.parametrize("accelerated", [False, True])
+def test_a_function_that_has_run_under_jit_has_the_same_nodes(tmp_path, accelerated):
+    x, w, numbers = normal(2, 8, 8, 4), normal(3, 3, 4, 4), ("NHWC", "HWIO", "NHWC")
+
+    def network(x):
+        x = jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=numbers)
+        x = jax.lax.reduce_window(x, -np.inf, jax.lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
+        return jaxops.conv2d(x, w, padding=1)
+
+    function = jax.jit(jaxops.accelerate(network) if accelerated else network)
+    assert "convolution_pass" in str(jax.make_jaxpr(function)(x[:1]))
+    with jaxops.fast_math():
+        counts = exported(tmp_path, as_model(function), None, x)
+    assert counts == {"Transpose": 2, "Conv": 2, "MaxPool": 1}
+
+
+def test_a_layer_that_chooses_its_own_implementation_is_exported(tmp_path):
+    def network(x):
+        with jaxops.default_implementation("xla"):
+            x = jaxops.max_pool(jaxops.conv2d(x, normal(3, 3, 4, 4), padding=1), 2)
+            return jaxops.layer_norm(jaxops.silu(x), normal(4), normal(4))
+
+    assert exported(tmp_path, as_model(network), None, normal(2, 8, 8, 4))["Conv"] == 1
