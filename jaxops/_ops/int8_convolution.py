@@ -137,7 +137,8 @@ def grid(ends: Array, dtype: Any) -> tuple[Array, Array]:
     """Return the step and the place of 0 with which int8 covers a range, and 0 exactly."""
     low, high = cast(jnp.minimum(ends[0], 0), dtype), cast(jnp.maximum(ends[1], 0), dtype)
     step = jnp.where(high > low, (high - low) / 255, 1)
-    return step, jnp.round(-low / step) - 128
+    # A symmetric range puts 0 just between two levels, which no compiler's rounding may decide.
+    return step, jnp.round(-low / step + 1e-3) - 128
 
 
 def _on_grid(x: Array, step: Array, zero: Array) -> Array:
