@@ -2,9 +2,9 @@
 
 `sizes` traces the model with free sizes, and `tracing` turns the program into a `Graph`, by the
 rules in `primitives`, `indexing` and `windows`. `patterns` finds what ONNX has one node for,
-`merging` moves constants into weights, and `tails` writes out what the runtime computes too
-coarsely. `writing` chooses each array's layout and fills a `file`, which `runtime` tries. Only
-those three need ONNX's packages.
+`merging` moves constants into weights, `tails` writes out what the runtime computes too coarsely,
+and `integers` keeps int8 layers in 8 bits. `writing` chooses each array's layout and fills a
+`file`, which `runtime` tries. Only those three need ONNX's packages.
 """
 
 from jaxops._tools.onnx.export import export_onnx

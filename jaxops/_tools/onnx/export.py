@@ -15,6 +15,7 @@ from jaxops._core import checks
 from jaxops._core.drafts import replacing
 from jaxops._core.tensor_files import file_to_replace, finish_draft
 from jaxops._tools.onnx.graph import Node, widened
+from jaxops._tools.onnx.integers import use_integers
 from jaxops._tools.onnx.merging import merge_constants
 from jaxops._tools.onnx.patterns import use_standard_nodes
 from jaxops._tools.onnx.sizes import FreeSizes
@@ -40,7 +41,8 @@ def export_onnx(
 
     The file takes any batch size. Its inputs are `input`, `input_1` and so on, laid out as the
     examples. Its result is `output`; a tuple gives `output_0` and so on, and a dict `output_<key>`.
-    int8 weights stay int8, and half precision becomes float32.
+    Half precision becomes float32. int8 weights stay int8, and so do the values between
+    `Calibrated` convolutions. A value that lies just between two levels may go to either.
 
     The file is run once in ONNX Runtime, and then written whole or not at all. An operation that
     cannot be exported raises a `ValueError` with its name and its layer, and so does code that
@@ -101,6 +103,7 @@ def export_onnx(
     use_standard_nodes(tracer, nodes)
     merge_constants(tracer.graph, nodes)
     keep_small_values(tracer.graph, nodes)
+    use_integers(tracer.graph, nodes)
     write(file := File(inputs), results)
     data = file.serialized(metadata)
     trials = (zip(examples, sizes.types(batch, sizes.counts), strict=True) for batch in (1, 2))

@@ -35,11 +35,27 @@ class File:
         """Add a node, and return the name of its result."""
         key = (op, inputs, repr(options))
         if key not in self._names:
-            name = self._names[key] = f"{self.layer}/{op}_{len(self._graph.node)}".lstrip("/")
-            self.origins[name] = op, self.layer
-            outputs = [f"{name}_values", name] if op == "TopK" else [name]
-            self._graph.node.append(helper.make_node(op, inputs, outputs, name, **options))
+            self._graph.node.append(node := self._node(op, inputs, options))
+            self._names[key] = node.name
         return self._names[key]
+
+    def _node(self, op: str, inputs: Sequence[str], options: Mapping[str, Any]) -> Any:
+        name = f"{self.layer}/{op}_{len(self.origins)}".lstrip("/")
+        self.origins[name] = op, self.layer
+        outputs = [f"{name}_values", name] if op == "TopK" else [name]
+        return helper.make_node(op, inputs, outputs, name, **options)
+
+    def either(
+        self, condition: str, op: str, inputs: Sequence[str], others: Sequence[str], **options: Any
+    ) -> str:
+        """Add a node that takes `inputs` if the condition holds, and `others` if not."""
+        branches = {}
+        for branch, operands in {"then_branch": inputs, "else_branch": others}.items():
+            node = self._node(op, operands, options)
+            result = helper.make_empty_tensor_value_info(node.name)
+            branches[branch] = helper.make_graph([node], branch, [], [result])
+        self._graph.node.append(choice := self._node("If", [condition], branches))
+        return choice.name
 
     def cast(self, name: str, dtype: Any) -> str:
         return self.add("Cast", name, to=helper.np_dtype_to_tensor_dtype(dtype))

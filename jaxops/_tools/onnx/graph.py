@@ -4,6 +4,7 @@ A node whose op has a capital letter is ONNX's elementwise operator of that name
 program sees them; the order in which axes are stored is left to `writing`.
 """
 
+import collections
 import dataclasses
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -137,6 +138,10 @@ def in_order(results: Iterable[Node], inputs: Container[Node] = ()) -> list[Node
         else:
             done[waiting.pop()] = None
     return list(done)
+
+
+def count_readers(nodes: Iterable[Node], results: Iterable[Node]) -> dict[Node, int]:
+    return collections.Counter([*results, *(x for node in nodes for x in node.inputs)])
 
 
 class Graph:

@@ -1,12 +1,11 @@
 """Merging arithmetic by constants into the step before it, as a batch norm into its filter."""
 
-import collections
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jaxops._tools.onnx.graph import Graph, Node, in_order
+from jaxops._tools.onnx.graph import Graph, Node, count_readers, in_order
 
 # `(x - shift) * gain` as `x * gain - shift * gain` is off by this many float32 roundings.
 _LARGEST_OFFSET = 64
@@ -14,7 +13,7 @@ _LARGEST_OFFSET = 64
 
 def merge_constants(graph: Graph, results: Sequence[Node]) -> None:
     nodes = in_order(results)
-    readers = collections.Counter([*results, *(x for node in nodes for x in node.inputs)])
+    readers = count_readers(nodes, results)
 
     def is_shared(x: Node) -> bool:
         return readers[x] > 1

@@ -1,4 +1,4 @@
-"""Finding the activations, norms and resizes that ONNX has one node for.
+"""Finding the activations, norms, resizes and roundings that ONNX has nodes for.
 
 A pattern is the trace of the function itself, so a match is exact, and no name is taken on trust.
 Whatever matches none stays as its primitives.
@@ -16,9 +16,11 @@ import numpy as np
 from jax.export import is_symbolic_dim
 
 from jaxops._ops.activation_lookup import USUAL_FORMS
+from jaxops._ops.int8_convolution import grid, rounded_within
 from jaxops._ops.normalization.per_example import group_norm, layer_norm
 from jaxops._ops.resampling import resize
 from jaxops._tools.onnx.graph import Graph, Node, in_order
+from jaxops._tools.onnx.integers import Grid
 from jaxops._tools.onnx.tracing import Call, Tracer
 
 # ONNX Runtime finds a resized pixel's place in float32, which is too coarse for a long sequence.
@@ -202,6 +204,16 @@ def _resize(graph: Graph, x: Node, sizes: list[int], method: str, corners: bool)
     return graph.reshape(y, shape)
 
 
+def _roundings(graph: Graph, inside: Any, x: Node, y: Node, *settings: Any) -> Iterator[Candidate]:
+    if [a.shape for a in settings] == [(2,)] and np.isfinite(ends := settings[0]).all():
+        step, zero = map(float, grid(ends, x.dtype))
+        on_bytes = Grid(np.float32(step), np.uint8(zero + 128))
+        yield (
+            lambda x: rounded_within(x, ends),
+            graph.node("rounded", [x], x.shape, x.dtype, grid=on_bytes),
+        )
+
+
 def _channels_first(graph: Graph, x: Node, axis: int, build: Any, *args: Any) -> Node:
     order = [0, axis, *(a for a in range(1, x.ndim) if a != axis)]
     return graph.view(build(graph, graph.view(x, order), *args), np.argsort(order).tolist())
@@ -211,4 +223,5 @@ _CANDIDATES: dict[str, Callable[..., Iterator[Candidate]]] = {
     "layer_norm": _layer_norms,
     "group_norm": _group_norms,
     "resize": _resizes,
+    "rounded_within": _roundings,
 }

@@ -57,7 +57,7 @@ def _kind(node: Node) -> str:
 def _allowed_in_inputs(node: Node, allowed: float) -> float:
     """Return the absolute error that a node's inputs may have, given what it may have itself."""
     kind = _kind(node)
-    if kind in ("Round", "Exp"):
+    if kind in ("Round", "rounded", "Exp"):
         return _NEGLIGIBLE
     sizes = [_typical(x) for x in node.inputs]
     if kind == "Div" and sizes[1] is not None:

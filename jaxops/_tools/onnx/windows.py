@@ -59,12 +59,14 @@ def _flat(pads: Pairs) -> list[int]:
 def _convolution(graph: Graph, out: Any, x: Node, w: Node, **params: Any) -> Node:
     if params["batch_group_count"] > 1:
         raise UnsupportedError("with groups along the batch")
-    if out.dtype.kind != "f":
+    # As for a product, float32 holds the sums of int8 exactly up to 1,024 terms.
+    dtype = np.float32 if x.dtype == w.dtype == np.int8 and out.dtype == np.int32 else out.dtype
+    if np.dtype(dtype).kind != "f":
         raise UnsupportedError(f"of {out.dtype}")
     if any(map(is_symbolic_dim, w.shape)):
         raise UnsupportedError(f"with a filter of shape {w.shape}")
     of_x, of_w, of_y = params["dimension_numbers"]
-    x, w = (graph.cast(a, out.dtype) for a in (graph.view(x, of_x), graph.view(w, of_w)))
+    x, w = (graph.cast(a, dtype) for a in (graph.view(x, of_x), graph.view(w, of_w)))
     shape, pads = tuple(out.shape[axis] for axis in of_y), params["padding"]
     options = {
         "group": params["feature_group_count"],
@@ -80,7 +82,7 @@ def _convolution(graph: Graph, out: Any, x: Node, w: Node, **params: Any) -> Nod
         x = _padded(graph, x, [(0, 0), (0, 0), *rest])
         options |= {"strides": strides, "pads": _flat(own)}
         y = graph.standard("Conv", [x, w], shape, x.dtype, **options)
-    return graph.view(y, np.argsort(of_y).tolist())
+    return graph.cast(graph.view(y, np.argsort(of_y).tolist()), out.dtype)
 
 
 def _transposed(graph: Graph, x: Node, w: Node, pads: Pairs, strides: Any, **options: Any) -> Node:

@@ -240,6 +240,28 @@ class _Writer:
             name = file.add("Add", name, *biases) if biases else name
         return _Stored(name, order)
 
+    def _integer_convolution(
+        self, node: Node, x: Node, *constants: Node, **options: Any
+    ) -> _Stored:
+        """Signed weights are over twice as fast, but their sums saturate on x86 without VNNI.
+
+        So the file tries such a sum, and takes unsigned weights if it is wrong. ONNX Runtime works
+        that out while it loads the file, and keeps one branch.
+        """
+        file = self.file
+        row, column = np.full((1, 8), 255, np.uint8), np.full((8, 1), 127, np.int8)
+        trial = file.add("MatMulInteger", file.constant(row), file.constant(column))
+        is_exact = file.add("Equal", trial, file.constant(8 * 255 * 127, np.int32))
+        signed, half = [self.as_it_is(a) for a in (x, *constants)], file.constant(128, np.uint8)
+        unsigned = [
+            file.add("BitwiseXor", file.cast(name, np.dtype(np.uint8)), half)
+            if a.dtype == np.int8
+            else name
+            for a, name in zip((x, *constants), signed, strict=True)
+        ]
+        name = file.either(is_exact, "QLinearConv", signed, unsigned, **options)
+        return _Stored(name, range(node.ndim))
+
     def _batch_norm(self, node: Node, x: Node, gain: Node, offset: Node, *, axis: int) -> _Stored:
         file, order = self.file, self._order(x, [x])
         name = self._arranged(x, order)

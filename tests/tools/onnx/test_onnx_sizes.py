@@ -179,3 +179,25 @@ def test_what_the_runtime_refuses_is_named_with_its_layer(path):
     )
     with pytest.raises(ValueError, match=r"the operation \w+, in model\.layers\[1\]"):
         nn.export_onnx(path, model, model.init_state(), normal(2, 4))
+
+
+def test_attention_embeddings_and_fused_formulas_serve_any_size(path):
+    class Conditioned(nn.Layer):
+        steps: nn.Embedding
+        norm: nn.RMSNorm
+        attention: nn.Attention
+
+        def __call__(self, x, state, t, *, training):
+            gated = jaxops.fuse(lambda x, gain: jaxops.glu(x, x * gain))
+            y = gated(self.norm.apply(x), self.steps.apply(t)[:, None, None])
+            return x + self.attention.apply(y), state
+
+    model, _ = disturbed(
+        lambda: Conditioned(
+            nn.Embedding.init(KEY, 10, 8), nn.RMSNorm.init(8), nn.Attention.init(KEY, 8, heads=2)
+        )
+    )
+    x, t = normal(3, 5, 2, 8), np.int32([9, 0, 4])
+    nn.export_onnx(path, model, None, normal(1, 4, 4, 8), t[:1], any_size=True)
+    want = jax.jit(lambda x, t: model(x, None, t, training=False)[0])(x, t)
+    np.testing.assert_allclose(run(path, x, t)[0], want, atol=1e-5)
