@@ -1,20 +1,25 @@
-"""timm's own ONNX export of each model, for `onnx_speed`. Needs torch, timm and onnxscript.
+"""timm's own ONNX export. Needs torch, timm and onnxscript, but not JAX.
 
-python benchmarks/timm_onnx.py FOLDER NAME ...
+python benchmarks/peers/timm_onnx.py FOLDER NAME ...
 """
 
 import sys
 from pathlib import Path
 
 
-def main(folder: str, *names: str) -> None:
+def export(
+    name: str, folder: str, shape: tuple[int, ...] | None = None, pretrained: bool = True
+) -> Path:
+    """`shape` is one image's, with the channels first. By default it is the model's own."""
     import timm
     from timm.utils.onnx import onnx_export
 
-    for name in names:
-        model = timm.create_model(name, pretrained=True, exportable=True)
-        onnx_export(model, str(Path(folder, f"{name}.onnx")), batch_size=1, check=False)
+    model = timm.create_model(name, pretrained=pretrained, exportable=True)
+    path = Path(folder, f"{name}.onnx")
+    onnx_export(model, str(path), batch_size=1, input_size=shape, check=False)
+    return path
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    for name in sys.argv[2:]:
+        export(name, sys.argv[1])

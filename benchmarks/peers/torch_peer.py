@@ -1,6 +1,6 @@
 """The same work in PyTorch, with channels-last tensors."""
 
-import io
+import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from benchmarks.measuring.timing import copies_to_defeat_cache, rotating
+from benchmarks.peers import timm_onnx
 from benchmarks.workloads import Shape
 
 
@@ -71,15 +72,16 @@ def timm_step(name: str, shape: Shape, dtype: str = "float32") -> Callable[[], A
 def timm_in_onnx_runtime(name: str, images: np.ndarray) -> Callable[[], Any]:
     """Return a call that predicts with timm's model, exported with its own layout."""
     import onnxruntime
-    import timm
 
-    x, file = np.ascontiguousarray(images.transpose(0, 3, 1, 2)), io.BytesIO()
-    model = timm.create_model(name, exportable=True).eval()
-    torch.onnx.export(model, (torch.from_numpy(x),), file, input_names=["x"], dynamo=False)
+    x = np.ascontiguousarray(images.transpose(0, 3, 1, 2))
     options = onnxruntime.SessionOptions()
+    options.add_free_dimension_override_by_name("batch", len(x))  # JAX, too, knows the size.
     options.add_session_config_entry("session.force_spinning_stop", "1")  # During a rival's turn.
-    session = onnxruntime.InferenceSession(file.getvalue(), options)
-    return lambda: session.run(None, {"x": x})
+    with tempfile.TemporaryDirectory() as folder:
+        path = timm_onnx.export(name, folder, x.shape[1:], pretrained=False)
+        session = onnxruntime.InferenceSession(path, options)
+    feeds = {session.get_inputs()[0].name: x}
+    return lambda: session.run(None, feeds)
 
 
 def _training_step(model: Any, shape: Shape, autocast: bool = False) -> Callable[[], Any]:
