@@ -42,7 +42,9 @@ def read_image(source: Any, *, at_least: int | None = None) -> Any:
 
     A file that cannot be used, or that Pillow would misread, raises a `ValueError` with its name
     and the cause. So does a 16-bit image that fills at most 12 bits, as those from many cameras and
-    scanners do, since it would be almost black. A JPEG file may have three times
+    scanners do, since it would be almost black; others are scaled from the full range. Pillow would
+    misread signed TIFFs, 16-bit ones that are white-is-zero or uncompressed and planar, and 16-bit
+    colour PNGs with a transparent colour. A JPEG file may have three times
     `PIL.Image.MAX_IMAGE_PIXELS`, or 268 megapixels, and other formats twice.
 
     Args:

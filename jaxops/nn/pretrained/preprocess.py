@@ -106,7 +106,12 @@ class Preprocess:
         return self.replace(size=size, crop_pct=crop_pct)
 
     def pixels(self, image: Any) -> np.ndarray:
-        """The first half: resize and crop, to uint8 of shape `(*size, channels)`."""
+        """The first half: resize and crop, to uint8 of shape `(*size, channels)`.
+
+        The pixels are timm's, except for rounding in two cases that save memory. A JPEG above 179
+        megapixels is decoded at a fraction of its size, and of a strip that would grow beyond 16
+        megapixels only the part that is kept is resized.
+        """
         if self.channels not in (1, 3):
             raise ValueError(
                 f"Preprocess: an image has 1 or 3 channels, got channels={self.channels}; "
