@@ -113,7 +113,11 @@ def per_example_norm(
         with using(dataclasses.replace(DEFAULTS[implementation], one_device=True)):
             return (function or NORMS[name])(*args)
 
-    return Work(forward_and_backward(call), (jax.eval_shape(NORMS[name], *args), *args))
+    def both(*arrays: Any) -> Any:
+        y, gradients = forward_and_backward(call)(*arrays)
+        return y, gradients[:3]  # The skip's is x's. Only as a second result would it be copied.
+
+    return Work(both, (jax.eval_shape(NORMS[name], *args), *args))
 
 
 def bias_activation(shape: Shape, dtype: Any, implementation: Any, activation: Any) -> Work:

@@ -5,6 +5,7 @@ python -m benchmarks convnext cpu      ConvNeXt-atto's time beside PyTorch's; ne
 """
 
 import argparse
+import dataclasses
 import functools
 from typing import Any
 
@@ -15,25 +16,33 @@ from benchmarks.measuring import offline, timing, traffic
 from benchmarks.peers import flax_convnext
 from benchmarks.suites import cpu_models
 from jaxops import nn
+from jaxops._core.settings import DEFAULTS, Default, using
+
+
+def cost(name: str) -> tuple[int, int, int]:
+    """Return the bytes moved, the scratch and the launches of a step on 256 images in bfloat16."""
+    tiny = functools.partial(nn.create_model, "convnext_tiny")
+    ours = functools.partial(cpu_models.built, tiny), workloads.apply_model
+    step, args = workloads.step_work(*(flax_convnext.convnext_tiny() if name == "Flax" else ours))
+    with using(dataclasses.replace(DEFAULTS.get(name, Default()), one_device=True)):
+        compiled = offline.compile_for("h100", step, *args, **offline.ONLY_TO_COUNT)
+    memory: Any = compiled.memory_analysis()
+    return traffic.traffic(compiled), memory.temp_size_in_bytes, len(traffic.launches(compiled))
 
 
 def count() -> None:
-    """Compile for a batch of 256 in bfloat16."""
     offline.devices("h100")
-    tiny = functools.partial(nn.create_model, "convnext_tiny")
-    rows = []
-    models: dict[str, Any] = {
-        "Flax": flax_convnext.convnext_tiny(),
-        "jaxops": (functools.partial(cpu_models.built, tiny), workloads.apply_model),
-    }
-    for name, (init, apply) in models.items():
-        step, args = workloads.step_work(init, apply)
-        compiled = offline.compile_for("h100", step, *args)
-        memory: Any = compiled.memory_analysis()
-        sizes = (f"{n / 1e9:.2f}" for n in (traffic.traffic(compiled), memory.temp_size_in_bytes))
-        rows.append([name, *sizes, len(traffic.launches(compiled))])
     print(f"JAX {jax.__version__}, h100. These are counts, not times.")
-    timing.print_table(["", "GB moved", "GB of scratch", "launches"], rows)
+    costs = {name: cost(name) for name in ("Flax", "xla", "pallas-large")}
+
+    def cells(moved: int, scratch: int, launches: int) -> list[Any]:
+        pairs = zip((moved, scratch), costs["Flax"], strict=False)
+        return [*(f"{ours / 1e9:.2f} ({ours / flax:.2f})" for ours, flax in pairs), launches]
+
+    timing.print_table(
+        ["ConvNeXt-tiny", "GB moved (over Flax)", "GB of scratch (over Flax)", "launches"],
+        ([name, *cells(*found)] for name, found in costs.items()),
+    )
 
 
 def cpu() -> None:
