@@ -55,7 +55,7 @@ class Winograd(Form):
 
     @property
     def copies(self) -> int:
-        return 4 * self.job.elements
+        return self.job.elements * _SPAN**2 // _TILE**2
 
     def convolve(self, x: Array, w: Array) -> Array:
         x, w = when_ready(x, w)
