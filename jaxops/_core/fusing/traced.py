@@ -85,7 +85,9 @@ class Traced:
 
     def keeping_little(self, *operands: Array) -> list[Array]:
         """Return the results, such that their gradient computes most values again."""
-        return jax.checkpoint(functools.partial(self, is_named=True), policy=_is_kept)(*operands)
+        named = functools.partial(self, is_named=True)
+        has_barriers = jax.default_backend() in ("cpu", "gpu")  # As with `barrier`.
+        return jax.checkpoint(named, prevent_cse=has_barriers, policy=_is_kept)(*operands)
 
     def __call__(
         self, *operands: Array, kept: Mapping[int, Array] | None = None, is_named: bool = False

@@ -30,6 +30,11 @@ REFUSALS = {
     "relu: implementation must be None or one of ('xla', 'pallas', 'interpret'), got 'triton'": lambda: (
         j.relu(M, implementation="triton")
     ),
+    "glu: shapes must broadcast together": lambda: j.glu(M, M.T),
+    "rms_norm: x must have rank 1 or more": lambda: j.rms_norm(1.0, None),
+    "fuse: function must be a function, got str": lambda: j.fuse("pallas"),
+    "fuse: implementation must be None or one of": lambda: j.fuse(implementation="triton"),
+    "sin: a fused function must be given an array by position": lambda: j.fuse(jnp.sin)(None),
     "multiply_scale_factor: acc must be int32, got int8": lambda: j.multiply_scale_factor(
         INT8, M[:, 0]
     ),

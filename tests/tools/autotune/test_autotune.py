@@ -15,6 +15,7 @@ import custom_kernels
 import jaxops
 from jaxops._core.settings import current_default
 from jaxops._core.sweeps.kernel import Kernel, launches_in
+from jaxops._core.sweeps.rows import RowKernel
 from jaxops._tools.autotune import contest, timing, verdict
 from jaxops._tools.autotune import tuning as entry
 from jaxops._tools.autotune.checking import fault_in
@@ -237,15 +238,15 @@ class TestRejection:
         assert jaxops.autotune(relu, X).same_as == {"xla-unfolded": "xla"}
 
 
-def plant(monkeypatch, kernel_name, spoil):
+def plant(monkeypatch, kernel_name, spoil, kind=Kernel):
     """Make one kernel, and not XLA's version of it, give `spoil(results, sums)`."""
-    launch = Kernel.launch
+    launch = kind.launch
 
     def planted(kernel, *operands):
         outputs = launch(kernel, *operands)
         return spoil(*outputs) if kernel.formula.name == kernel_name else outputs
 
-    monkeypatch.setattr(Kernel, "launch", planted)
+    monkeypatch.setattr(kind, "launch", planted)
     jax.clear_caches()
 
 
@@ -336,6 +337,29 @@ class TestKernels:
             launches = launches_in(traced.jaxpr)
             assert sorted(launch.examples for launch in launches) == [1, 1, 1, 1, 2]
             assert [fault_in(launch, jax.devices()[0]) for launch in launches] == [None] * 5
+
+    @needs_kernels
+    @pytest.mark.slow
+    def test_a_fused_formula_is_checked_and_timed(self, monkeypatch):
+        @jaxops.fuse
+        def rectified(x, gain):
+            return jaxops.relu(jaxops.layer_norm(x, gain, None))
+
+        gradient = jax.grad(lambda *args: rectified(*args).sum(), (0, 1))
+        args, names = (X.reshape(32, 32), X[:32]), ["xla", "interpret"]
+        step = jaxops.autotune(gradient, *args, candidates=names)
+        assert step.implementation == "interpret" and list(step.seconds) == names
+        assert_close(step(*args), gradient(*args), 1e-3)
+
+        def one_sum(results, sums):
+            return results, [sums[0].at[0, 0, 3].add(0.1)]
+
+        plant(monkeypatch, "rectified_backward", one_sum, RowKernel)
+        step = jaxops.autotune(gradient, *args, candidates=names[::-1])
+        assert step.rejected == {
+            "interpret": "the kernel rectified_backward on (32, 32) float32 failed its check: "
+            "the sum y1 differs from XLA's in 1 of its values"
+        }
 
     @needs_kernels
     def test_kernels_lower_alike_for_a_card_under_names_that_change_nothing(self):
