@@ -205,7 +205,7 @@ def bias_activation(
     bias = checks.per_channel(op, "bias", bias, x, axis)
     dtype = float_result_type(x, bias)
     row = lookup(op, activation)
-    saves_passes = axis == x.ndim - 1
+    saves_passes = axis == x.ndim - 1 and row.gate is not None
     choice = choose(op, implementation, x, dtype, activation=row, saves_passes=saves_passes)
     return _op(op)(
         x if is_float(x.dtype) else x.astype(dtype),
