@@ -6,8 +6,9 @@ Every comparison is arranged so that NaN passes through, and no infinity meets a
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -24,6 +25,10 @@ class Activation(NamedTuple):
     leak: float = 0.0
     obstacle: str | None = None
     """The primitive, in the value or the slope, that keeps it from being a kernel."""
+    usual: Callable[[Array], Array] | None = None
+    """The formula that others write and converters know, which is not guarded at the extremes."""
+    bounds: tuple[float, float] | None = None
+    """Set if all that it does is clip to them."""
 
     def pull_back(self, g: Array, z: Array) -> Array:
         """Return the gradient at the input `z`, given the gradient `g` at the output."""
@@ -94,8 +99,12 @@ def _exact_gelu_slope(z: Array) -> Array:
     return normal_cdf(z) + z * normal_pdf(z)
 
 
-_TANH_GELU = Activation(_tanh_gelu, _tanh_gelu_slope)
-_EXACT_GELU = Activation(lambda z: _floored(z) * normal_cdf(z), _exact_gelu_slope)
+_TANH_GELU = Activation(_tanh_gelu, _tanh_gelu_slope, usual=jax.nn.gelu)
+_EXACT_GELU = Activation(
+    lambda z: _floored(z) * normal_cdf(z),
+    _exact_gelu_slope,
+    usual=functools.partial(jax.nn.gelu, approximate=False),
+)
 
 
 def gelu(approximate: bool) -> Activation:
@@ -112,30 +121,64 @@ def leaky_relu(negative_slope: float) -> Activation:
 
 
 ACTIVATIONS = {
-    "relu": Activation(lambda z: jnp.where(z <= 0, 0, z), gate=lambda z: z > 0),
-    "sigmoid": Activation(_sigmoid, _sigmoid_slope),
-    "tanh": Activation(jnp.tanh, lambda z: 4 * _sigmoid_slope(2 * z)),
-    "hard_tanh": Activation(
-        lambda z: jnp.where(z <= -1, -1, jnp.where(z >= 1, 1, z)), gate=lambda z: jnp.abs(z) < 1
+    "relu": Activation(
+        lambda z: jnp.where(z <= 0, 0, z),
+        gate=lambda z: z > 0,
+        usual=jax.nn.relu,
+        bounds=(0, math.inf),
     ),
-    "softplus": Activation(lambda z: jnp.where(z < 0, 0, z) + log1p_below_one(decay(z)), _sigmoid),
+    "sigmoid": Activation(_sigmoid, _sigmoid_slope, usual=jax.nn.sigmoid),
+    "tanh": Activation(jnp.tanh, lambda z: 4 * _sigmoid_slope(2 * z), usual=jnp.tanh),
+    "hard_tanh": Activation(
+        lambda z: jnp.where(z <= -1, -1, jnp.where(z >= 1, 1, z)),
+        gate=lambda z: jnp.abs(z) < 1,
+        usual=lambda z: jnp.clip(z, -1, 1),
+        bounds=(-1, 1),
+    ),
+    "softplus": Activation(
+        lambda z: jnp.where(z < 0, 0, z) + log1p_below_one(decay(z)),
+        _sigmoid,
+        usual=jax.nn.softplus,
+    ),
     "abs": Activation(
         lambda z: jnp.where(z == 0, 0, jnp.abs(z)),
         lambda z: jnp.where(z > 0, 1, jnp.where(z < 0, -1, jnp.where(z == 0, 0, z))),
+        usual=jnp.abs,
     ),
-    "silu": Activation(lambda z: _floored(z) * _sigmoid(z), _silu_slope),
+    "silu": Activation(lambda z: _floored(z) * _sigmoid(z), _silu_slope, usual=jax.nn.silu),
     "gelu": gelu(True),
     "gelu_exact": gelu(False),
     "relu6": Activation(
-        lambda z: jnp.where(z <= 0, 0, jnp.where(z >= 6, 6, z)), gate=lambda z: (z > 0) & (z < 6)
+        lambda z: jnp.where(z <= 0, 0, jnp.where(z >= 6, 6, z)),
+        gate=lambda z: (z > 0) & (z < 6),
+        usual=jax.nn.relu6,
+        bounds=(0, 6),
     ),
     "leaky_relu": leaky_relu(0.01),
     "hard_sigmoid": Activation(
         lambda z: jnp.where(z <= -3, 0, jnp.where(z >= 3, 1, (z + 3) * (1 / 6))),
         lambda z: jnp.where(jnp.abs(z) < 3, 1 / 6, jnp.where(jnp.abs(z) >= 3, 0, z)),
+        usual=jax.nn.hard_sigmoid,
     ),
     "hard_swish": Activation(
         lambda z: jnp.where(z <= -3, 0, jnp.where(z >= 3, z, z * (z + 3) * (1 / 6))),
         lambda z: jnp.where(z <= -3, 0, jnp.where(z >= 3, 1, (z + 1.5) * (1 / 3))),
+        usual=jax.nn.hard_swish,
     ),
 }
+ActivationName = Literal[
+    "abs",
+    "gelu",
+    "gelu_exact",
+    "hard_sigmoid",
+    "hard_swish",
+    "hard_tanh",
+    "leaky_relu",
+    "relu",
+    "relu6",
+    "sigmoid",
+    "silu",
+    "softplus",
+    "tanh",
+]
+"""The table's keys, for type checkers, which cannot read them from it."""

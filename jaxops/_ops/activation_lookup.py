@@ -2,58 +2,26 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from custom_kernels import activation_table
-from custom_kernels.activation_table import ACTIVATIONS, Activation
+from custom_kernels.activation_table import ACTIVATIONS, Activation, ActivationName
 from custom_kernels.program import NotAFormulaError
 from custom_kernels.user_activation import from_function
 from jaxops._core import checks
 from jaxops._core.settings import default_implementation, is_plain
 
-ActivationName = Literal[
-    "abs",
-    "gelu",
-    "gelu_exact",
-    "hard_sigmoid",
-    "hard_swish",
-    "hard_tanh",
-    "leaky_relu",
-    "relu",
-    "relu6",
-    "sigmoid",
-    "silu",
-    "softplus",
-    "tanh",
-]
 ActivationLike = ActivationName | Callable[[Array], Array]
 """An activation's name, or an elementwise function of one array."""
-
-USUAL_FORMS: dict[str, Callable[[Array], Array]] = {
-    "abs": jnp.abs,
-    "gelu": jax.nn.gelu,
-    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
-    "hard_sigmoid": jax.nn.hard_sigmoid,
-    "hard_swish": jax.nn.hard_swish,
-    "hard_tanh": lambda z: jnp.clip(z, -1, 1),
-    "relu": jax.nn.relu,
-    "relu6": jax.nn.relu6,
-    "sigmoid": jax.nn.sigmoid,
-    "silu": jax.nn.silu,
-    "softplus": jax.nn.softplus,
-}
-"""The formulas that converters recognise. The table's own are guarded against the extremes."""
-_PLAIN_ROWS = {ACTIVATIONS[n]: ACTIVATIONS[n]._replace(value=f) for n, f in USUAL_FORMS.items()}
 
 
 def as_traced(row: Activation) -> Activation:
     """Return the row, with its usual formula under the "plain" implementation."""
-    return _PLAIN_ROWS.get(row, row) if is_plain() else row
+    return row._replace(value=row.usual) if row.usual and is_plain() else row
 
 
 def lookup(op: str, activation: ActivationLike) -> Activation:

@@ -27,9 +27,7 @@ class Clip(NamedTuple):
 
 
 CLIPS: dict[Activation | None, Clip] = {
-    ACTIVATIONS["relu"]: Clip(0, math.inf),
-    ACTIVATIONS["relu6"]: Clip(0, 6),
-    ACTIVATIONS["hard_tanh"]: Clip(-1, 1),
+    row: Clip(*row.bounds) for row in ACTIVATIONS.values() if row.bounds
 }
 
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.export import is_symbolic_dim
 
-from jaxops._ops.activation_lookup import USUAL_FORMS
+from custom_kernels.activation_table import ACTIVATIONS
 from jaxops._ops.int8_convolution import grid, rounded_within
 from jaxops._ops.normalization.per_example import group_norm, layer_norm
 from jaxops._ops.resampling import resize
@@ -63,15 +63,15 @@ def _leaky(graph: Graph, x: Node, slope: Node) -> Node | None:
 
 
 # SiLU stays a Sigmoid and a Mul, which ONNX Runtime runs as one: older runtimes lack Swish.
-_ACTIVATIONS: dict[Callable[..., Any], Builder] = {
-    USUAL_FORMS["relu"]: _operator("Relu"),
-    USUAL_FORMS["relu6"]: _operator("Clip", 0, 6),
-    USUAL_FORMS["hard_tanh"]: _operator("Clip", -1, 1),
-    USUAL_FORMS["gelu"]: _operator("Gelu", approximate="tanh"),
-    USUAL_FORMS["gelu_exact"]: _operator("Gelu"),
-    USUAL_FORMS["hard_swish"]: _operator("HardSwish"),
-    USUAL_FORMS["hard_sigmoid"]: _operator("HardSigmoid", alpha=1 / 6, beta=0.5),
-    USUAL_FORMS["softplus"]: _operator("Softplus"),
+_ACTIVATIONS: dict[Any, Builder] = {
+    ACTIVATIONS["relu"].usual: _operator("Relu"),
+    ACTIVATIONS["relu6"].usual: _operator("Clip", 0, 6),
+    ACTIVATIONS["hard_tanh"].usual: _operator("Clip", -1, 1),
+    ACTIVATIONS["gelu"].usual: _operator("Gelu", approximate="tanh"),
+    ACTIVATIONS["gelu_exact"].usual: _operator("Gelu"),
+    ACTIVATIONS["hard_swish"].usual: _operator("HardSwish"),
+    ACTIVATIONS["hard_sigmoid"].usual: _operator("HardSigmoid", alpha=1 / 6, beta=0.5),
+    ACTIVATIONS["softplus"].usual: _operator("Softplus"),
     jax.nn.elu: _operator("Elu"),
     jax.nn.mish: _operator("Mish"),
 }
