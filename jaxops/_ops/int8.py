@@ -55,7 +55,7 @@ class Calibrated(NamedTuple):
 
     @classmethod
     def of(cls, w: Quantized, input_range: Any, output_range: Any = None) -> "Calibrated":
-        """Add ranges to an HWIO filter."""
+        """Add ranges, each an array of two floats, to an HWIO filter."""
         # For an array outside jit, NumPy saves a compile.
         values = w.values if isinstance(w.values, Tracer) else np.asarray(w.values)
         return cls(*w, values.sum((-4, -3, -2), dtype=np.int32), input_range, output_range)  # type: ignore[arg-type]

@@ -65,6 +65,8 @@ def hybrid_conv2d(
     given = Convolution.checked(_OP, x.shape, values.shape, *geometry, channel_axis, None)
     axis, outputs = given.windows.channel_axis, given.y_shape[given.windows.channel_axis]
     _check_sizes(values.shape, scale, 0 if axis == 1 else 3)
+    if axis == 1 and isinstance(w, Calibrated):
+        raise ValueError(f"{_OP}: a Calibrated filter is HWIO, so channel_axis must be -1, got 1")
     if axis == 1:
         x, values = jnp.moveaxis(x, 1, -1), values.transpose(2, 3, 1, 0)
     conv = Convolution.checked(_OP, x.shape, values.shape, *geometry, -1, None)
@@ -94,10 +96,11 @@ def calibrated_conv2d(x: Array, w: Calibrated, bias: Array | None, **options: An
 
     if is_plain():  # The form that converters know.
         return through_floats(x)
-    # On a GPU, a window's weights move fewer bytes than in float16, and the sums move more.
-    sizes = x.size + math.prod(jax.eval_shape(in_int8, x).shape)
+    # On a GPU, a window's weights move fewer bytes than in float16, and the sums move more: cuDNN
+    # scales them itself only if all channels share one constant scale.
+    sizes = (x.size + math.prod(jax.eval_shape(in_int8, x).shape)) * x.dtype.itemsize
     is_windowed = options["groups"] == 1 and w.values.shape[:2] != (1, 1)
-    is_lighter = is_windowed and not is_symbolic_dim(sizes) and w.values.size >= 2 * sizes
+    is_lighter = is_windowed and not is_symbolic_dim(sizes) and w.values.size >= sizes
     return lax.platform_dependent(
         x,
         cpu=in_int8 if jax.__version_info__ >= _FIRST_FAST_JAX else through_floats,
@@ -112,12 +115,20 @@ def _checked_filter(w: Any) -> tuple[Array, Any, Any, Any, Any]:
         return *checked_quantized(_OP, "w", w), None, None, None
     if isinstance(w, Calibrated):
         values, scale = checked_quantized(_OP, "w", Quantized(w.values, w.scale))
-        checks.has_shape(_OP, "w.input_range", jnp.asarray(w.input_range), (2,))
-        return values, scale, *w[2:]
+        sums = checks.array(_OP, "w.sums", w.sums)
+        checks.has_shape(_OP, "w.sums", sums, values.shape[-1:])
+        output_range = None if w.output_range is None else _checked_range("output", w.output_range)
+        return values, scale, sums, _checked_range("input", w.input_range), output_range
     w = checks.array(_OP, "w", w)
     if not jnp.issubdtype(w.dtype, jnp.floating):
         raise TypeError(f"{_OP}: w must be floats or Quantized(values, scale), got {w.dtype}")
     return w, None, None, None, None
+
+
+def _checked_range(side: str, ends: Any) -> Array:
+    ends = checks.floats(_OP, f"w.{side}_range", ends)
+    checks.has_shape(_OP, f"w.{side}_range", ends, (2,))
+    return ends
 
 
 def _check_sizes(shape: tuple[int, ...], scale: Any, outputs: int) -> None:

@@ -49,6 +49,13 @@ def test_a_bias_costs_a_half_precision_convolution_no_pass():
     assert 6.9 < offline("biased_convolution_passes") < 7.05
 
 
+@pytest.mark.parametrize("card", ["t4", "h100"])
+def test_int8_products_are_used_only_while_they_move_fewer_bytes_than_float16(card):
+    *largest_with_them, next_larger = offline("int8_layers", card)
+    assert all(has_products and share < 1 for has_products, share in largest_with_them)
+    assert not next_larger[0]
+
+
 def test_little_is_left_to_launches_of_a_few_blocks():
     for flax, *ours in zip(*offline("narrow_launches"), strict=True):
         assert 0 < min(ours) <= max(ours) <= max(2 * flax, 1e6)

@@ -92,6 +92,16 @@ def test_a_scale_for_each_input_is_refused():
         jaxops.hybrid_conv2d(X, jaxops.quantize(normal("w", (1, 1, 6, 6))))
 
 
+def test_a_calibrated_filter_that_does_not_fit_is_refused():
+    ends = np.float32([0, 1])
+    w = jaxops.Calibrated.of(jaxops.Quantized(np.ones((6, 6, 1, 1), np.int8), ends[1]), ends)
+    with pytest.raises(ValueError, match="is HWIO, so channel_axis must be -1"):
+        jaxops.hybrid_conv2d(X, w, channel_axis=1)
+    for field in "sums", "input_range", "output_range":
+        with pytest.raises(ValueError, match=f"w.{field} must have shape"):
+            jaxops.hybrid_conv2d(X[..., :1], w._replace(**{field: np.zeros(3, np.float32)}))
+
+
 def test_every_weight_learns_through_fake_quantize():
     w, g = np.asarray(normal("w", (3, 3, 6, 4))), np.asarray(normal("g", (3, 3, 6, 4)))
     y, pullback = jax.vjp(lambda w: jaxops.fake_quantize(w, (0, 1, 2)), w)

@@ -137,6 +137,28 @@ def layers_on(card):
     return {" ".join(call): one_layer(card, *call) for call in calls}
 
 
+def int8_layers(card):
+    """Return whether each layer multiplies in int8, and its bytes over those of float16."""
+
+    def compiled(x, weight):
+        def layer(x, weight):
+            return jaxops.nn.Conv2d(weight, padding=1).apply(x)
+
+        return offline.compile_for(card, layer, x, weight)
+
+    w, found = ShapeDtypeStruct((3, 3, 512, 512), "float16"), []
+    small = jax.eval_shape(
+        lambda w: jaxops.Calibrated.of(jaxops.quantize(w, (0, 1, 2)), w[0, 0, 0, :2]), w
+    )
+    for batch, dtype in (23, "float16"), (11, "float32"), (24, "float16"):
+        ours = compiled(ShapeDtypeStruct((batch, 7, 7, 512), dtype), small)
+        half = compiled(ShapeDtypeStruct((batch, 7, 7, 512), "float16"), w)
+        (conv,) = (launch for launch in traffic.launches(ours) if "cudnn" in launch.kind)
+        has_products = conv.read < 2 * w.size  # Less than the weights alone take in float16.
+        found.append((has_products, traffic.traffic(ours) / traffic.traffic(half)))
+    return found
+
+
 if __name__ == "__main__":
     job, *arguments = sys.argv[1:]
     offline.devices("h100")
