@@ -1,6 +1,7 @@
 """Watching a layer while examples run, and choosing the ranges to which its values are rounded."""
 
 import dataclasses
+import threading
 from typing import Any
 
 import jax
@@ -59,16 +60,18 @@ class Record:
     products: int = 0
 
     def __post_init__(self) -> None:
+        self._lock = threading.Lock()  # JAX cannot order callbacks on several devices.
         self.inputs, self.outputs = ([Seen() for _ in np.ndindex(self.stack)] for _ in range(2))
 
     def stacked(self, values: Any) -> np.ndarray:
         return np.float32(list(values)).reshape(*self.stack, -1)
 
     def note(self, index: Any, x: Any, y: Any, products: int) -> None:
-        self.products += products
-        self.inputs[int(index)].add(np.asarray(x))
-        if y is not None:
-            self.outputs[int(index)].add(np.asarray(y))
+        with self._lock:
+            self.products += products
+            self.inputs[int(index)].add(np.asarray(x))
+            if y is not None:
+                self.outputs[int(index)].add(np.asarray(y))
 
 
 class StandInLayer(Stateless):
@@ -101,6 +104,5 @@ class Watched(StandInLayer):
             self.index,
             x,
             y if self.record.keeps_outputs else None,
-            ordered=True,
         )
         return y

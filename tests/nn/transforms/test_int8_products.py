@@ -91,6 +91,18 @@ def test_each_layer_of_a_scan_gets_its_own_range():
     assert report.reasons == {"unused": "the examples do not reach it"}
 
 
+def test_a_model_and_examples_on_several_devices_get_the_same_ranges():
+    mesh, conv = jax.sharding.Mesh(jax.devices()[:2], "batch"), unit(0, 1).conv
+    spread = jax.device_put(
+        (conv, X), tuple(jax.NamedSharding(mesh, jax.P(a)) for a in (None, "batch"))
+    )
+    got, want = (
+        nn.for_inference(model, None, int8=True, examples=x, tolerance=0.1)[0].weight.input_range
+        for model, x in (spread, (conv, X))
+    )
+    np.testing.assert_array_equal(got, want)
+
+
 def test_a_checkpoint_needs_no_examples_to_be_read(pair, small, tmp_path):
     jaxops.save(tmp_path / "small", small[:2])
     for int8 in (False, True):
