@@ -93,7 +93,9 @@ class ResidualBlock(Block):
     layer names `residual`, as `ConvNorm`, `BatchNorm` and `GroupNorm` do, and otherwise "after";
     but where that leaves doubt, making the block raises an error that asks which is meant.
 
-    `x` may be the pair that a previous block returns when it is called with `fork=True`.
+    Called with `fork=True`, a block or a norm returns its result twice, and `x` may be such a pair.
+    The gradients of the path and the shortcut then reach that norm separately, and it adds them in
+    a pass that it makes anyway. A `Sequential` and the models do this between their blocks.
 
     >>> conv = jaxops.nn.Conv2d.init(jax.random.key(0), 3, 3, 1)
     >>> block = jaxops.nn.ResidualBlock([jaxops.nn.ConvNorm(conv, jaxops.nn.BatchNorm.init(3))])
