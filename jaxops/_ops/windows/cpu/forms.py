@@ -48,7 +48,8 @@ def form_for(job: Job) -> Form:
 def _should_flip(job: Job) -> bool:
     """With a stride, flipping multiplies zeros, which only a window of many strides repays."""
     if job.strides == 1:
-        return job.windows.cells > 1
+        cells = job.windows.cells  # The flipped filter is a copy, which a few pixels do not repay.
+        return cells > 1 and (job.groups > 1 or job.weights < cells * job.elements // 2)
     return max(s.reach // s.stride for s in job.slides) > MAX_UNROLLED
 
 

@@ -78,6 +78,11 @@ class Job:
         return math.prod(slide.steps for slide in self.slides)
 
     @property
+    def weights(self) -> int:
+        """One example's share of the filter, for a form that copies it. An open batch is large."""
+        return self.windows.cells * self.inputs * self.outputs // self.batch if self.batch else 0
+
+    @property
     def elements(self) -> int:
         """The size of one example's x and y together."""
         return self.groups * (self.x_pixels * self.inputs + self.y_pixels * self.outputs)

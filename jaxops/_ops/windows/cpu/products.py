@@ -28,10 +28,10 @@ class Products(Form):
 
     @classmethod
     def best(cls, job: Job, run: Run) -> "Products":
-        """Return the split with the smallest factors. An axis with a stride stays on x's side."""
+        """Return the split that copies the least. An axis with a stride stays on x's side."""
         free = itertools.takewhile(lambda s: s.stride == 1 and s.window <= MAX_UNROLLED, job.slides)
         splits = (cls(job, run, split) for split in range(len(list(free)) + 1))
-        return min(splits, key=lambda form: form.factors)
+        return min(splits, key=lambda form: form.factors + (job.weights if form.split else 0))
 
     @property
     def factors(self) -> int:
