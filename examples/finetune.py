@@ -131,7 +131,7 @@ def is_for_inference(part: Any) -> bool:
 
 def load_weights(args: argparse.Namespace) -> tuple[Any, Any, nn.Preprocess]:
     try:
-        model, state, preprocess = nn.load_pretrained(args.weights)
+        model, state, preprocess = nn.load_pretrained(args.weights, drop_path=0)
     except FileNotFoundError:
         if not (file := bare_weights(args.weights)):
             raise
@@ -142,6 +142,8 @@ def load_weights(args: argparse.Namespace) -> tuple[Any, Any, nn.Preprocess]:
         raise ValueError(
             f"{args.weights} was exported for inference; start from one without --int8"
         )
+    if isinstance(model, nn.EfficientNet):
+        model = model.replace(dropout=0.0)  # Like drop_path, it would need a key in each step.
     asked = {name: getattr(args, name) for name in ("size", "mean", "std") if getattr(args, name)}
     return model, state, preprocess.replace(**asked)
 

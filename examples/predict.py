@@ -39,8 +39,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise ValueError(f"{args.model} was replaced while it was being read; try again")
     if model.head is None:
         raise ValueError(f"{args.model} is a backbone without a head, so it has no classes")
-    if names and len(names) != (classes := len(model.head.bias)):
-        raise ValueError(f"{args.model} has {len(names)} class names for {classes} classes")
     # Always the same shape, so that the model is compiled once.
     shape = (min(BATCH, len(args.images)), *preprocess.size, preprocess.channels)
     batch = np.zeros(shape, np.float32)

@@ -233,7 +233,7 @@ def test_other_families_adapt_and_only_the_head_learns_faster(name, monkeypatch)
     def state_of_the_fast_part():
         model = nn.create_model(name, jax.random.key(0), in_channels=1)
         loaded = model, model.init_state(), nn.Preprocess(mean=0.5, std=0.5, channels=1)
-        monkeypatch.setattr(nn, "load_pretrained", lambda _: loaded)
+        monkeypatch.setattr(nn, "load_pretrained", lambda _, **options: loaded)
         args = finetune.parse_arguments(["photos", "--freeze-stages", "3"])
         network, _ = finetune.adapted(args, *finetune.load_weights(args)[:2], 2, channels=1)
         whole = nn.Sequential([finetune.Standardize(), network])
@@ -241,6 +241,23 @@ def test_other_families_adapt_and_only_the_head_learns_faster(name, monkeypatch)
 
     shapes = {a.shape for a in jax.tree.leaves(jax.eval_shape(state_of_the_fast_part)) if a.ndim}
     assert len(shapes) == 2 and all(shape[-1] == 2 for shape in shapes)
+
+
+@pytest.mark.slow
+def test_both_scripts_take_a_model_that_was_saved_with_dropout(folder, tmp_path, capsys):
+    model, state, preprocess = nn.load_pretrained(hub_folder("mobilenetv2_100"), drop_path=0.2)
+    model = model.replace(dropout=0.1, head=nn.Sequential([nn.Dropout(0.5), model.head]))
+    state, names = state | {"head": (None, None)}, [f"kind {i}" for i in range(1000)]
+    nn.save_pretrained(
+        saved := str(tmp_path / "m"), model, state, preprocess.replace(size=8), names
+    )
+    assert predict.main([saved, str(folder / "temple/1.png")]) == 0
+    assert "kind" in capsys.readouterr().out
+
+    args = finetune.parse_arguments(["photos", "--weights", saved])
+    network, state = finetune.adapted(args, *finetune.load_weights(args)[:2], 2, channels=3)
+    x = np.zeros((2, 8, 8, 3), np.float32)
+    assert jax.eval_shape(lambda: network(x, state, training=True))[0].shape == (2, 2)
 
 
 def test_a_grey_model_trains_on_grey_photos(folder):
