@@ -24,7 +24,7 @@ class Grid(NamedTuple):
     zero: np.uint8
 
     def byte(self, number: float) -> float:
-        return np.clip(np.round(number / self.step) + self.zero, 0, 255)
+        return float(np.clip(np.round(number / self.step) + self.zero, 0, 255))
 
 
 def use_integers(graph: Graph, results: Sequence[Node]) -> None:

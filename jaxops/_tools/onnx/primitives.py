@@ -97,7 +97,7 @@ def erfc(f: Callable[..., Node], x: Node) -> Node:
 
 
 @functools.cache
-def _erfc_polynomial() -> list[float]:
+def _erfc_polynomial() -> list[Any]:
     t = np.linspace(1 / 7, 1, 200)  # Below that, erfc is 0 in float32.
     z = 2 / t - 2
     return np.polyfit(t, np.log([math.erfc(at) for at in z] / t) + z * z, 9).tolist()

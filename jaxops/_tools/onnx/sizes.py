@@ -134,7 +134,7 @@ def _no_guessing(size: Any) -> Iterator[None]:
 
     with _WATCHING:
         before = dict(vars(kind))
-        watching = {name: comparing(before[name]) for name in ("__eq__", "__ne__")}
+        watching: dict[str, Any] = {name: comparing(before[name]) for name in ("__eq__", "__ne__")}
         watching |= {"__bool__": truth, "__hash__": hashed}
         for name, method in watching.items():
             setattr(kind, name, method)

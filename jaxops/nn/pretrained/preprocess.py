@@ -94,7 +94,9 @@ class Preprocess:
         new = dataclasses.replace(self, **changes)
         if (new.size, new.crop_pct) == (self.size, self.crop_pct):
             return new
-        return dataclasses.replace(new, **{"test_size": None, "test_crop_pct": None} | changes)
+        return dataclasses.replace(
+            new, test_size=changes.get("test_size"), test_crop_pct=changes.get("test_crop_pct")
+        )
 
     def at_test_size(self) -> "Preprocess":
         """Return a copy that uses `test_size` and `test_crop_pct`, as timm's validation does.
@@ -168,7 +170,7 @@ def _is_size(sides: tuple[Any, ...]) -> bool:
 
 
 def _is_crop(share: Any) -> bool:
-    return isinstance(share, numbers.Real) and 0 < share <= 2
+    return isinstance(share, numbers.Real) and 0 < float(share) <= 2
 
 
 def _margin(side: int, kept: int) -> int:

@@ -77,8 +77,9 @@ def save_pretrained(
         raise TypeError(
             f"{_OP}: preprocess must be an nn.Preprocess, got {type(preprocess).__name__}"
         )
-    model, state = thaw_all(_OP, model, state)
-    plain = _with_plain_head(model)
+    thawed: Any
+    thawed, state = thaw_all(_OP, model, state)
+    plain = _with_plain_head(thawed)
     options = _options(plain)
     names = _checked_names(class_names, options.num_classes)
     name = _architecture(plain, options)
@@ -88,7 +89,7 @@ def save_pretrained(
             f"{preprocess.channels}; load_pretrained(..., in_channels=) adapts both"
         )
     tensors, metadata = _stored(name, plain, state, template(name, options))
-    section = settings.recorded(name, options, plain, model.head)
+    section = settings.recorded(name, options, plain, thawed.head)
     config = make_config(name, options, preprocess, names, settings.timms_rates(section))
     config |= {settings.SECTION: section} if section else {}
     folders.check_replaceable(_OP, target)

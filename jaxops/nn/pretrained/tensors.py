@@ -12,10 +12,11 @@ file's metadata says what they were:
 import functools
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxops._core.dtypes import is_float
 from jaxops._core.tensor_files import TensorFile, Tensors
@@ -92,7 +93,7 @@ def _shapes(like: Any, name: Name) -> dict[str, tuple[int, ...]]:
         names = _NORM_PARTS if isinstance(like, BatchNorm) else _NORM_PARTS[:2]
         return {f"{name()}.{part}": like.scale.shape for part in names}
     if isinstance(like, _LINEAR):
-        shape = np.shape(like.weight)
+        shape = cast(Array, like.weight).shape
         weight = {f"{name()}.weight": tuple(shape[i] for i in np.argsort(_AXES[len(shape)]))}
         return weight | ({} if like.bias is None else {f"{name()}.bias": like.bias.shape})
     return {name(): like.shape}
@@ -136,7 +137,7 @@ def read_model(file: TensorFile, variant: str, like: Any) -> tuple[Any, Any]:
             return norm
         if isinstance(like, _LINEAR):
             weight = file.tensors[f"{name()}.weight"]
-            rank = np.ndim(like.weight)
+            rank = cast(Array, like.weight).ndim
             weight = weight.reshape(weight.shape[:rank]).transpose(_AXES[rank])
             if scales := file.metadata.get(_SCALES + name()):
                 scale = _by_output(weight, json.loads(scales))
@@ -161,7 +162,8 @@ def write_unit(unit: Any, stats: Any, like: Any, name: Name) -> tuple[Tensors, d
         return {name(): _floats(unit)}, {}
     has_norm = isinstance(unit, ConvNorm)
     linear, module = (unit.conv, name("conv")) if has_norm else (unit, name())
-    weight, scale, tensors, metadata = linear.weight, None, {}, {}
+    weight: Any = linear.weight
+    scale, tensors, metadata = None, {}, {}
     if isinstance(weight, Calibrated):
         ranges = jax.tree.leaves((weight.input_range, weight.output_range))
         metadata[_RANGES + module] = json.dumps([ends.tolist() for ends in ranges])
