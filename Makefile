@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint docs
+.PHONY: demo test lint reference docs
 .PRECIOUS: .venv-%/installed
 
 # The tests start dozens of processes, each of which would compile JAX's sources again.
@@ -17,8 +17,11 @@ lint: .venv-dev/installed
 	.venv-dev/bin/ruff format --check .
 	.venv-dev/bin/mypy
 
+reference: .venv-dev/installed
+	.venv-dev/bin/python docs/make_reference.py
+
 docs: .venv-dev/installed
-	PATH="$(CURDIR)/.venv-dev/bin:$$PATH" mkdocs build
+	.venv-dev/bin/mkdocs build
 
 # One environment for each extra in pyproject.toml. uv fills it in seconds, from one shared cache.
 .venv-%/installed: pyproject.toml

@@ -2,7 +2,7 @@ site_name: jaxops
 site_dir: build/site
 strict: true
 hooks: [docs/site_hooks.py]
-watch: [jaxops, README.md, CHANGELOG.md, CONTRIBUTING.md]
+watch: [README.md, CHANGELOG.md, CONTRIBUTING.md]
 exclude_docs: |
   *.py
   __pycache__/
@@ -16,6 +16,7 @@ nav:
       - pretrained.md
       - adapting.md
       - recipes.md
+      - int8.md
       - export.md
       - kernels.md
       - extending.md
@@ -57,21 +58,3 @@ markdown_extensions:
 
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [.]
-          options:
-            extensions: ["docs/site_hooks.py:FenceExamples"]
-            filters: ["!^_", "^__call__$"]
-            merge_init_into_class: true
-            inherited_members: true
-            members_order: source
-            heading_level: 2
-            show_root_toc_entry: false
-            show_if_no_docstring: true
-            show_source: false
-            separate_signature: true
-            show_signature_annotations: true
-            signature_crossrefs: true
-            docstring_options: { warn_missing_types: false }

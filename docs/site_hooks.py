@@ -1,16 +1,11 @@
-"""MkDocs hooks: bring in the pages at the repository's root, and make and check the reference."""
+"""MkDocs hooks: bring in the pages at the repository's root."""
 
-import inspect
 import posixpath
 import re
 from pathlib import Path
 from typing import Any
 
-import griffe
-from mkdocs.exceptions import PluginError
 from mkdocs.structure.files import File, Files
-
-import jaxops
 
 ROOT = Path(__file__).parent.parent
 ROOT_PAGES = {
@@ -18,15 +13,6 @@ ROOT_PAGES = {
     "CHANGELOG.md": "changelog.md",
     "CONTRIBUTING.md": "contributing.md",
 }
-
-
-class FenceExamples(griffe.Extension):
-    """Markdown would take a docstring's `>>>` lines for a quotation."""
-
-    def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
-        if obj.docstring:
-            example = re.compile(r"^>>> .*(\n.+)*", re.M)
-            obj.docstring.value = example.sub("```pycon\n\\g<0>\n```", obj.docstring.value)
 
 
 def on_files(files: Files, config: Any) -> None:
@@ -46,14 +32,3 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
         return text if (ROOT / path).exists() else link[0]
 
     return re.sub(r"\[([^\]]*)\]\(([\w./-]+)(#[\w-]+)?\)", relinked, markdown)
-
-
-def on_post_build(config: Any) -> None:
-    public = {
-        f"{module.__name__}.{name}"
-        for module in (jaxops, jaxops.nn, jaxops.testing)
-        for name in module.__all__
-        if not inspect.ismodule(getattr(module, name))
-    }
-    if missing := public - set(config.plugins["mkdocstrings"].handlers.inventory):
-        raise PluginError(f"the reference lacks {', '.join(sorted(missing))}")

@@ -3,6 +3,7 @@
 import doctest
 import inspect
 import re
+import runpy
 import typing
 
 import huggingface_hub
@@ -64,6 +65,25 @@ def test_snippets_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with jax.numpy_rank_promotion("allow"):
         exec(compile(program, str(page), "exec"), {"__name__": "__main__"})
+
+
+def test_the_reference_is_current_and_has_every_public_name():
+    pages = runpy.run_path(ROOT / "docs/make_reference.py")["pages"]()
+    stale = [file for file in pages if (ROOT / "docs" / file).read_text("utf-8") != pages[file]]
+    assert not stale, "run `make reference`"
+    prefixes = {"reference.md": "jaxops.", "reference_nn.md": "jaxops.nn."}
+    described = {
+        prefix + name
+        for file, prefix in prefixes.items()
+        for name in re.findall(r"^## `(.*)`\n\n[^#]", pages[file], re.M)
+    }
+    assert described == {name for name, value in EXPORTED.items() if not inspect.ismodule(value)}
+
+
+def test_the_site_lists_every_page():
+    listed = re.findall(r"(\w+\.md)$", (ROOT / "mkdocs.yml").read_text("utf-8"), re.M)
+    from_the_root = {"index.md", "changelog.md", "contributing.md"}
+    assert set(listed) - from_the_root == {page.name for page in (ROOT / "docs").glob("*.md")}
 
 
 def prose(page):
