@@ -114,7 +114,7 @@ def test_from_training_to_export(name, tmp_path, monkeypatch):
     first = nn.create_model("small", KEY, num_classes=2, in_channels=1, drop_path=0.2)
 
     @jax.jit
-    def step(model, state, key):
+    def step(model, state, key, labels):
         def loss(model):
             logits, new = model(x, state, training=True, key=key)
             return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), new
@@ -125,10 +125,11 @@ def test_from_training_to_export(name, tmp_path, monkeypatch):
     model, state = nn.freeze(first, first.init_state(), lambda m: m.stem)
     losses = []
     for _ in range(10):
-        model, state, loss = step(model, state, KEY)
+        model, state, loss = step(model, state, KEY, labels)
         losses.append(float(loss))
     assert losses[-1] < 0.9 * losses[0]
-    assert len({float(step(model, state, jax.random.key(i))[2]) for i in range(6)}) > 1
+    # With the wrong labels, since the loss on the right ones may have reached 0.
+    assert len({float(step(model, state, jax.random.key(i), 1 - labels)[2]) for i in range(6)}) > 1
     model, state = nn.unfreeze(model, nn.recalibrate(model, state, [x]))
     chex.assert_trees_all_equal(model.stem, first.stem)
     for before, after in zip(*(jax.tree.leaves(m.stages) for m in (first, model)), strict=True):
