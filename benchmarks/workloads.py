@@ -120,6 +120,11 @@ def per_example_norm(
     return Work(both, (jax.eval_shape(NORMS[name], *args), *args))
 
 
+def glu(shape: Shape, dtype: Any, implementation: Any) -> Work:
+    function = functools.partial(jaxops.glu, implementation=implementation)
+    return Work(forward_and_backward(function), (ShapeDtypeStruct(shape, dtype),) * 3)
+
+
 def bias_activation(shape: Shape, dtype: Any, implementation: Any, activation: Any) -> Work:
     function = functools.partial(
         jaxops.bias_activation, activation=activation, implementation=implementation

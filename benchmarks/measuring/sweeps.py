@@ -1,5 +1,6 @@
 """Taking an op apart into its sweeps, so that each can be timed alone."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,8 +8,9 @@ from jax import Array, ShapeDtypeStruct
 
 import custom_kernels
 import jaxops
-from benchmarks.workloads import Shape, Work, forward_and_backward
+from benchmarks.workloads import Function, Shape, Work, forward_and_backward
 from jaxops._core.sweeps.kernel import Kernel, launches_in
+from jaxops._core.sweeps.rows import RowKernel
 from jaxops._core.sweeps.sweeper import Sweeper
 
 
@@ -29,13 +31,13 @@ def folded_norm(shape: Shape, dtype: Any, implementation: Any) -> Work:
     return Work(forward_and_backward(function), (y, x, w, scale, y))
 
 
-def sweeps_of(work: Work) -> list[Kernel]:
+def sweeps_of(work: Work) -> list[Kernel | RowKernel]:
     """List the kernels that `work` launches."""
     traced = jax.jit(work.function).trace(*work.args)
     return [launch.kernel for launch in launches_in(traced.jaxpr)]
 
 
-def alone(kernel: Kernel, implementation: Any) -> Work:
+def alone(kernel: Kernel | RowKernel, implementation: Any) -> Work:
     """Return one sweep by itself. A kernel gets its booleans already packed, as it would."""
 
     def operand(_: str, shape: tuple[int, ...], dtype: Any) -> Any:
@@ -43,6 +45,8 @@ def alone(kernel: Kernel, implementation: Any) -> Work:
         is_packed = plain.dtype == bool and implementation != "xla"
         return jax.eval_shape(custom_kernels.pack, plain) if is_packed else plain
 
+    if isinstance(kernel, RowKernel):
+        return Work(_along_rows(kernel, implementation), (kernel.make_operands(operand),))
     sweeper = Sweeper(kernel.op, implementation, len(kernel.shape) - 1)
     return Work(
         lambda *operands: sweeper(kernel.formula, kernel.shape, *operands),
@@ -50,7 +54,17 @@ def alone(kernel: Kernel, implementation: Any) -> Work:
     )
 
 
-def useful_bytes(kernel: Kernel) -> float:
+def _along_rows(kernel: RowKernel, implementation: Any) -> Function:
+    def through_xla(operands: list[Array]) -> Any:
+        results, terms = kernel.formula.through_xla(kernel.shape, operands)
+        return results, [term.sum(1, keepdims=True) for term in terms]
+
+    if implementation == "xla":
+        return through_xla
+    return dataclasses.replace(kernel, implementation=implementation)
+
+
+def useful_bytes(kernel: Kernel | RowKernel) -> float:
     """Return the bytes of the operands and results, with a boolean as one bit."""
     work = alone(kernel, "xla")
     arrays = jax.tree.leaves((work.args, jax.eval_shape(work.function, *work.args)))

@@ -3,15 +3,12 @@
 python -m benchmarks bytes_moved
 """
 
-import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import linen
 
-import jaxops
 from benchmarks import workloads
 from benchmarks.measuring import offline, timing, traffic
 from benchmarks.measuring.narrow import narrow_bytes
@@ -54,31 +51,6 @@ def op_works(shape: Shape) -> dict[str, dict[str, Work]]:
     return works | {"scale factor, forward": row(peer, workloads.scale_factor)}
 
 
-def per_example_works(shape: Shape) -> dict[str, dict[str, Work]]:
-    """Return the norms that have no kernel, in Flax and in jaxops."""
-
-    def in_flax(layer: linen.Module, activation: Any = lambda y: y) -> Any:
-        return lambda x, s, b: activation(layer.apply({"params": {"scale": s, "bias": b}}, x))
-
-    groups, layers = linen.GroupNorm(32, dtype=jnp.bfloat16), linen.LayerNorm(dtype=jnp.bfloat16)
-    group_norm = functools.partial(jaxops.group_norm, groups=32)
-    pairs: dict[str, tuple[Any, Any]] = {
-        "group norm": (in_flax(groups), group_norm),
-        "group norm + SiLU": (
-            in_flax(groups, linen.silu),
-            functools.partial(group_norm, activation="silu"),
-        ),
-        "layer norm": (in_flax(layers), jaxops.layer_norm),
-    }
-    return {
-        name: {
-            who: workloads.norm_work(function, shape, jnp.bfloat16)
-            for who, function in zip(("peer", "xla"), pair, strict=True)
-        }
-        for name, pair in pairs.items()
-    }
-
-
 def narrow_launches(name: str) -> dict[Shape, float]:
     """Return `narrow_bytes` of batch norm + ReLU at each of ResNet-50's shapes, for 128 images."""
     shapes = [(128, side, side, channels) for side, channels in workloads.RESNET50_NORMS]
@@ -101,13 +73,6 @@ def main() -> None:
             [name, shape, *(f"{passes(work):.2f}" for work in works.values())]
             for shape in SHAPES
             for name, works in op_works(shape).items()
-        ),
-    )
-    timing.print_table(
-        ["passes without a kernel", "peer", "xla"],
-        (
-            [name, *(f"{passes(work):.2f}" for work in works.values())]
-            for name, works in per_example_works(SHAPES[0]).items()
         ),
     )
     narrow = [narrow_launches(name) for name in ("flax", "xla", "pallas")]

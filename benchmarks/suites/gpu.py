@@ -2,6 +2,7 @@
 
 python -m benchmarks gpu                # errors, sweeps and defaults
 python -m benchmarks gpu resnet peers   # beside Flax and PyTorch, which compile for minutes
+python -m benchmarks gpu norms          # layer and RMS norm beside Flax and torch.compile
 python -m benchmarks gpu tune           # try other kernel settings
 python -m benchmarks gpu --toy          # a dry run under the interpreter, whose times mean nothing
 """
@@ -11,6 +12,7 @@ import dataclasses
 import functools
 import importlib.util
 import inspect
+import itertools
 import math
 import os
 import time
@@ -51,6 +53,8 @@ class Setup(NamedTuple):
     large: Shape
     norms: dict[Shape, int]
     """Batch-norm shapes, and how many layers have each."""
+    rows: tuple[Shape, ...]
+    """The shapes for layer and RMS norm."""
     row_counts: tuple[int, ...]
     depths: tuple[int, ...]
     images: tuple[int, int]
@@ -79,6 +83,7 @@ def for_card(compute_capability: float, memory: float) -> Setup:
         ragged=(25, 55, 55, 96),
         large=(batch, 56, 56, 256),
         norms={(batch, side, side, c): n for (side, c), n in workloads.RESNET50_NORMS.items()},
+        rows=((batch, 56, 56, 96), (batch, 197, 768), (batch // 8, 1024, 4096)),
         row_counts=tuple(2**n for n in range(11, 21, 2)),
         depths=(3, 4, 6, 3),
         images=(batch, 224),
@@ -101,6 +106,7 @@ TOY = Setup(
     ragged=(3, 5, 7, 12),
     large=(1, 2, 2, 256),
     norms={(1, 2, 2, 256): 1},
+    rows=((8, 32),),
     row_counts=(4,),
     depths=(1,),
     images=(2, 16),
@@ -115,7 +121,20 @@ class Op(NamedTuple):
     truth: Callable[..., Any]
 
 
+_NORM_TRUTHS: dict[str, Callable[..., Any]] = {
+    "layer norm": reference.layer_norm,
+    "RMS norm": functools.partial(reference.row_norm, centred=False),
+    "add + layer norm": reference.add_and_layer_norm,
+}
 OPS = {
+    name: Op(
+        functools.partial(workloads.per_example_norm, name),
+        functools.partial(truth, eps=workloads.NORM_EPS),
+    )
+    for name, truth in _NORM_TRUTHS.items()
+}
+OPS |= {
+    "glu": Op(workloads.glu, reference.glu),
     "multiply_scale_factor": Op(workloads.scale_factor, reference.scale_factor),
     "batch_norm": Op(
         workloads.batch_norm, functools.partial(reference.batch_norm, activation="relu")
@@ -132,7 +151,7 @@ OPS = {
     for name in reference.ACTIVATIONS
     if name
 }
-SAVE_PASSES = ("batch_norm with residual", "bias_activation relu")
+SAVE_PASSES = ("layer norm", "batch_norm with residual", "bias_activation relu")
 
 
 def milliseconds(seconds: dict[str, float]) -> list[str]:
@@ -229,6 +248,25 @@ def peers(setup: Setup) -> Rows:
     yield ["pallas's speed over it", "", f"{totals['xla'] / totals['pallas']:.2f}x", *leads]
 
 
+def norms(setup: Setup) -> Rows:
+    """The norms along rows, forward and backward, in milliseconds."""
+    from benchmarks.peers import flax_norms
+
+    rivals = ["xla", "Flax", *["torch.compile"] * has_torch()]
+    yield ["norm", "shape", "pallas", *rivals, "pallas's speed over the fastest"]
+    for name, shape in itertools.product(workloads.ROW_NORMS, setup.rows):
+        make = functools.partial(workloads.per_example_norm, name, shape, setup.dtype)
+        works = setup.both(make) | {"Flax": make(function=flax_norms.NORMS[name])}
+        seconds = setup.race(works)
+        if has_torch():
+            from benchmarks.peers import torch_norms, torch_peer
+
+            call = torch_norms.runner(name, works["xla"], setup.device, compiled=True, cold=True)
+            seconds |= setup.timer({"torch.compile": call}, wait=torch_peer.wait)
+        lead = min(seconds[rival] for rival in rivals) / seconds["pallas"]
+        yield [name, shape, *milliseconds(seconds), beside_target(lead, 1.0)]
+
+
 def resnet(setup: Setup) -> Rows:
     """A ResNet-50 training step. Its speed counts the gaps between its kernels too."""
     from benchmarks.peers import flax_peer
@@ -304,7 +342,7 @@ def tune(setup: Setup) -> Rows:
     yield ["best", best]
 
 
-SECTIONS = {f.__name__: f for f in (errors, sweeps, defaults, resnet, peers, tune)}
+SECTIONS = {f.__name__: f for f in (errors, sweeps, defaults, resnet, peers, norms, tune)}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -59,7 +59,7 @@ def fuse(function: Any = None, /, *, implementation: Implementation | None = Non
     >>> @jaxops.fuse
     ... def centred(x, gain):
     ...     return (x - x.mean(-1, keepdims=True)) * gain
-    >>> print(centred(jnp.array([[1.0, 3.0], [0.0, 8.0]]), jnp.array([1.0, 0.5])))
+    >>> print(centred(jnp.array([[1.0, 3.0], [0.0, 8.0]]), jnp.array([[1.0, 0.5]])))
     [[-1.   0.5]
      [-4.   2. ]]
     """

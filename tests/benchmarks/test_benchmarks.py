@@ -12,7 +12,7 @@ from benchmarks import workloads
 from benchmarks.measuring import sweeps, timing
 from benchmarks.suites import gpu
 from tests.support import reference
-from tests.support.basics import needs_kernels
+from tests.support.basics import assert_close, needs_kernels
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -25,6 +25,7 @@ LAST_LINES = {
     "defaults": rf"\| bias_activation relu \| {NUMBER}x \|",
     "resnet": rf"\| xla-folded .*{TARGET.format('1.25x')} \|\n\| xla-unfolded .*x \|",
     "peers": rf"speed over it .* {NUMBER}x {TARGET.format('1.30x')}",
+    "norms": rf"\| RMS norm \| \(8, 32\) \| {NUMBER} .*x {TARGET.format('1.00x')}",
     "tune": r"\| best \| Tuning\(",
 }
 
@@ -34,6 +35,7 @@ LAST_LINES = {
 @pytest.mark.parametrize("section", gpu.SECTIONS)
 def test_each_section_runs_at_toy_size(section, monkeypatch, capsys):
     monkeypatch.setattr(gpu, "OPS", {"bias_activation relu": gpu.OPS["bias_activation relu"]})
+    monkeypatch.setattr(workloads, "ROW_NORMS", ["RMS norm"])
     monkeypatch.setattr(timing, "_MOST_COPIES", 2)
     gpu.main(["--toy", section])
     assert re.search(LAST_LINES[section], capsys.readouterr().out)
@@ -45,14 +47,20 @@ def test_every_op_comes_apart_at_its_real_size():
     for name, op in gpu.OPS.items():
         kernels = sweeps.sweeps_of(op.make(H100.large, H100.dtype, "pallas"))
         passes = [sweeps.useful_bytes(k) / (2 * 256 * 56 * 56 * 256) for k in kernels]
-        want = {"multiply": [3], "batch_norm": [1, 2, 2, 3], "bias": [2, 3]}[
-            re.match("multiply|batch_norm|bias", name)[0]
-        ]
+        floors = {"multiply": [3], "batch_norm": [1, 2, 2, 3], "add": [4, 4], "glu": [3, 5]}
+        want = floors.get(re.match("multiply|batch_norm|add|glu|", name)[0], [2, 3])
         if "residual" in name:
             want = [1, 3 + 1 / 16, 3 + 1 / 16, 3]
-        elif any("gate" in dict(k.operand_types[0]) for k in kernels):
+        elif "bias" in name and any("gate" in dict(k.operand_types[0]) for k in kernels):
             want = [2 + 1 / 16] * 2
         assert passes == pytest.approx(want, abs=0.01), name
+
+
+@pytest.mark.parametrize("name", [*workloads.ROW_NORMS, "glu"])
+def test_the_float64_answers_of_the_formulas(name):
+    work = gpu.OPS[name].make((2, 3, 16), "float32", "xla")
+    args = workloads.random_arguments(work.args)
+    assert_close(jax.jit(work.function)(*args), gpu.OPS[name].truth(*args))
 
 
 def test_the_real_run_names_settings_and_ops_that_exist():

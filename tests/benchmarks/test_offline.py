@@ -61,12 +61,23 @@ def test_little_is_left_to_launches_of_a_few_blocks():
         assert 0 < min(ours) <= max(ours) <= max(2 * flax, 1e6)
 
 
-def test_the_norms_without_a_kernel_move_no_more_than_flax():
-    found = offline("per_example_passes")
-    for name, *figures in published.table("passes without a kernel")[1:]:
-        peer, ours = found[name]
-        assert [peer, ours] == pytest.approx(list(map(float, figures)), rel=0.03), name
-        assert ours <= 1.005 * peer, name
+def test_the_norms_passes_are_as_published():
+    found = offline("passes_of_the_norms")
+    for name, flax, *figures in published.table("passes of a norm", "kernels")[1:]:
+        want = [float(figure) for figure in figures[:2] if figure != "-"]
+        assert found[name] == pytest.approx(want, rel=0.01), name
+        assert found[name][-1] <= 1.005 * float(flax), name
+
+
+def test_a_fused_formula_is_within_5_percent_of_its_floor():
+    for name, ratio in offline("formulas_over_their_floors").items():
+        assert 1 <= ratio < 1.05, name
+
+
+def test_convnexts_counts_are_as_published():
+    rows = {name.strip('"'): cells for name, *cells in published.table("ConvNeXt-tiny", "kernels")}
+    want = [1e9 * float(cell.split()[0]) for cell in rows["pallas-large"][:2]]
+    assert offline("convnext_counts", "pallas-large")[:2] == pytest.approx(want, rel=0.02)
 
 
 @pytest.mark.parametrize(

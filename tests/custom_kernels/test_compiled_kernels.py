@@ -40,6 +40,8 @@ def test_the_compiled_kernels(card):
         assert_training_follows_xla(report["training"])
         blocks = report["blocks for 3 MB"]
         assert len(blocks) >= 6 and min(blocks) >= CARDS[card].multiprocessors
+        # Four half-precision values at a time, but for the one float that is eps.
+        assert [access for access in report["a norm's accesses"] if access[1] < 8] == [["ld", 4]]
     assert report["primitives"] is None
     assert_all_are_lean(card, report["kernels"])
 

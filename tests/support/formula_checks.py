@@ -48,7 +48,7 @@ def norm(name, shape, dtype, vmap=False):
 
 
 @jaxops.fuse
-def _modulate(x, skip, shift, gain):
+def modulated(x, skip, shift, gain):
     h = x + skip
     return h, jaxops.layer_norm(h, None, None) * (1 + gain) + shift
 
@@ -68,7 +68,7 @@ def modulate(shape, dtype):
         expect("dgain", dgain, want_dgain, 2 * summed_to(abs(f64(g_y)), gain.shape))
         _expect_sum("dshift", dshift, f64(g_y), abs(f64(g_y)))
 
-    function = with_gradients(lambda *arrays: (_modulate(*arrays), ()))
+    function = with_gradients(lambda *arrays: (modulated(*arrays), ()))
     return Check(function, ((g_h, g_y), x, skip, shift, gain), verify)
 
 
@@ -104,14 +104,14 @@ def softmax(shape, dtype):
 
 
 def glu(name, shape, dtype):
-    value, slope = reference.ACTIVATIONS[name]
     g, gate, x = (normal(seed, shape, dtype) for seed in range(3))
 
     def verify(outputs):
         y, _, dgate, dx = outputs
-        expect("y", y, value(f64(gate)) * f64(x), abs(f64(x)))
-        expect("dgate", dgate, f64(g) * f64(x) * slope(f64(gate)), abs(f64(g) * f64(x)))
-        expect("dx", dx, f64(g) * value(f64(gate)), abs(f64(g)))
+        want, (want_dgate, want_dx) = reference.glu(g, gate, x, name)
+        expect("y", y, want, abs(f64(x)))
+        expect("dgate", dgate, want_dgate, abs(f64(g) * f64(x)))
+        expect("dx", dx, want_dx, abs(f64(g)))
 
     return Check(with_gradients(lambda *a: (jaxops.glu(*a, name), ())), (g, gate, x), verify)
 

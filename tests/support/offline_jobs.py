@@ -104,11 +104,51 @@ def narrow_launches():
     return [list(bytes_moved.narrow_launches(n).values()) for n in ("flax", "xla", "pallas")]
 
 
-def per_example_passes():
-    from benchmarks.suites import bytes_moved
+def norm_passes(name, implementation, *shape):
+    from benchmarks.suites import norms
 
-    works = bytes_moved.per_example_works(bytes_moved.SHAPES[0])
-    return {name: list(map(bytes_moved.passes, pair.values())) for name, pair in works.items()}
+    return norms.passes(workloads.per_example_norm(name, shape, "bfloat16", implementation))
+
+
+def passes_of_the_norms():
+    from benchmarks.suites import norms
+
+    def both(name):
+        ways = ["xla", "pallas"][: 1 + (name in workloads.ROW_NORMS)]
+        return [norm_passes(name, way, *norms.COUNTED) for way in ways]
+
+    return {name: both(name) for name in workloads.NORMS}
+
+
+def formulas_over_their_floors():
+    """The floor reads each operand and writes each result once, in each of the two passes."""
+    from benchmarks.suites import norms
+    from tests.support.formula_checks import modulated
+
+    def over(floor, function, shape, *others):
+        fused = jaxops.fuse(function, implementation="pallas")
+        args = [ShapeDtypeStruct(s, "bfloat16") for s in (shape, *others)]
+        both = workloads.forward_and_backward(fused)
+        return norms.passes(workloads.Work(both, (jax.eval_shape(fused, *args), *args))) / floor
+
+    def of_own_sum(x, skip, *others):
+        return modulated.__wrapped__(x, jax.lax.stop_gradient(skip), *others)
+
+    x, by_example, by_row = (64, 1024, 1152), (64, 1, 1152), (64, 1024, 1)
+    return {
+        # The skip's gradient is written too, as zeros.
+        "modulate": over(9, of_own_sum, x, x, by_example, by_example),
+        "softmax": over(5, lambda x, heat: jax.nn.softmax(x * heat), x, by_row),
+        "glu": over(8, jaxops.glu, x, x),
+        "16 channels": norm_passes("layer norm", "pallas", 2**20, 16) / 5,
+        "8,192 channels": norm_passes("layer norm", "pallas", 32768, 8192) / 5,
+    }
+
+
+def convnext_counts(implementation):
+    from benchmarks.suites import convnext
+
+    return convnext.cost(implementation)
 
 
 def network_counts(network, job, implementation):

@@ -127,6 +127,23 @@ def row_norm(
     return scale * x / size, (dx, summed_to(g * x / size, scale.shape))
 
 
+def layer_norm(g: Any, x: Any, scale: Any, bias: Any, *, eps: float) -> Any:
+    y, gradients = row_norm(g, x, scale, centred=True, eps=eps)
+    return y + f64(bias), (*gradients, summed_to(f64(g), np.shape(bias)))
+
+
+def add_and_layer_norm(g: Any, x: Any, scale: Any, bias: Any, skip: Any, *, eps: float) -> Any:
+    """The norm reads the sum as it is returned, rounded."""
+    total = np.asarray(f64(x) + f64(skip)).astype(x.dtype)
+    y, (dx, *others) = layer_norm(g[1], total, scale, bias, eps=eps)
+    return (f64(total), y), (dx + f64(g[0]), *others)
+
+
+def glu(g: Any, gate: Any, x: Any, activation: str = "silu") -> Any:
+    value, slope = (f(f64(gate)) for f in ACTIVATIONS[activation])
+    return value * f64(x), (f64(g) * f64(x) * slope, f64(g) * value)
+
+
 def summed_to(gradient: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Undo the broadcasting of an array of `shape`."""
     padded = (1,) * (gradient.ndim - len(shape)) + shape

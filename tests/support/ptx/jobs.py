@@ -25,6 +25,7 @@ from tests.support.ptx.emulation import emulate
 EXECUTED = ("h100", "t4")
 # Only the kernels are on trial, and optimising the CPU code around them is slow.
 QUICKLY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+_ACCESS = r"\b(ld|st)(?!\.shared|\.param|\.local)[.\w]*?(?:\.v(\d))?\.[a-z]+(\d+)\s"
 
 
 def label(case):
@@ -126,7 +127,7 @@ def compile_every_primitive():
 
 
 def describe(kernel):
-    accesses = re.findall(r"\b(ld|st)\.global[.\w]*?(?:\.v(\d))?\.[a-z]+(\d+)\s", kernel.ptx)
+    accesses = re.findall(_ACCESS, kernel.ptx)
     return {
         "target": re.search(r"\.target sm_(\d+)", kernel.ptx)[1],
         "registers": kernel.registers,
@@ -173,6 +174,7 @@ def main(card, pattern=""):
             check = cases.norm("layer_norm", (2000, 768), cases.BF16)
             jax.eval_shape(check.function, *check.args)
             report["blocks for 3 MB"] = [kernel.blocks for kernel in emulator.compiled[known:]]
+            report["a norm's accesses"] = describe(emulator.compiled[-1])["access bytes"]
         report["kernels"] = {kernel.name: describe(kernel) for kernel in emulator.compiled}
         if re.search(pattern, "primitives"):
             report["primitives"] = complaint(compile_every_primitive)
