@@ -39,7 +39,7 @@ def forms_that_fit(job):
     yield from (Products(job, run, split) for split in range(free + 1))
     if rank == 3 and job.result != "x":
         yield Planes(job, run)
-    if rank < 3 and job.result == "y":
+    if rank < 3 and job.result != "x":
         yield Direct(job, run)
 
 

@@ -86,13 +86,13 @@ def added_into_place(windows: Array, along: Along) -> Array:
             return jnp.zeros((*sizes, cells.shape[-1]), cells.dtype)
         sums = functools.reduce(lax.add, (share(cells, meeting) for meeting in meetings))
         cell_axes = [axis + i + 1 for i, axis in enumerate(axes)]
-        return jnp.moveaxis(sums, range(rank - 1, sums.ndim - 1), cell_axes)
+        image = jnp.moveaxis(sums, range(rank - 1, sums.ndim - 1), cell_axes)
+        for axis in axes:
+            image = lax.collapse(image, axis, axis + 2)
+        return image
 
     image = unfused(total, windows)
-    if meetings:
-        for axis, block in zip(axes, blocks, strict=True):
-            image = block.joined(image, axis + 1)
-    return image
+    return padded(image, {axis: (0, s.size - image.shape[axis]) for axis, s in along.items()})
 
 
 def taps_by_shift(blocks: Blocks) -> tuple[np.ndarray, np.ndarray]:

@@ -3,8 +3,6 @@
 Its limits come from timing every form on the layers of `benchmarks/convolution_table.py`.
 """
 
-import math
-
 from jax import Array
 
 from jaxops._core.autodiff.trilinear import Operands
@@ -40,9 +38,7 @@ def form_for(job: Job) -> Form:
     products = Products.best(job, run)
     if job.result == "x" or _repays_its_copies(products):
         return products
-    if len(job.slides) == 3:
-        return Planes(job, run)
-    return Direct(job, run) if job.result == "y" else products
+    return (Planes if len(job.slides) == 3 else Direct)(job, run)
 
 
 def _should_flip(job: Job) -> bool:
@@ -54,12 +50,17 @@ def _should_flip(job: Job) -> bool:
 
 
 def _repays_its_copies(form: Products) -> bool:
-    """Tell whether a product beats XLA's convolution, which copies nothing but widens bfloat16."""
-    job = form.job
-    size, products = form.factors, job.y_pixels * math.prod(job.window) * job.inputs * job.outputs
-    is_narrow = job.outputs < 8 or (len(job.slides) == 3 and job.inputs < 4)
-    return (
-        size <= (4 if is_narrow else 1.1) * job.elements
-        or products >= (64 if job.is_bfloat16 else 350) * size
-        or all(s.size < s.reach for s in job.slides)
-    )
+    """Tell whether a product beats XLA's convolution, which copies little but widens bfloat16."""
+    job, is_volume = form.job, len(form.job.slides) == 3
+    rows = job.windows.cells * job.inputs
+    growth = form.factors / job.elements
+    reuse = job.y_pixels * rows * job.outputs / form.factors  # Multiplications for each copy.
+    if (job.is_bfloat16 and reuse >= 64) or all(s.size < s.reach for s in job.slides):
+        return True
+    if job.result == "w" and not is_volume:
+        # As a convolution, it needs many rows and columns, and a batch that may be transposed.
+        return reuse >= 280 or growth <= 1.1 or rows < 256 or job.outputs < 32 or not job.batch
+    if job.outputs < 8 or (is_volume and job.inputs < 4):  # Too narrow for a convolution's vectors.
+        return growth <= 4
+    is_slow_in_xla = job.windows.cells == 1 or job.is_bfloat16 or is_volume
+    return reuse >= 350 or (growth <= 1.1 and is_slow_in_xla)

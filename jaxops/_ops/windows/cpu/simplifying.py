@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxops._core.autodiff.trilinear import Operands
 from jaxops._ops.windows.cpu.copies import windows_of
 from jaxops._ops.windows.cpu.job import Form, Job
+from jaxops._ops.windows.cpu.storing import stored_in_order
 
 _FEW_GROUPS = 4
 
@@ -67,7 +68,8 @@ class EachGroup(Form):
             return jnp.concatenate([one(lax.optimization_barrier(group)) for group in groups], -1)
 
         def stacked(a: Array) -> Array:
-            return jnp.moveaxis(a.reshape(*a.shape[:-1], count, a.shape[-1] // count), -2, 0)
+            split = a.reshape(*a.shape[:-1], count, a.shape[-1] // count)
+            return stored_in_order(jnp.moveaxis(split, -2, 0))
 
-        results = lax.map(one, lax.optimization_barrier(jax.tree.map(stacked, operands)))
+        results = lax.map(one, jax.tree.map(stacked, operands))
         return lax.collapse(jnp.moveaxis(results, 0, -2), -2)

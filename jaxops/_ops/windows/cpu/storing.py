@@ -33,3 +33,11 @@ def when_ready(*arrays: Array) -> tuple[Array, ...]:
     XLA would otherwise make large copies of the first long before they are needed, and keep them.
     """
     return lax.optimization_barrier(arrays)
+
+
+def stored_in_order(a: Array) -> Array:
+    """Store a transposed array with its axes in their new order, in one pass.
+
+    Behind a plain barrier, XLA keeps the old order, and then copies the array a second time.
+    """
+    return lax.optimization_barrier(lax.collapse(a, 1)).reshape(a.shape)
