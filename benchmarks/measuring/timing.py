@@ -9,7 +9,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ from benchmarks.workloads import Work, random_arguments
 
 _PAST_CACHE = 400 * 10**6  # Three times the largest L2, a B200's.
 _MOST_COPIES = 256
+
+Key = TypeVar("Key")
 
 
 def runner(work: Work, args: Any = None, cold: bool = False) -> Callable[[], Any]:
@@ -72,6 +74,24 @@ def alone(call: Callable[[], Any]) -> float:
 
     warm = seconds_of_calls(1, 0.05)[-1]
     return statistics.median(seconds_of_calls(5 if warm < 0.1 else 1, 0.1))
+
+
+def fastest_in_rounds(calls: dict[Key, Callable[[], Any]], rounds: int = 4) -> dict[Key, float]:
+    """Return each short call's least seconds, which a busy host disturbs the least.
+
+    A call's turn outlasts the spinning threads of the one before. One that takes over half a
+    second is timed only once.
+    """
+    least = dict.fromkeys(calls, math.inf)
+    for _ in range(rounds):
+        for name, call in calls.items():
+            if 0.5 < least[name] < math.inf:
+                continue
+            end = time.perf_counter() + 0.04
+            while (start := time.perf_counter()) < end:
+                jax.block_until_ready(call())
+                least[name] = min(least[name], time.perf_counter() - start)
+    return least
 
 
 def device_race(

@@ -57,16 +57,20 @@ def speeds(layer: Layer, dtype: str) -> tuple[float, list[float]]:
     def call(convolve: Convolve, name: str) -> Callable[[], Any]:
         return timing.runner(Work(programs(convolve)[name], args), args)
 
-    in_pytorch, ours, theirs, over_plain = torch_convolution.passes(layer, dtype), [], [], []
+    in_pytorch = torch_convolution.passes(layer, dtype)
+    calls = {("accelerate", ""): call(jaxops.accelerate(layer.plain()), "together")}
     for name in (*PASSES, "penalty"):
-        own, plain = map(timing.alone, (call(layer.op(), name), call(layer.plain(), name)))
-        over_plain.append(plain / own)
-        if name in in_pytorch:
-            ours.append(own)
-            theirs.append(timing.alone(in_pytorch[name]))
-    accelerated = timing.alone(call(jaxops.accelerate(layer.plain()), "together"))
-    each = [other / own for own, other in zip(ours, theirs, strict=True)]
-    return sum(ours), [*each, sum(theirs) / sum(ours), sum(theirs) / accelerated, *over_plain]
+        calls["jaxops", name] = call(layer.op(), name)
+        calls["plain", name] = call(layer.plain(), name)
+        calls |= {("PyTorch", name): in_pytorch[name]} if name in PASSES else {}
+    seconds = timing.fastest_in_rounds(calls)
+    ours, theirs = (sum(seconds[who, name] for name in PASSES) for who in ("jaxops", "PyTorch"))
+    return ours, [
+        *(seconds["PyTorch", name] / seconds["jaxops", name] for name in PASSES),
+        theirs / ours,
+        theirs / seconds["accelerate", ""],
+        *(seconds["plain", name] / seconds["jaxops", name] for name in (*PASSES, "penalty")),
+    ]
 
 
 def rows(layers: dict[str, Layer], dtype: str) -> Iterator[list[str]]:
