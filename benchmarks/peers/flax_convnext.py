@@ -1,12 +1,11 @@
 """ConvNeXt-tiny in Flax, written as its documentation suggests."""
 
 import functools
-from typing import Any
 
 import flax.linen as nn
-import jax.numpy as jnp
 from jax import Array
 
+from benchmarks.peers.flax_peer import without_state
 from benchmarks.workloads import Function
 
 
@@ -22,11 +21,13 @@ class Block(nn.Module):
 
 
 class ConvNeXtTiny(nn.Module):
+    depths: tuple[int, ...]
+
     @nn.compact
     def __call__(self, x: Array) -> Array:
         norm = functools.partial(nn.LayerNorm, dtype=x.dtype)
         x = norm()(nn.Conv(96, (4, 4), 4, "VALID", dtype=x.dtype)(x))
-        for stage, depth in enumerate((3, 3, 9, 3)):
+        for stage, depth in enumerate(self.depths):
             if stage:
                 x = nn.Conv(96 << stage, (2, 2), 2, "VALID", dtype=x.dtype)(norm()(x))
             for _ in range(depth):
@@ -34,11 +35,6 @@ class ConvNeXtTiny(nn.Module):
         return nn.Dense(1000, dtype=x.dtype)(norm()(x.mean(axis=(1, 2))))
 
 
-def convnext_tiny() -> tuple[Function, Function]:
+def convnext_tiny(depths: tuple[int, ...] = (3, 3, 9, 3)) -> tuple[Function, Function]:
     """Return `init(key)`, which gives the parameters and no state, and `apply`."""
-    module = ConvNeXtTiny()
-
-    def apply(variables: Any, state: None, images: Array) -> Any:
-        return module.apply(variables, images), state
-
-    return lambda key: (module.init(key, jnp.ones((2, 32, 32, 3))), None), apply
+    return without_state(ConvNeXtTiny(depths), (32, 32, 3))

@@ -81,6 +81,13 @@ def init_and_apply(module: nn.Module, image_shape: Shape) -> tuple[Function, Fun
     return init, apply
 
 
+def without_state(module: nn.Module, image_shape: Shape) -> tuple[Function, Function]:
+    def apply(variables: Any, state: None, images: Array) -> Any:
+        return module.apply(variables, images), state
+
+    return lambda key: (module.init(key, jnp.ones((2, *image_shape))), None), apply
+
+
 def resnet50(
     depths: tuple[int, ...] = (3, 4, 6, 3), training: bool = True
 ) -> tuple[Function, Function]:

@@ -1,28 +1,42 @@
 """Measure unchanged Flax, Keras and Equinox models with and without `jaxops.accelerate`.
 
-python -m benchmarks accelerate [SECTION ...]
+python -m benchmarks accelerate [PATTERN]                 # training steps on the CPU, in float32
+python -m benchmarks accelerate [PATTERN] --layers        # single layers on the CPU
+python -m benchmarks accelerate [PATTERN] --counts        # training steps, compiled for an H100
+python -m benchmarks accelerate [PATTERN] --layers --counts
 
-"counts" compiles for an H100 and needs JAX's CUDA plugin, but no GPU. The others time a training
-step on the CPU, in float32.
+Counting needs JAX's CUDA plugin, but no GPU. A pattern picks rows by their names.
 """
 
 import argparse
+import functools
 import os
+import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+import jaxops
 from benchmarks import workloads
 from benchmarks.measuring import offline, timing, traffic
-from benchmarks.peers import flax_mobilenet, flax_peer
+from benchmarks.peers import (
+    flax_convnext,
+    flax_layers,
+    flax_mobilenet,
+    flax_peer,
+    flax_unet,
+    flax_vit,
+)
 from benchmarks.suites import cpu
-from benchmarks.workloads import Function, Shape
+from benchmarks.workloads import Function, Shape, Work
 from jaxops import accelerate
 
 REPEATS, PHOTOS = 5, (16, 128, 128, 3)
+CPU_LAYER, GPU_LAYER = (8, 32, 32, 128), (128, 32, 32, 256)
+DEFAULTS = ("xla", "pallas-large")
 
 
 def keras_mobilenet_v2() -> tuple[Function, Function]:
@@ -59,53 +73,116 @@ def equinox_block(channels: int = 96) -> tuple[Function, Function]:
 MODELS: dict[str, tuple[Callable[[], tuple[Function, Function]], Shape]] = {
     "flax-mobilenet": (flax_mobilenet.mobilenet_v2, PHOTOS),
     "flax-resnet": (flax_peer.resnet50, PHOTOS),
+    "flax-convnext": (flax_convnext.convnext_tiny, PHOTOS),
     "keras-mobilenet": (keras_mobilenet_v2, PHOTOS),
     "equinox-block": (equinox_block, (16, 96, 32, 32)),
 }
 
 
-def both(apply: Function) -> dict[str, Function]:
-    return {"unchanged": apply, "accelerated": accelerate(apply)}
+def unchanged(apply: Function) -> Function:
+    return apply
+
+
+WRAPS: tuple[Function, ...] = (unchanged, accelerate)
 
 
 def timed(name: str) -> list[Any]:
     make, shape = MODELS[name]
     init, apply = make()
-    versions = both(apply)
+    versions = {wrap.__name__: wrap(apply) for wrap in WRAPS}
     calls = {key: timing.runner(*cpu.step_work(init, f, shape)) for key, f in versions.items()}
     before, after = timing.race(calls, REPEATS).values()
     return [name, shape, f"{1e3 * before:.0f}", f"{1e3 * after:.0f}", f"{before / after:.1f}"]
 
 
-def counted() -> Iterator[list[Any]]:
-    """Flax's ResNet-50, on 256 images of 224 pixels in bfloat16."""
-    init, apply = flax_peer.resnet50()
-    unchanged: list[int] = []
-    for name, function in both(apply).items():
-        work = workloads.step_work(init, function)
-        compiled = offline.compile_for("h100", work.function, *work.args)
+def timed_layer(name: str, dtype: str) -> list[str]:
+    def speed(job: str) -> float:
+        plain, fast = (flax_layers.work(name, job, CPU_LAYER, dtype, wrap) for wrap in WRAPS)
+        args = workloads.random_arguments(plain.args)
+        calls = {"plain": timing.runner(plain, args), "fast": timing.runner(fast, args)}
+        before, after = timing.race(calls, 3 * REPEATS).values()
+        return before / after
+
+    return [name, *(f"{speed(job):.2f}" for job in flax_layers.JOBS)]
+
+
+def classifier_step(init: Function, apply: Function, wrap: Function) -> Work:
+    return workloads.step_work(init, wrap(apply))
+
+
+STEPS: dict[str, Callable[[Function], Work]] = {
+    "ResNet-50": functools.partial(classifier_step, *flax_peer.resnet50()),
+    "ConvNeXt-tiny": functools.partial(classifier_step, *flax_convnext.convnext_tiny()),
+    "ViT-B": functools.partial(classifier_step, *flax_vit.vit_b()),
+    "diffusion U-Net": functools.partial(flax_unet.step_work, flax_unet.UNet()),
+}
+
+
+class Count(NamedTuple):
+    moved: float
+    scratch: float
+    launches: float
+
+    @classmethod
+    def of(cls, work: Work) -> "Count":
+        compiled = offline.compile_for("h100", work.function, *work.args, **offline.ONLY_TO_COUNT)
         memory: Any = compiled.memory_analysis()
-        sizes = [traffic.traffic(compiled), memory.temp_size_in_bytes]
-        unchanged = unchanged or sizes
-        cells = [f"{a / 1e9:.1f} ({a / b:.2f})" for a, b in zip(sizes, unchanged, strict=True)]
-        yield [name, *cells, len(traffic.launches(compiled))]
+        launches = len(traffic.launches(compiled))
+        return cls(traffic.traffic(compiled), memory.temp_size_in_bytes, launches)
+
+    def over(self, other: "Count") -> "Count":
+        return Count(*(a / max(b, 1) for a, b in zip(self, other, strict=True)))
+
+
+def counts(make: Callable[[Function], Work], *defaults: str) -> list[Count]:
+    """Return the unchanged work's count, and then the accelerated one's under each default."""
+    found = [Count.of(make(unchanged))]
+    for default in defaults:
+        with jaxops.default_implementation(default):
+            found.append(Count.of(make(accelerate)))
+    return found
+
+
+def counted_step(name: str) -> list[str]:
+    flax, *ours = counts(STEPS[name], *DEFAULTS)
+    ratios = (f"{c.moved:.3f}, {c.scratch:.3f}" for c in (own.over(flax) for own in ours))
+    return [name, f"{flax.moved / 1e9:.1f}, {flax.scratch / 1e9:.1f}", *ratios]
+
+
+def counted_layer(name: str, dtype: str) -> Iterator[str]:
+    yield name
+    for job in flax_layers.JOBS:
+        flax, own = counts(functools.partial(flax_layers.work, name, job, GPU_LAYER, dtype), "xla")
+        yield f"{own.over(flax).moved:.2f}, {own.over(flax).launches:.2f}"
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    known = ["counts", *MODELS]
-    parser.add_argument(
-        "sections", nargs="*", help=f"of {', '.join(known)}; by default the timings"
-    )
-    sections = parser.parse_args(arguments).sections or [*MODELS]
-    if unknown := set(sections) - set(known):
-        parser.error(f"there is no section {', '.join(sorted(unknown))}")
+    parser.add_argument("pattern", nargs="?", default="")
+    parser.add_argument("--layers", action="store_true")
+    parser.add_argument("--counts", action="store_true")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="of single layers")
+    parser.add_argument("--page-faults", action="store_true", help="leave the allocator as it is")
+    args = parser.parse_args(arguments)
+    table = flax_layers.LAYERS if args.layers else STEPS if args.counts else MODELS
+    if not (names := [name for name in table if re.search(args.pattern, name)]):
+        parser.error(f"the pattern matches none of {', '.join(table)}")
+    dtype = args.dtype or ("bfloat16" if args.counts else "float32")
     print(f"JAX {jax.__version__}")
-    if "counts" in sections:
+    if args.counts:
         offline.devices("h100")
-        timing.print_table(
-            ["ResNet-50, counted", "GB moved", "GB of scratch", "launches"], counted()
-        )
-    if names := [name for name in sections if name in MODELS]:
+    elif not args.page_faults:
+        jaxops.keep_freed_memory()
+
+    if args.layers and args.counts:
+        header = [f"bytes, launches over Flax's; {GPU_LAYER} in {dtype}", *flax_layers.JOBS]
+        timing.print_table(header, ([*counted_layer(name, dtype)] for name in names))
+    elif args.layers:
+        header = [f"speed over Flax's; {CPU_LAYER} in {dtype}", *flax_layers.JOBS]
+        timing.print_table(header, (timed_layer(name, dtype) for name in names))
+    elif args.counts:
+        header = ["bytes moved, scratch", "Flax, GB", *(f"{name}, over Flax" for name in DEFAULTS)]
+        timing.print_table(header, map(counted_step, names))
+    else:
         header = ["training step", "input", "unchanged, ms", "accelerated, ms", "times as fast"]
         timing.print_table(header, map(timed, names))

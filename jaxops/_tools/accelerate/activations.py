@@ -36,6 +36,8 @@ _MOST_STEPS = 16
 class Activation(NamedTuple):
     name: str
     argument: ActivationLike
+    original: Callable[..., Any]
+    """The function of `jax.nn`."""
     result: Value
 
 
@@ -50,14 +52,18 @@ def activation_after(flow: Dataflow, z: Value) -> Activation | None:
     return None
 
 
-def _named(term: Any, dtype: Any) -> tuple[str, ActivationLike] | None:
+def _named(term: Any, dtype: Any) -> tuple[str, ActivationLike, Callable[..., Any]] | None:
     for name, function in _KNOWN.items():
         if term == _template(function, dtype):
-            return name, name
+            return name, name, function
     match term:
         case ("select_n", _, _, ("mul", _, float(slope), "z"), "z"):
             if term == _template(jax.nn.leaky_relu, dtype, slope):
-                return "leaky_relu", functools.partial(activations.leaky_relu, negative_slope=slope)
+                ours, theirs = (
+                    functools.partial(module.leaky_relu, negative_slope=slope)
+                    for module in (activations, jax.nn)
+                )
+                return "leaky_relu", ours, theirs
     return None
 
 

@@ -92,6 +92,10 @@ class Conv:
         return [self.x, self.w.value]
 
     @property
+    def outputs(self) -> list[Value]:
+        return self.equation.outputs
+
+    @property
     def result_axes(self) -> Axes:
         """For each axis of jaxops' result, the axis of the original's."""
         return _order(self.equation.params["dimension_numbers"].out_spec, self.geometry.layouts[0])

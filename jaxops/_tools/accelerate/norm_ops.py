@@ -83,7 +83,7 @@ class _Call:
         self.operands: tuple[Array, ...] = (
             span.conv.operands(arrays)
             if span.conv
-            else (cast(self.image(span.norm.formula.x), span.result.aval.dtype),)
+            else (cast(self.image(span.norm.terms.x), span.result.aval.dtype),)
         )
 
     def image(self, view: View) -> Array:
@@ -97,14 +97,14 @@ class _Call:
         return replicated(cast(vector, self.dtype))
 
     def parameters(self) -> tuple[Array, Array, RunningStats]:
-        formula, conv_bias = self.norm.formula, self.span.conv_bias
-        scale, bias = self.vector(formula.scale, 1.0), self.vector(formula.bias)
+        terms, conv_bias = self.norm.terms, self.span.conv_bias
+        scale, bias = self.vector(terms.scale, 1.0), self.vector(terms.bias)
         unit_stats = RunningStats.init(self.channels, self.dtype)
         if self.norm.batch:
             # Subtracting the mean takes the convolution's bias out again, unless it is not finite.
             return scale, bias + 0 * self.vector(conv_bias) if conv_bias else bias, unit_stats
-        mean = self.vector(formula.mean) - (self.vector(conv_bias) if conv_bias else 0)
-        gain = scale * lax.rsqrt(self.vector(formula.spread))
+        mean = self.vector(self.norm.mean) - (self.vector(conv_bias) if conv_bias else 0)
+        gain = scale * lax.rsqrt(self.vector(terms.spread))
         # The op gives its statistics no gradient, so they get theirs through its scale and bias.
         return gain, bias - (mean - stop_gradient(mean)) * gain, unit_stats._replace(mean=mean)
 

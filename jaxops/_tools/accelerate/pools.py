@@ -54,6 +54,10 @@ class Pool:
     def inputs(self) -> list[Value]:
         return self.equation.inputs
 
+    @property
+    def outputs(self) -> list[Value]:
+        return self.equation.outputs
+
     def along(self, axes: range | tuple[int, ...], x: Array, channel_axis: int) -> Array:
         """Pool a batch of images whose spatial axes were `axes` in the original."""
         options = {
@@ -87,18 +91,22 @@ class Pool:
 
     def _pooled(self, x: Array) -> Array:
         (result,) = self.equation.outputs
-        before, after = x.shape[: self.axes.start], x.shape[self.axes.stop :]
-        sizes = x.shape[self.axes.start : self.axes.stop]
-        if after:
-            x, axis = x.reshape(math.prod(before), *sizes, math.prod(after)), -1
-        else:
-            x, axis = x.reshape(math.prod(before[:1]), math.prod(before[1:]), *sizes), 1
+        x, axis = as_images(x, self.axes)
         if self.name == "max_pool":
             y = self.along(self.axes, x, axis)
         else:
             area = math.prod(map(int, self.equation.params["window_dimensions"]))
             y = self.along(self.axes, widen(x), axis) * area
         return typed_as(y.reshape(result.aval.shape), result)
+
+
+def as_images(x: Array, spatial: range) -> tuple[Array, int]:
+    """Join the other axes into a batch and channels, and return the channels' axis too."""
+    before, after = x.shape[: spatial.start], x.shape[spatial.stop :]
+    sizes = x.shape[spatial.start : spatial.stop]
+    if after:
+        return x.reshape(math.prod(before), *sizes, math.prod(after)), -1
+    return x.reshape(math.prod(before[:1]), math.prod(before[1:]), *sizes), 1
 
 
 def _is_divided(flow: Dataflow, total: Value) -> bool:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 from jax.sharding import Sharding
@@ -12,16 +12,21 @@ from jax.sharding import Sharding
 from jaxops._tools.accelerate import norm_ops
 from jaxops._tools.accelerate.activations import ELEMENTWISE
 from jaxops._tools.accelerate.convolutions import Conv
-from jaxops._tools.accelerate.dataflow import Dataflow, Equation, Value, bind, opened
-from jaxops._tools.accelerate.norms import find_norms
+from jaxops._tools.accelerate.dataflow import Arrays, Dataflow, Equation, Value, bind, opened
+from jaxops._tools.accelerate.dense import BiasActivation, activation_after_dense
+from jaxops._tools.accelerate.example_norms import ExampleNorm, ExampleSpan
+from jaxops._tools.accelerate.norms import BatchNorm, find_norms
 from jaxops._tools.accelerate.pools import Pool
 from jaxops._tools.accelerate.report import Finding, Mismatch
+from jaxops._tools.accelerate.resizes import Resize, is_a_resize
 from jaxops._tools.accelerate.spans import Span, grown
 from jaxops._tools.accelerate.views import LAYOUT, constant
 
 _WINDOWED = {"conv_general_dilated": "convolution"} | {
     f"reduce_window{kind}": "pool" for kind in ("", "_max", "_min", "_sum")
 }
+_KINDS = _WINDOWED | {"add": "bias and activation"}
+_SIGNS_OF_AN_OP = {*_WINDOWED, "sqrt", "rsqrt", "dot_general", "gather"}
 _CALLS = {"jit", "scan", "remat2", "shard_map", "while", "cond"}
 _BODIES = {"jaxpr", "branches", "body_jaxpr", "cond_jaxpr"}
 _PARTS_OF_PATTERNS = {*LAYOUT, *ELEMENTWISE, "reduce_sum", "pad", "sqrt", "rsqrt"}
@@ -35,8 +40,12 @@ class Rewrite:
         self._closed = closed
         self._flow = flow = Dataflow(closed, _is_small_helper)
         norms, left = find_norms(flow)
-        spans = grown(flow, norms)
-        self.findings = _install(flow, spans)
+        spans = grown(flow, [norm for norm in norms if isinstance(norm, BatchNorm)])
+        self.findings = [_install(flow, span, []) for span in spans]
+        for norm in norms:
+            if isinstance(norm, ExampleNorm):
+                self.findings.append(_put_in(flow, norm.y, ExampleSpan.of(flow, norm)))
+        _provide_statistics(flow, spans)
         for equation in flow.needed():
             if equation.run is None:
                 self.findings += _replace_alone(flow, equation)
@@ -90,15 +99,15 @@ def _may_be_a_clip(eqn: Any) -> bool:
     return all(map(_is_small_helper, eqn.params["call_jaxpr"].eqns))
 
 
-def _install(flow: Dataflow, spans: list[Span]) -> list[Finding]:
-    def replace(span: Span, statistics: list[Value]) -> Finding:
-        equation = span.norm.y.equation
-        assert equation
-        run = functools.partial(norm_ops.run, span, bool(statistics))
-        flow.replace(equation.replacement(span.inputs, [span.result, *statistics], run))
-        return equation.finding(span.name)
+def _install(flow: Dataflow, span: Span, statistics: list[Value]) -> Finding:
+    equation = span.norm.y.equation
+    assert equation
+    run = functools.partial(norm_ops.run, span, bool(statistics))
+    flow.replace(equation.replacement(span.inputs, [span.result, *statistics], run))
+    return equation.finding(span.name)
 
-    findings = [replace(span, []) for span in spans]
+
+def _provide_statistics(flow: Dataflow, spans: list[Span]) -> None:
     statistics = [[view.value for view in span.statistics] for span in spans]
     derived = flow.downstream({value for values in statistics for value in values})
     for span, values in zip(spans, statistics, strict=True):
@@ -106,32 +115,59 @@ def _install(flow: Dataflow, spans: list[Span]) -> list[Finding]:
         # circle has an operand that comes no earlier than its own op's statistics.
         first = min((value.depth for value in values), default=0)
         if values and not any(v in derived and v.depth >= first for v in span.inputs):
-            replace(span, values)
-    return findings
+            _install(flow, span, values)
+
+
+class _Op(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def inputs(self) -> list[Value]: ...
+    @property
+    def outputs(self) -> list[Value]: ...
+    def run(self, arrays: Arrays) -> list[Any]: ...
+
+
+def _put_in(flow: Dataflow, place: Value, op: _Op) -> Finding:
+    """`place` is the value whose equation gives the op its name in the report."""
+    assert place.equation
+    flow.replace(place.equation.replacement(op.inputs, op.outputs, op.run))
+    return place.equation.finding(op.name)
 
 
 def _replace_alone(flow: Dataflow, equation: Equation) -> list[Finding]:
     name = equation.name
     is_gradient = "transpose(" in equation.path or equation.params.get("differentiated")
-    if name in _WINDOWED:
-        if _WINDOWED[name] == "pool" and constant(equation.inputs[0]) is not None:
-            return []  # It only counts the cells of an average's windows.
-        try:
+    try:
+        if op := _recognised(flow, equation):
             if is_gradient:
                 raise Mismatch(_OF_A_GRADIENT)
-            op = Pool.of(flow, equation) if _WINDOWED[name] == "pool" else Conv.of(equation)
-        except Mismatch as mismatch:
-            return [equation.finding(_WINDOWED[name], str(mismatch))]
-        flow.replace(equation.replacement(op.inputs, equation.outputs, op.run))
-        return [equation.finding(op.name)]
+            return [_put_in(flow, equation.outputs[0], op())]
+    except Mismatch as mismatch:
+        return [equation.finding(_KINDS.get(name, "resize"), str(mismatch))]
     if name in _CALLS and not is_gradient:
-        is_of_interest = {*_primitives(equation.eqn)} & {*_WINDOWED, "sqrt", "rsqrt"}
+        is_of_interest = {*_primitives(equation.eqn)} & _SIGNS_OF_AN_OP
         return _replace_inside(flow, equation) if is_of_interest else []
     why = f"it is inside {name}, which is not rewritten"
     if name.startswith(("custom_jvp", "custom_vjp")):
         why = "it is inside a function with its own gradient rule"
     kinds = [_WINDOWED[inner] for inner in _primitives(equation.eqn) if inner in _WINDOWED]
     return [equation.finding(kind, _OF_A_GRADIENT if is_gradient else why) for kind in kinds]
+
+
+def _recognised(flow: Dataflow, equation: Equation) -> Callable[[], _Op] | None:
+    """Return how to read an equation that looks like an op. That may yet raise a `Mismatch`."""
+    kind = _WINDOWED.get(equation.name)
+    if kind == "convolution":
+        return lambda: Conv.of(equation)
+    # A pool of a constant only counts the cells of an average's windows.
+    if kind == "pool" and constant(equation.inputs[0]) is None:
+        return lambda: Pool.of(flow, equation)
+    if is_a_resize(equation):
+        return lambda: Resize.of(equation)
+    if activation := activation_after_dense(flow, equation):
+        return lambda: BiasActivation.of(equation, activation)
+    return None
 
 
 def _primitives(eqn: Any) -> Iterator[str]:

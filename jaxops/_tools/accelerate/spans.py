@@ -7,7 +7,7 @@ from typing import Any
 from jaxops._tools.accelerate.activations import Activation, activation_after
 from jaxops._tools.accelerate.convolutions import Conv
 from jaxops._tools.accelerate.dataflow import Dataflow, Value
-from jaxops._tools.accelerate.norms import FoundNorm
+from jaxops._tools.accelerate.norms import BatchNorm
 from jaxops._tools.accelerate.pools import Pool
 from jaxops._tools.accelerate.report import Mismatch
 from jaxops._tools.accelerate.views import Labels, View, holds
@@ -17,7 +17,7 @@ from jaxops._tools.accelerate.views import Labels, View, holds
 class Span:
     """`pool(activation(norm(conv(x) + conv_bias) + residual))`, where only the norm must be."""
 
-    norm: FoundNorm
+    norm: BatchNorm
     result: Value
     labels: Labels
     """The layout in which the op runs, in terms of the axes of the norm's result."""
@@ -42,11 +42,11 @@ class Span:
 
     @property
     def inputs(self) -> list[Value]:
-        formula = self.norm.formula
-        views = [formula.scale, formula.bias, self.conv_bias]
-        views += [] if self.norm.batch else [formula.mean, formula.spread]
+        terms = self.norm.terms
+        views = [terms.scale, terms.bias, self.conv_bias]
+        views += [] if self.norm.batch else [self.norm.mean, terms.spread]
         return [
-            *(self.conv.inputs if self.conv else [formula.x.value]),
+            *(self.conv.inputs if self.conv else [terms.x.value]),
             *(view.value for view in views if view),
             *(self.shortcut.inputs if self.shortcut else filter(None, [self.residual])),
         ]
@@ -56,7 +56,7 @@ class Span:
         return self.norm.statistics + (self.shortcut.statistics if self.shortcut else [])
 
 
-def grown(flow: Dataflow, norms: list[FoundNorm]) -> list[Span]:
+def grown(flow: Dataflow, norms: list[BatchNorm]) -> list[Span]:
     spans = [_with_convolution(flow, norm) for norm in norms]
     waiting = {span.result: span for span in spans}
     finished = []
@@ -71,8 +71,8 @@ def grown(flow: Dataflow, norms: list[FoundNorm]) -> list[Span]:
     return finished[::-1]
 
 
-def _with_convolution(flow: Dataflow, norm: FoundNorm) -> Span:
-    x, result = norm.formula.x, norm.y
+def _with_convolution(flow: Dataflow, norm: BatchNorm) -> Span:
+    x, result = norm.terms.x, norm.y
     rounding = flow.sole_reader(result)
     if rounding and rounding.name == "convert_element_type":
         (rounded,) = rounding.outputs

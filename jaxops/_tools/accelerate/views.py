@@ -15,6 +15,7 @@ from jax import Array
 from jaxops._core.compat import vary
 from jaxops._core.dtypes import cast, is_float
 from jaxops._core.sharding import reshard_like
+from jaxops._tools.accelerate.axes import Part, label_of, merged, parts_of, regrouped
 from jaxops._tools.accelerate.dataflow import Arrays, Equation, Value
 from jaxops._tools.accelerate.report import Mismatch
 
@@ -47,6 +48,10 @@ class View(NamedTuple):
     def axes(self) -> set[Hashable]:
         return set(self.labels) - {None}
 
+    @property
+    def parts(self) -> list[Part]:
+        return parts_of(self.value.aval.shape, self.labels)
+
     def made_by(self, *names: str) -> Equation | None:
         equation = self.value.equation
         return equation if equation and equation.name in names else None
@@ -54,7 +59,7 @@ class View(NamedTuple):
     def operands(self, name: str) -> list["View"]:
         """Return the operands, if the elementwise operation `name` made this value."""
         equation = self.made_by(name)
-        return [View.of(value, self.labels) for value in equation.inputs] if equation else []
+        return [self.of(value, self.labels) for value in equation.inputs] if equation else []
 
     def either(self, name: str) -> list[tuple["View", "View"]]:
         """Return the operands of a commutative operation in both orders."""
@@ -91,6 +96,25 @@ class View(NamedTuple):
         return None
 
 
+class SplitView(View):
+    """A view that also looks through reshapes that split or join axes."""
+
+    def _earlier(self) -> tuple[Value, Sequence[Hashable]] | None:
+        reshape = self.made_by("reshape")
+        if reshape is None or _only_moves_unit_axes(reshape):
+            return super()._earlier()
+        (first,), new = reshape.inputs, self.value.aval
+        is_sharded = any(first.aval.sharding.spec) or any(new.sharding.spec)
+        if (
+            reshape.params["dimensions"] is not None
+            or any(isinstance(label, At) for label in self.labels)
+            or (is_sharded and first.aval.shape[0] != new.shape[0])
+        ):
+            return None
+        groups = regrouped(merged(self.parts), first.aval.shape)
+        return None if groups is None else (first, [*map(label_of, groups)])
+
+
 def labelled(shape: Sequence[int], labels: Sequence[Hashable]) -> Labels:
     if not shape:
         return ()  # A scalar operand stands for any rank.
@@ -102,6 +126,10 @@ def _only_moves_unit_axes(equation: Equation) -> bool:
         [n for n in v.aval.shape if n != 1] for v in (equation.inputs[0], equation.outputs[0])
     )
     return old == new and (equation.name == "squeeze" or equation.params["dimensions"] is None)
+
+
+def is_usual_float(dtype: Any) -> bool:
+    return is_float(dtype) and dtype.itemsize > 1
 
 
 def holds(wide: Any, narrow: Any) -> bool:
@@ -153,7 +181,7 @@ def typed_as(array: Array, value: Value) -> Array:
 def check_types(result: Value, *operands: Value) -> None:
     """Refuse the arrays for which jaxops' ops would not give a result of the same type."""
     for aval in (value.aval for value in (result, *operands)):
-        if not is_float(aval.dtype) or aval.dtype.itemsize < 2:
+        if not is_usual_float(aval.dtype):
             raise Mismatch(f"it computes in {aval.dtype}")
         if 0 in aval.shape:
             raise Mismatch("an array is empty")

@@ -216,6 +216,9 @@ def test_a_mask_counted_by_a_window_sum_stays_exact():
 
 LINEAR = {
     "avg_pool": lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 2, 2, 1), (1,) * 4, "SAME") / 4,
+    "conv2d": lambda x: conv(x, np.full((3, 3, 1, 2), 1 / 9, np.float32), feature_group_count=2),
+    "conv_transpose2d": lambda x: lax.conv_transpose(x, W, (2, 2), "SAME")[:, ::2, ::2],
+    "resize, bilinear": lambda x: jax.image.resize(x, (4, 6, 6, 2), "bilinear")[:, ::2, ::2],
 }
 
 

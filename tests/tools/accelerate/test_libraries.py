@@ -89,19 +89,8 @@ def test_each_option_of_linens_norm_is_matched(options):
     assert outcome(apply, X) == ({"batch_norm": 1}, [])
 
 
-@pytest.mark.parametrize(
-    "layer",
-    [
-        nn.LayerNorm(),
-        nn.LayerNorm(use_scale=False, use_bias=False),
-        nn.GroupNorm(3),
-        nn.InstanceNorm(),
-        nn.RMSNorm(),
-        nn.BatchNorm(False, axis=(1, 3)),
-    ],
-    ids=lambda layer: type(layer).__name__,
-)
-def test_other_norms_are_left(layer):
+def test_a_batch_norm_with_two_axes_of_channels_is_left():
+    layer = nn.BatchNorm(False, axis=(1, 3))
     apply = functools.partial(layer.apply, mutable="batch_stats")
     assert not outcome(apply, variables_of(layer, X), X)[0]
 

@@ -1,0 +1,260 @@
+"""Layer, RMS, group and instance norms: telling which one a formula is, and running it."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._core.dtypes import cast, compute_dtype
+from jaxops._core.sharding import replicated
+from jaxops._ops.activation_lookup import ActivationLike, lookup
+from jaxops._ops.activations import activate
+from jaxops._ops.functional import fuse
+from jaxops._ops.normalization.per_example import group_norm, layer_norm, rms_norm
+from jaxops._tools.accelerate.activations import Activation, activation_after
+from jaxops._tools.accelerate.axes import Part, merged, parts_of, refined, size_of
+from jaxops._tools.accelerate.dataflow import Arrays, Dataflow, Value
+from jaxops._tools.accelerate.norm_terms import NormTerms
+from jaxops._tools.accelerate.report import Mismatch
+from jaxops._tools.accelerate.statistics import Population, checked_statistics
+from jaxops._tools.accelerate.views import View, arranged, constant, holds, is_usual_float, typed_as
+
+# A part's letter says whether it has statistics of its own (a capital), and whether the scale or
+# the bias varies along it (c for channel, or else x).
+_ROWS = re.compile(r"(?P<batch>X*)(?P<channels>c+|x+)")
+_CHANNELS_LAST = re.compile(r"(?P<batch>X*)(?P<space>x+)(?P<channels>[CX]+(c*|x*)|c+)")
+_CHANNELS_FIRST = re.compile(r"(?P<batch>X*)(?P<channels>C+c*|c+)(?P<space>x+)")
+
+
+class Layout(NamedTuple):
+    """How the axes of a norm's result make up those of the op's."""
+
+    parts: list[Part]
+    """All of them, in row-major order."""
+    channels: list[Part]
+    shape: tuple[int, ...]
+    groups: int | None
+    """`None` where each row is normalised."""
+    channel_axis: int
+
+    def covers(self, view: View) -> bool:
+        return size_of(view.parts) == size_of(self.parts)
+
+    def read(self, view: View, arrays: Arrays, wanted: list[Part]) -> Array:
+        own = refined(view.parts, self.parts)
+        array = jnp.asarray(arrays[view.value]).reshape([part.size for part in own])
+        return arranged(array, tuple(own), tuple(wanted), [part.size for part in wanted])
+
+    def whole(self, view: View, arrays: Arrays) -> Array:
+        return self.read(view, arrays, self.parts).reshape(self.shape)
+
+    def vector(self, view: View | None, arrays: Arrays) -> Array | None:
+        return view and replicated(self.read(view, arrays, self.channels).ravel())
+
+
+class ExampleNorm(NamedTuple):
+    y: Value
+    terms: NormTerms
+    layout: Layout
+    eps: float
+
+    @classmethod
+    def of(cls, flow: Dataflow, y: Value, terms: NormTerms) -> "ExampleNorm":
+        if terms.mean and constant(terms.mean.value) == 0:  # As Flax writes an RMS norm.
+            terms = terms._replace(mean=None)
+        population = Population(terms.x, (terms.mean or terms.spread).parts)
+        statistics = checked_statistics(terms, population)
+        if statistics.names:
+            raise Mismatch("its statistics are pooled over a named axis")
+        layout = _layout(y, terms, population.kept)
+        if terms.mean is None and layout.groups:
+            raise Mismatch("it is an RMS norm over other axes than the last")
+        inside = (terms.mean, statistics.variance, terms.root, terms.first_step)
+        if any(view and flow.escapes(view.value, [y]) for view in inside):
+            raise Mismatch("a value inside it has another reader")
+        return cls(y, terms, layout, statistics.eps)
+
+    @property
+    def name(self) -> str:
+        if self.layout.groups:
+            return "group_norm"
+        return "layer_norm" if self.terms.mean else "rms_norm"
+
+
+def _layout(y: Value, terms: NormTerms, kept: list[Part]) -> Layout:
+    varied = [part for view in (terms.scale, terms.bias) if view for part in view.parts]
+    parts = refined(parts_of(y.aval.shape, range(y.aval.ndim)), [*terms.x.parts, *kept, *varied])
+    kept, varied = refined(kept, parts), refined(varied, parts)
+    letters = "".join("xXcC"[(part in kept) + 2 * (part in varied)] for part in parts)
+    found = _matched(letters)
+    if found is None and _matched(letters.replace("c", "x").replace("C", "X")):
+        raise Mismatch("its scale or bias does not lie along its channels")
+    if found is None:
+        raise Mismatch("it normalises neither the last axis nor groups of channels")
+    batch, channels = (parts[slice(*found.span(name))] for name in ("batch", "channels"))
+    if not batch and "c" not in letters and size_of(kept) == (kept[0].whole if kept else 1):
+        raise Mismatch("it has no batch axis")  # With one in front, it would be a batch norm.
+    if found.re is _ROWS:
+        rows = [part.size for part in merged(batch)]
+        return Layout(parts, channels, (*rows, size_of(channels)), None, -1)
+    space = [part.size for part in merged(parts[slice(*found.span("space"))])]
+    groups = size_of(part for part in channels if part in kept)
+    if found.re is _CHANNELS_LAST:
+        return Layout(parts, channels, (size_of(batch), *space, size_of(channels)), groups, -1)
+    return Layout(parts, channels, (size_of(batch), size_of(channels), *space), groups, 1)
+
+
+def _matched(letters: str) -> re.Match[str] | None:
+    matches = (pattern.fullmatch(letters) for pattern in (_ROWS, _CHANNELS_LAST, _CHANNELS_FIRST))
+    return next(filter(None, matches), None)
+
+
+@dataclasses.dataclass(frozen=True)
+class ExampleSpan:
+    """`activation(norm(x + input_bias + residual))`, where only the norm must be."""
+
+    norm: ExampleNorm
+    summands: list[View]
+    """x, and perhaps the residual."""
+    input_bias: View | None
+    total: Value | None
+    """The norm's input, if the op takes in its sum and something else reads that."""
+    activation: Activation | None
+    result: Value
+
+    @classmethod
+    def of(cls, flow: Dataflow, norm: ExampleNorm) -> "ExampleSpan":
+        result = _rounded(flow, _reshaped(flow, norm.y)) or norm.y
+        activation = activation_after(flow, _reshaped(flow, result))
+        return cls(
+            norm, *_sum_before(flow, norm), activation, activation.result if activation else result
+        )
+
+    @property
+    def name(self) -> str:
+        parts = ["bias"] * bool(self.input_bias) + ["residual"] * (len(self.summands) - 1)
+        return " + ".join(
+            [*parts, self.norm.name, *([self.activation.name] if self.activation else [])]
+        )
+
+    @property
+    def inputs(self) -> list[Value]:
+        views = (*self.summands, self.input_bias, self.norm.terms.scale, self.norm.terms.bias)
+        return [view.value for view in views if view]
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [self.result, *filter(None, [self.total])]
+
+    def run(self, arrays: Arrays) -> list[Array]:
+        terms, layout = self.norm.terms, self.norm.layout
+        summands = [layout.whole(view, arrays) for view in self.summands]
+        vectors = [
+            layout.vector(view, arrays) for view in (self.input_bias, terms.scale, terms.bias)
+        ]
+        activation = self.activation and self.activation.argument
+        dtypes = (terms.x.value.aval.dtype, self.result.aval.dtype)
+        if layout.groups:
+            x = cast(summands[0], jnp.promote_types(*dtypes))
+            options: Any = {"groups": layout.groups, "channel_axis": layout.channel_axis}
+            results = [
+                group_norm(x, *vectors[1:], eps=self.norm.eps, activation=activation, **options)
+            ]
+        else:
+            results = _rows(
+                *vectors,
+                *summands,
+                eps=self.norm.eps,
+                centres=terms.mean is not None,
+                activation=activation,
+                dtypes=dtypes,
+                with_total=self.total is not None,
+            )
+        pairs = zip(results, self.outputs, strict=True)
+        return [typed_as(array.reshape(value.aval.shape), value) for array, value in pairs]
+
+
+@fuse
+def _rows(
+    input_bias: Array | None,
+    scale: Array | None,
+    bias: Array | None,
+    *summands: Array,
+    eps: float,
+    centres: bool,
+    activation: ActivationLike | None,
+    dtypes: tuple[Any, Any],
+    with_total: bool,
+) -> list[Array]:
+    wide = compute_dtype(jnp.promote_types(*dtypes))
+    terms = [*summands] if input_bias is None else [*summands, _along_rows(input_bias, summands[0])]
+    total = functools.reduce(jnp.add, (cast(term, wide) for term in terms))
+    total = cast(total, dtypes[0])
+    x = cast(total, wide)
+    if centres:
+        y = layer_norm(x, scale, bias, eps=eps)
+    else:
+        y = rms_norm(x, scale, eps=eps)
+        y = y if bias is None else y + _along_rows(cast(bias, wide), y)
+    y = activate("accelerate", y, None, row=lookup("accelerate", activation)) if activation else y
+    return [cast(y, dtypes[1]), *[total] * with_total]
+
+
+def _along_rows(vector: Array, like: Array) -> Array:
+    return lax.broadcast_to_rank(vector, like.ndim)
+
+
+def _reshaped(flow: Dataflow, value: Value) -> Value:
+    """Follow the reshapes that are a value's only use, unless they are explicitly sharded."""
+    reader = flow.sole_reader(value)
+    if reader is None or reader.name != "reshape" or reader.params["dimensions"] is not None:
+        return value
+    (new,) = reader.outputs
+    is_sharded = any(value.aval.sharding.spec) or any(new.aval.sharding.spec)
+    return value if is_sharded else _reshaped(flow, new)
+
+
+def _rounded(flow: Dataflow, value: Value) -> Value | None:
+    """Return the value in a narrower float type, if that is its only use."""
+    reader = flow.sole_reader(value)
+    if reader is None or reader.name != "convert_element_type":
+        return None
+    (new,) = reader.outputs
+    is_usual = is_usual_float(new.aval.dtype) and holds(value.aval.dtype, new.aval.dtype)
+    return new if is_usual and not new.aval.weak_type else None
+
+
+def _sum_before(flow: Dataflow, norm: ExampleNorm) -> tuple[list[View], View | None, Value | None]:
+    """Return the summands, the bias among them, and the sum if it has other readers."""
+    x, layout = norm.terms.x, norm.layout
+
+    def summands(view: View, depth: int) -> Sequence[View]:
+        is_original = flow.source(view.value) is view.value.equation
+        is_inner = view is x or flow.sole_reader(view.value) is not None
+        pair = view.operands("add") if depth and is_original and is_inner else []
+        if not pair or not layout.covers(view):
+            return [view]
+        return [term for operand in pair for term in summands(operand, depth - 1)]
+
+    is_shared = flow.escapes(x.value, [norm.y])
+    vectors = filter(None, (norm.terms.scale, norm.terms.bias))
+    # The op can provide the sum only in its own order, and only if it need not wait for it.
+    can_provide = merged(x.parts) == merged(layout.parts) and all(
+        view.value.depth < x.value.depth for view in vectors
+    )
+    for depth in (2, 1) if not layout.groups and (can_provide or not is_shared) else ():
+        terms = summands(x, depth)
+        if any(refined(layout.parts, term.parts) != layout.parts for term in terms):
+            terms = [x]
+        whole = [term for term in terms if layout.covers(term)]
+        biases = [
+            term for term in terms if {*refined(term.parts, layout.parts)} <= {*layout.channels}
+        ]
+        fits = len(whole) + len(biases) == len(terms) and len(biases) < 2 and 0 < len(whole) < 3
+        if fits and (len(whole) == 2 or not is_shared):
+            return whole, next(iter(biases), None), x.value if is_shared else None
+    return [x], None, None
