@@ -333,9 +333,13 @@ def _filter_gradient_backward(saved: Any, h: Array, *, conv: Convolution) -> tup
     return conv.data_gradient(h, g, like=x), conv.apply(x, h)
 
 
-_CONVOLUTIONS = {n: differentiable(_value, _gradients, name=f"conv{n}d") for n in (1, 2, 3)}
+_CONVOLUTIONS = {
+    n: differentiable(_value, _gradients, linear=True, name=f"conv{n}d") for n in (1, 2, 3)
+}
 _TRANSPOSES = {
-    n: differentiable(_data_gradient, _data_gradient_backward, name=f"conv_transpose{n}d")
+    n: differentiable(
+        _data_gradient, _data_gradient_backward, linear=True, name=f"conv_transpose{n}d"
+    )
     for n in (1, 2, 3)
 }
 convolve = _CONVOLUTIONS[2]

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,36 +28,48 @@ def is_a_resize(equation: Equation) -> bool:
     return is_named and len(equation.inputs) == len(equation.outputs) == 1
 
 
+class _Call(NamedTuple):
+    """A call of `jax.image.resize`, perhaps under vmaps."""
+
+    method: ResizeMethod
+    function: Callable[[Array], Array]
+    shape: tuple[int, ...]
+    """That of its result."""
+    order: list[int]
+    """For each axis of the equation's result, the call's. A vmap moves its axis only afterwards."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Resize:
     equation: Equation
-    method: ResizeMethod
+    call: _Call
     axes: range
     """From the first axis that changes to the last."""
-    original: Callable[[Array], Array]
 
     @classmethod
     def of(cls, equation: Equation) -> "Resize":
         (x,), (y,) = equation.inputs, equation.outputs
         check_types(y, x)
-        if x.aval.ndim != y.aval.ndim or any(map(jax.export.is_symbolic_dim, x.aval.shape[1:])):
+        if any(map(jax.export.is_symbolic_dim, x.aval.shape[1:])):
             raise Mismatch("an axis other than the batch has a symbolic size")
-        sizes = [*zip(x.aval.shape, y.aval.shape, strict=True)]
+        call = _call_behind(equation)
+        sizes = [*zip(x.aval.shape, call.shape, strict=True)]
         changed = [i for i, (old, new) in enumerate(sizes) if old != new]
         if not changed or changed[-1] - changed[0] >= 3:
             raise Mismatch("it does not change one to three neighbouring axes")
-        if changed[0] == 0 and (any(x.aval.sharding.spec) or not isinstance(sizes[0][0], int)):
-            raise Mismatch("it changes an axis that is explicitly sharded or symbolic")
+        if changed[0] == 0 and any(x.aval.sharding.spec):
+            raise Mismatch("it changes an axis that is explicitly sharded")
+        if any(jax.export.is_symbolic_dim(size) for i in changed for size in sizes[i]):
+            raise Mismatch("it resizes from or to a symbolic size")
         if any(sizes[i][1] < sizes[i][0] for i in changed):
             raise Mismatch("it shrinks an axis")
-        method, original = _method(equation, changed[0])
-        if method == "nearest" and not all(_only_repeats(*sizes[i]) for i in changed):
+        if call.method == "nearest" and not all(_only_repeats(*sizes[i]) for i in changed):
             raise Mismatch("its factor is not whole, so jaxops would pick other pixels")
-        return cls(equation, method, range(changed[0], changed[-1] + 1), original)
+        return cls(equation, call, range(changed[0], changed[-1] + 1))
 
     @property
     def name(self) -> str:
-        return f"resize, {self.method}"
+        return f"resize, {self.call.method}"
 
     @property
     def inputs(self) -> list[Value]:
@@ -67,33 +80,49 @@ class Resize:
         return self.equation.outputs
 
     def run(self, arrays: Arrays) -> list[Array]:
-        (result,) = self.outputs
+        (result,), call = self.outputs, self.call
 
         def op(x: Array) -> Array:
             images, axis = as_images(x, self.axes)
-            size = [result.aval.shape[i] for i in self.axes]
-            y = resize(images, tuple(size), method=self.method, channel_axis=axis)
-            return typed_as(y.reshape(result.aval.shape), result)
+            size = tuple(call.shape[i] for i in self.axes)
+            y = resize(images, size, method=call.method, channel_axis=axis)
+            return typed_as(y.reshape(call.shape).transpose(call.order), result)
 
-        return [where_differentiated(op, self.original)(jnp.asarray(arrays[self.inputs[0]]))]
+        def original(x: Array) -> Array:
+            return call.function(x).transpose(call.order)
+
+        return [where_differentiated(op, original)(jnp.asarray(arrays[self.inputs[0]]))]
 
 
-def _method(equation: Equation, leading_axes: int) -> tuple[ResizeMethod, Callable[[Array], Array]]:
-    """Any of the leading axes may come from a vmap. Smoothing does not change an enlargement."""
+def _call_behind(equation: Equation) -> _Call:
+    """Smoothing, which is on by default, does not change an enlargement."""
     x, y, text = equation.inputs[0].aval, equation.outputs[0].aval, str(equation.params["jaxpr"])
-    for mapped in range(leading_axes + 1):
-        for method in _METHODS:
-            for antialias in (True, False):
-                function: Any = functools.partial(
-                    jax.image.resize, shape=y.shape[mapped:], method=method, antialias=antialias
-                )
-                for _ in range(mapped):
-                    function = jax.vmap(function)
-                if any(
-                    str(e.params.get("jaxpr")) == text for e in jax.make_jaxpr(function)(x).eqns
-                ):
-                    return method, function
+    choices = itertools.product((True, False), _asked_shapes(x.shape, y.shape), _METHODS)
+    for antialias, shape, method in choices:
+        function: Any = functools.partial(
+            jax.image.resize, shape=shape, method=method, antialias=antialias
+        )
+        for _ in range(x.ndim - len(shape)):
+            function = jax.vmap(function)
+        traced = jax.make_jaxpr(function)(x)
+        match traced.eqns:
+            case [first, *moves] if str(first.params.get("jaxpr")) == text:
+                axes = np.arange(y.ndim)
+                for move in moves:
+                    axes = axes[list(move.params["permutation"])]
+                return _Call(method, function, traced.out_avals[0].shape, np.argsort(axes).tolist())
     raise Mismatch("it is neither nearest nor bilinear, or states its own precision")
+
+
+def _asked_shapes(old: tuple[int, ...], new: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Any of the input's leading axes may come from vmaps, and lie anywhere in the result."""
+    shapes = (
+        new[:at] + new[at + mapped :]
+        for mapped in range(len(old) if len(old) == len(new) else 0)
+        for at in range(len(new) - mapped + 1)
+        if new[at : at + mapped] == old[:mapped]
+    )
+    return [*dict.fromkeys(shapes)]
 
 
 def _only_repeats(old: int, new: int) -> bool:

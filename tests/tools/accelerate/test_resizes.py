@@ -23,7 +23,8 @@ def test_any_layout_keeps_its_values_and_gradients():
             resize(x, (2, 3, 8, 4), "nearest"),
             resize(x, (2, 7, 9, 2), "bilinear"),
             resize(x, (2, 3, 5, 6), "linear", antialias=False),
-            jax.vmap(functools.partial(resize, shape=(6, 4, 2), method="bilinear"))(x),
+            # Equal sizes, so that no shape shows where the vmap's axis has gone.
+            jax.vmap(functools.partial(resize, shape=(2, 2, 2), method="bilinear"))(x[:, :1, :2]),
         ]
 
     check(function, X, replaced={"resize, nearest": 2, "resize, bilinear": 3})
