@@ -23,7 +23,7 @@ class Block(nn.Module):
             return nn.Conv(self.width, (3, 3), dtype=x.dtype)(x)
 
         y = unit(unit(x) + nn.Dense(self.width, dtype=x.dtype)(nn.silu(time))[:, None, None])
-        x = y + (x if x.shape == y.shape else nn.Dense(self.width, dtype=x.dtype)(x))
+        x = y + (x if x.shape == y.shape else nn.Conv(self.width, (1, 1), dtype=x.dtype)(x))
         if x.shape[1] != ATTENDED_SIDE:
             return x
         tokens = nn.GroupNorm(GROUPS, dtype=x.dtype)(x).reshape(len(x), -1, self.width)
