@@ -36,8 +36,6 @@ _MOST_STEPS = 16
 class Activation(NamedTuple):
     name: str
     argument: ActivationLike
-    original: Callable[..., Any]
-    """The function of `jax.nn`."""
     result: Value
 
 
@@ -52,18 +50,14 @@ def activation_after(flow: Dataflow, z: Value) -> Activation | None:
     return None
 
 
-def _named(term: Any, dtype: Any) -> tuple[str, ActivationLike, Callable[..., Any]] | None:
+def _named(term: Any, dtype: Any) -> tuple[str, ActivationLike] | None:
     for name, function in _KNOWN.items():
         if term == _template(function, dtype):
-            return name, name, function
+            return name, name
     match term:
         case ("select_n", _, _, ("mul", _, float(slope), "z"), "z"):
             if term == _template(jax.nn.leaky_relu, dtype, slope):
-                ours, theirs = (
-                    functools.partial(module.leaky_relu, negative_slope=slope)
-                    for module in (activations, jax.nn)
-                )
-                return "leaky_relu", ours, theirs
+                return "leaky_relu", functools.partial(activations.leaky_relu, negative_slope=slope)
     return None
 
 

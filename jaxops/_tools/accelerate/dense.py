@@ -2,12 +2,11 @@
 
 import dataclasses
 
-from jax import Array, lax
+from jax import Array
 
 from jaxops._ops.activations import bias_activation
 from jaxops._tools.accelerate.activations import Activation, activation_after
 from jaxops._tools.accelerate.dataflow import Arrays, Dataflow, Equation, Value
-from jaxops._tools.accelerate.gradient_only import where_differentiated
 from jaxops._tools.accelerate.views import SplitView, View, check_types, is_usual_float, typed_as
 
 
@@ -57,14 +56,5 @@ class BiasActivation:
     def run(self, arrays: Arrays) -> list[Array]:
         aval, (result,) = self.product.aval, self.outputs
         bias = self.bias.read(arrays, (aval.ndim - 1,), aval.shape[-1:]).astype(aval.dtype)
-
-        def op(x: Array, bias: Array) -> Array:
-            return typed_as(bias_activation(x, bias, self.activation.argument), result)
-
-        def original(x: Array, bias: Array) -> Array:
-            # XLA knows this form, and can make it a part of the product.
-            return typed_as(
-                self.activation.original(x + lax.broadcast_to_rank(bias, x.ndim)), result
-            )
-
-        return [where_differentiated(op, original)(arrays[self.product], bias)]
+        y = bias_activation(arrays[self.product], bias, self.activation.argument)
+        return [typed_as(y, result)]

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 from jax.sharding import Sharding
@@ -12,9 +12,10 @@ from jax.sharding import Sharding
 from jaxops._tools.accelerate import norm_ops
 from jaxops._tools.accelerate.activations import ELEMENTWISE
 from jaxops._tools.accelerate.convolutions import Conv
-from jaxops._tools.accelerate.dataflow import Arrays, Dataflow, Equation, Value, bind, opened
+from jaxops._tools.accelerate.dataflow import Dataflow, Equation, Value, bind, opened
 from jaxops._tools.accelerate.dense import BiasActivation, activation_after_dense
 from jaxops._tools.accelerate.example_norms import ExampleNorm, ExampleSpan
+from jaxops._tools.accelerate.first_order import FirstOrder, Op
 from jaxops._tools.accelerate.norms import BatchNorm, find_norms
 from jaxops._tools.accelerate.pools import Pool
 from jaxops._tools.accelerate.report import Finding, Mismatch
@@ -42,9 +43,9 @@ class Rewrite:
         norms, left = find_norms(flow)
         spans = grown(flow, [norm for norm in norms if isinstance(norm, BatchNorm)])
         self.findings = [_install(flow, span, []) for span in spans]
-        for norm in norms:
-            if isinstance(norm, ExampleNorm):
-                self.findings.append(_put_in(flow, norm.y, ExampleSpan.of(flow, norm)))
+        self.findings += [
+            _install_example_norm(flow, n) for n in norms if isinstance(n, ExampleNorm)
+        ]
         _provide_statistics(flow, spans)
         for equation in flow.needed():
             if equation.run is None:
@@ -107,6 +108,15 @@ def _install(flow: Dataflow, span: Span, statistics: list[Value]) -> Finding:
     return equation.finding(span.name)
 
 
+def _install_example_norm(flow: Dataflow, norm: ExampleNorm) -> Finding:
+    assert norm.y.equation
+    try:
+        op = FirstOrder(flow, ExampleSpan.of(flow, norm), also_forward=True)
+    except Mismatch as mismatch:
+        return norm.y.equation.finding("normalisation", str(mismatch))
+    return _put_in(flow, norm.y, op)
+
+
 def _provide_statistics(flow: Dataflow, spans: list[Span]) -> None:
     statistics = [[view.value for view in span.statistics] for span in spans]
     derived = flow.downstream({value for values in statistics for value in values})
@@ -118,17 +128,7 @@ def _provide_statistics(flow: Dataflow, spans: list[Span]) -> None:
             _install(flow, span, values)
 
 
-class _Op(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def inputs(self) -> list[Value]: ...
-    @property
-    def outputs(self) -> list[Value]: ...
-    def run(self, arrays: Arrays) -> list[Any]: ...
-
-
-def _put_in(flow: Dataflow, place: Value, op: _Op) -> Finding:
+def _put_in(flow: Dataflow, place: Value, op: Op) -> Finding:
     """`place` is the value whose equation gives the op its name in the report."""
     assert place.equation
     flow.replace(place.equation.replacement(op.inputs, op.outputs, op.run))
@@ -155,7 +155,7 @@ def _replace_alone(flow: Dataflow, equation: Equation) -> list[Finding]:
     return [equation.finding(kind, _OF_A_GRADIENT if is_gradient else why) for kind in kinds]
 
 
-def _recognised(flow: Dataflow, equation: Equation) -> Callable[[], _Op] | None:
+def _recognised(flow: Dataflow, equation: Equation) -> Callable[[], Op] | None:
     """Return how to read an equation that looks like an op. That may yet raise a `Mismatch`."""
     kind = _WINDOWED.get(equation.name)
     if kind == "convolution":
@@ -164,9 +164,9 @@ def _recognised(flow: Dataflow, equation: Equation) -> Callable[[], _Op] | None:
     if kind == "pool" and constant(equation.inputs[0]) is None:
         return lambda: Pool.of(flow, equation)
     if is_a_resize(equation):
-        return lambda: Resize.of(equation)
+        return lambda: FirstOrder(flow, Resize.of(equation))
     if activation := activation_after_dense(flow, equation):
-        return lambda: BiasActivation.of(equation, activation)
+        return lambda: FirstOrder(flow, BiasActivation.of(equation, activation))
     return None
 
 

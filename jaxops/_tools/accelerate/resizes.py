@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +13,6 @@ from jax import Array
 from jaxops._ops.resampling import ResizeMethod, resize
 from jaxops._ops.windows.taps import Taps
 from jaxops._tools.accelerate.dataflow import Arrays, Equation, Value
-from jaxops._tools.accelerate.gradient_only import where_differentiated
 from jaxops._tools.accelerate.pools import as_images
 from jaxops._tools.accelerate.report import Mismatch
 from jaxops._tools.accelerate.views import check_types, typed_as
@@ -32,7 +30,6 @@ class _Call(NamedTuple):
     """A call of `jax.image.resize`, perhaps under vmaps."""
 
     method: ResizeMethod
-    function: Callable[[Array], Array]
     shape: tuple[int, ...]
     """That of its result."""
     order: list[int]
@@ -81,17 +78,10 @@ class Resize:
 
     def run(self, arrays: Arrays) -> list[Array]:
         (result,), call = self.outputs, self.call
-
-        def op(x: Array) -> Array:
-            images, axis = as_images(x, self.axes)
-            size = tuple(call.shape[i] for i in self.axes)
-            y = resize(images, size, method=call.method, channel_axis=axis)
-            return typed_as(y.reshape(call.shape).transpose(call.order), result)
-
-        def original(x: Array) -> Array:
-            return call.function(x).transpose(call.order)
-
-        return [where_differentiated(op, original)(jnp.asarray(arrays[self.inputs[0]]))]
+        images, axis = as_images(jnp.asarray(arrays[self.inputs[0]]), self.axes)
+        size = tuple(call.shape[i] for i in self.axes)
+        y = resize(images, size, method=call.method, channel_axis=axis)
+        return [typed_as(y.reshape(call.shape).transpose(call.order), result)]
 
 
 def _call_behind(equation: Equation) -> _Call:
@@ -110,7 +100,7 @@ def _call_behind(equation: Equation) -> _Call:
                 axes = np.arange(y.ndim)
                 for move in moves:
                     axes = axes[list(move.params["permutation"])]
-                return _Call(method, function, traced.out_avals[0].shape, np.argsort(axes).tolist())
+                return _Call(method, traced.out_avals[0].shape, np.argsort(axes).tolist())
     raise Mismatch("it is neither nearest nor bilinear, or states its own precision")
 
 
