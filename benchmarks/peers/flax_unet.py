@@ -1,5 +1,6 @@
 """The U-Net of a denoising diffusion model in Flax, at the size that DDPM uses for CIFAR-10."""
 
+import functools
 from typing import Any
 
 import flax.linen as nn
@@ -15,28 +16,32 @@ WIDTH, GROUPS, ATTENDED_SIDE = 128, 32, 16
 
 class Block(nn.Module):
     width: int
+    norm_dtype: Any
 
     @nn.compact
     def __call__(self, x: Array, time: Array) -> Array:
         def unit(x: Array) -> Array:
-            x = nn.silu(nn.GroupNorm(GROUPS, dtype=x.dtype)(x))
-            return nn.Conv(self.width, (3, 3), dtype=x.dtype)(x)
+            y = nn.silu(nn.GroupNorm(GROUPS, dtype=self.norm_dtype)(x))
+            return nn.Conv(self.width, (3, 3), dtype=x.dtype)(y)
 
         y = unit(unit(x) + nn.Dense(self.width, dtype=x.dtype)(nn.silu(time))[:, None, None])
         x = y + (x if x.shape == y.shape else nn.Conv(self.width, (1, 1), dtype=x.dtype)(x))
         if x.shape[1] != ATTENDED_SIDE:
             return x
-        tokens = nn.GroupNorm(GROUPS, dtype=x.dtype)(x).reshape(len(x), -1, self.width)
+        tokens = nn.GroupNorm(GROUPS, dtype=self.norm_dtype)(x).reshape(len(x), -1, self.width)
         return x + nn.MultiHeadDotProductAttention(1, dtype=x.dtype)(tokens).reshape(x.shape)
 
 
 class UNet(nn.Module):
     multipliers: tuple[int, ...] = (1, 2, 2, 2)
     blocks: int = 2
+    norm_dtype: Any = jnp.bfloat16
+    """With `None`, which is Flax's default, the norms and their activations give float32."""
 
     @nn.compact
     def __call__(self, x: Array, steps: Array) -> Array:
         dtype, colours = x.dtype, x.shape[-1]
+        block = functools.partial(Block, norm_dtype=self.norm_dtype)
         angles = steps[:, None] * jnp.geomspace(1, 1e-4, WIDTH // 2)[None]
         time = nn.Dense(4 * WIDTH, dtype=dtype)(jnp.hstack([jnp.sin(angles), jnp.cos(angles)]))
         time = nn.Dense(4 * WIDTH, dtype=dtype)(nn.silu(time))
@@ -45,16 +50,17 @@ class UNet(nn.Module):
             if level:
                 skips.append(x := nn.Conv(x.shape[-1], (3, 3), 2, dtype=dtype)(x))
             for _ in range(self.blocks):
-                skips.append(x := Block(multiplier * WIDTH)(x, time))
+                skips.append(x := block(multiplier * WIDTH)(x, time))
         for _ in range(2):
-            x = Block(x.shape[-1])(x, time)
+            x = block(x.shape[-1])(x, time)
         for multiplier in reversed(self.multipliers):
             for _ in range(self.blocks + 1):
-                x = Block(multiplier * WIDTH)(jnp.concatenate([x, skips.pop()], -1), time)
+                x = block(multiplier * WIDTH)(jnp.concatenate([x, skips.pop()], -1), time)
             if skips:
                 x = jax.image.resize(x, (*skips[-1].shape[:-1], x.shape[-1]), "nearest")
                 x = nn.Conv(x.shape[-1], (3, 3), dtype=dtype)(x)
-        return nn.Conv(colours, (3, 3), dtype=dtype)(nn.silu(nn.GroupNorm(GROUPS, dtype=dtype)(x)))
+        x = nn.silu(nn.GroupNorm(GROUPS, dtype=self.norm_dtype)(x))
+        return nn.Conv(colours, (3, 3), dtype=dtype)(x)
 
 
 def step_work(model: UNet, wrap: Function, batch: int = 128, dtype: Any = jnp.bfloat16) -> Work:

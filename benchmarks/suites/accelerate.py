@@ -115,6 +115,9 @@ STEPS: dict[str, Callable[[Function], Work]] = {
     "ConvNeXt-tiny": functools.partial(classifier_step, *flax_convnext.convnext_tiny()),
     "ViT-B": functools.partial(classifier_step, *flax_vit.vit_b()),
     "diffusion U-Net": functools.partial(flax_unet.step_work, flax_unet.UNet()),
+    "diffusion U-Net, float32 norms": functools.partial(
+        flax_unet.step_work, flax_unet.UNet(norm_dtype=None)
+    ),
 }
 
 

@@ -1,15 +1,12 @@
-"""Recognising an activation, by comparing its formula with what `jax.nn` traces to.
-
-Each one listed has the same gradient in jaxops as in JAX, at its kinks too. `hard_tanh` does not.
-"""
+"""Recognising an activation, by comparing its formula with what `jax.nn` traces to."""
 
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
+from custom_kernels.activation_table import ACTIVATIONS
 from jaxops._ops import activations
 from jaxops._ops.activation_lookup import ActivationLike
 from jaxops._tools.accelerate.dataflow import Dataflow, Equation, Value, bind
@@ -20,16 +17,13 @@ Term = Hashable
 
 ELEMENTWISE = {"add", "sub", "mul", "div", "neg", "max", "min", "square", "integer_pow", "logistic"}
 ELEMENTWISE |= {"tanh", "erfc", "gt", "ge", "lt", "and", "select_n", "convert_element_type", "copy"}
-_CLIPS: dict[str, Callable[..., Any]] = {"relu": jax.nn.relu, "relu6": jax.nn.relu6}
-_KNOWN: dict[Any, Callable[..., Any]] = _CLIPS | {
-    "silu": jax.nn.silu,
-    "hard_swish": jax.nn.hard_swish,
-    "hard_sigmoid": jax.nn.hard_sigmoid,
-    "gelu": jax.nn.gelu,
-    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
-    "sigmoid": jax.nn.sigmoid,
-    "tanh": jnp.tanh,
+_OTHER_AT_KINKS = ("hard_tanh", "abs")  # There jaxops' gradient is not JAX's.
+_KNOWN = {
+    name: row.usual
+    for name, row in ACTIVATIONS.items()
+    if row.usual and name not in _OTHER_AT_KINKS
 }
+_CLIPS = {name: usual for name, usual in _KNOWN.items() if ACTIVATIONS[name].bounds}
 _MOST_STEPS = 16
 
 

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxops._core.dtypes import cast, compute_dtype
 from jaxops._core.sharding import replicated
+from jaxops._core.sweeps.choice import choose
 from jaxops._ops.activation_lookup import ActivationLike, lookup
 from jaxops._ops.activations import activate
 from jaxops._ops.functional import fuse
@@ -130,9 +131,14 @@ class ExampleSpan:
     def of(cls, flow: Dataflow, norm: ExampleNorm) -> "ExampleSpan":
         result = _rounded(flow, _reshaped(flow, norm.y)) or norm.y
         activation = activation_after(flow, _reshaped(flow, result))
-        return cls(
-            norm, *_sum_before(flow, norm), activation, activation.result if activation else result
-        )
+        result = activation.result if activation else result
+        if norm.layout.groups:
+            result = (activation and _rounded(flow, result)) or result
+            if not holds(norm.terms.x.value.aval.dtype, result.aval.dtype):
+                raise Mismatch(
+                    "its result is wider than its input, and jaxops would move more bytes"
+                )
+        return cls(norm, *_sum_before(flow, norm), activation, result)
 
     @property
     def name(self) -> str:
@@ -157,23 +163,23 @@ class ExampleSpan:
             layout.vector(view, arrays) for view in (self.input_bias, terms.scale, terms.bias)
         ]
         activation = self.activation and self.activation.argument
-        dtypes = (terms.x.value.aval.dtype, self.result.aval.dtype)
         if layout.groups:
-            x = cast(summands[0], jnp.promote_types(*dtypes))
             options: Any = {"groups": layout.groups, "channel_axis": layout.channel_axis}
-            results = [
-                group_norm(x, *vectors[1:], eps=self.norm.eps, activation=activation, **options)
-            ]
+            options |= {"eps": self.norm.eps, "activation": activation}
+            results = [group_norm(summands[0], *vectors[1:], **options)]
         else:
-            results = _rows(
+            # XLA would store the activation's wide input, unless that is an op of its own.
+            is_kernel = choose("accelerate", None, summands[0], saves_passes=True) != "xla"
+            y, *total = _rows(
                 *vectors,
                 *summands,
                 eps=self.norm.eps,
                 centres=terms.mean is not None,
-                activation=activation,
-                dtypes=dtypes,
+                activation=activation if is_kernel else None,
+                dtypes=(terms.x.value.aval.dtype, self.result.aval.dtype),
                 with_total=self.total is not None,
             )
+            results = [y if is_kernel else _activated(y, activation), *total]
         pairs = zip(results, self.outputs, strict=True)
         return [typed_as(array.reshape(value.aval.shape), value) for array, value in pairs]
 
@@ -200,8 +206,13 @@ def _rows(
     else:
         y = rms_norm(x, scale, eps=eps)
         y = y if bias is None else y + _along_rows(cast(bias, wide), y)
-    y = activate("accelerate", y, None, row=lookup("accelerate", activation)) if activation else y
-    return [cast(y, dtypes[1]), *[total] * with_total]
+    return [cast(_activated(y, activation), dtypes[1]), *[total] * with_total]
+
+
+def _activated(y: Array, activation: ActivationLike | None) -> Array:
+    return (
+        activate("activation", y, None, row=lookup("accelerate", activation)) if activation else y
+    )
 
 
 def _along_rows(vector: Array, like: Array) -> Array:

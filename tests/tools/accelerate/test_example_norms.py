@@ -40,10 +40,10 @@ def linen_cases(dtype):
         ("layer_norm", nn.LayerNorm(reduction_axes=(2, 3), feature_axes=(2, 3), dtype=dtype)),
         ("rms_norm", nn.RMSNorm(dtype=dtype)),
         ("group_norm", nn.GroupNorm(2, dtype=dtype)),
-        ("group_norm", nn.GroupNorm(1, use_bias=False, use_fast_variance=False)),
+        ("group_norm", nn.GroupNorm(1, use_bias=False, use_fast_variance=False, dtype=dtype)),
         ("group_norm", nn.GroupNorm(3, use_scale=False, use_bias=False, dtype=dtype)),
         ("group_norm", nn.InstanceNorm(dtype=dtype)),
-        ("group_norm + silu", nn.Sequential([nn.GroupNorm(3, dtype=dtype), nn.silu])),
+        ("group_norm + silu", nn.Sequential([nn.GroupNorm(3), nn.silu, lambda y: y.astype(dtype)])),
         ("layer_norm + gelu", nn.Sequential([nn.LayerNorm(dtype=dtype), nn.gelu])),
     ]
     variables = drawn([jax.eval_shape(layer.init, jax.random.key(0), X) for _, layer in layers])
@@ -213,6 +213,7 @@ NEAR_MISSES = {
     "another reader": [
         lambda x: ((x - (m := x.mean(-1, keepdims=True))) / jnp.sqrt(x.var(-1, keepdims=True)), m)
     ],
+    "wider than its input": [lambda x: grouped(x.astype(jnp.bfloat16).astype(x.dtype), repeated)],
     "rounds its statistics to bfloat16": [
         lambda x: normalised(x.astype(jnp.bfloat16)),
         lambda x: normalised(x.astype(jnp.bfloat16), (0, 1)),  # As Haiku's batch norm does.

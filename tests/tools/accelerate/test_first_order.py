@@ -79,4 +79,7 @@ def test_a_norm_with_an_unrelated_array_among_its_steps_is_left():
         scale = lax.select(jnp.full(4, True), jnp.full(4, 2.0), other)
         return normalised(x) * scale
 
-    assert outcome(function, X, X[0, 0, 0]) == ({}, ["a step inside it also reads an unrelated array"])
+    assert outcome(function, X, X[0, 0, 0]) == (
+        {},
+        ["a step inside it also reads an unrelated array"],
+    )
