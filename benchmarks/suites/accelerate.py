@@ -100,7 +100,7 @@ def timed_layer(name: str, dtype: str) -> list[str]:
         plain, fast = (flax_layers.work(name, job, CPU_LAYER, dtype, wrap) for wrap in WRAPS)
         args = workloads.random_arguments(plain.args)
         calls = {"plain": timing.runner(plain, args), "fast": timing.runner(fast, args)}
-        before, after = timing.race(calls, 2 * REPEATS + 1).values()
+        before, after = timing.race(calls, 4 * REPEATS + 1).values()
         return before / after
 
     return [name, *(f"{speed(job):.2f}" for job in flax_layers.JOBS)]

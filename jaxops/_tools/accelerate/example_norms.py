@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.dtypes import cast, compute_dtype
+from jaxops._core.settings import current_default
 from jaxops._core.sharding import replicated
 from jaxops._core.sweeps.choice import choose
 from jaxops._ops.activation_lookup import ActivationLike, lookup
@@ -84,6 +85,11 @@ class ExampleNorm(NamedTuple):
         if self.layout.groups:
             return "group_norm"
         return "layer_norm" if self.terms.mean else "rms_norm"
+
+    @property
+    def gains_forward(self) -> bool:
+        """Through XLA, a norm along rows is faster only in its gradient."""
+        return bool(self.layout.groups) or current_default.value.implementation != "xla"
 
 
 def _layout(y: Value, terms: NormTerms, kept: list[Part]) -> Layout:

@@ -111,7 +111,7 @@ def _install(flow: Dataflow, span: Span, statistics: list[Value]) -> Finding:
 def _install_example_norm(flow: Dataflow, norm: ExampleNorm) -> Finding:
     assert norm.y.equation
     try:
-        op = FirstOrder(flow, ExampleSpan.of(flow, norm), also_forward=True)
+        op = FirstOrder(flow, ExampleSpan.of(flow, norm), also_forward=norm.gains_forward)
     except Mismatch as mismatch:
         return norm.y.equation.finding("normalisation", str(mismatch))
     return _put_in(flow, norm.y, op)

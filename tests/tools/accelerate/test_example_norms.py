@@ -239,7 +239,7 @@ def test_a_rounding_that_is_widened_again_is_kept():
     def function(x):
         return normalised(x).astype(jnp.bfloat16).astype(x.dtype)
 
-    y = accelerate(function)(CUBE)
+    y, _ = jax.vjp(accelerate(function), CUBE)
     assert outcome(function, CUBE) == ({"layer_norm": 1}, [])
     np.testing.assert_array_equal(y, y.astype(jnp.bfloat16))
 
