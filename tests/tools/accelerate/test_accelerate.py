@@ -164,6 +164,7 @@ def test_tracing_grows_in_proportion():
             for _ in range(norms):
                 y, mean, _ = norm(x, scale, bias)
                 x = jax.nn.relu(y + x)
+                x += jax.nn.standardize(x)
                 statistics.append(mean)
             return x, statistics
 
