@@ -53,8 +53,8 @@ def fuse(function: Any = None, /, *, implementation: Implementation | None = Non
         implementation: As for any op. "pallas" and "interpret" refuse what a kernel cannot take, by
             name. With `None`, such a function runs through XLA.
 
-    Gradient: JAX's derivative of the function, with any written-out rules in it. Only the arguments
-    and such reused results are kept between the passes, and the rest is computed again.
+    Gradient: JAX's derivative of the function, with any written-out rules in it. Between the
+    passes it keeps only the arguments, such reused results and the rows' sums.
 
     >>> @jaxops.fuse
     ... def centred(x, gain):
@@ -75,7 +75,10 @@ def fuse(function: Any = None, /, *, implementation: Implementation | None = Non
         if not present:
             raise TypeError(f"{op}: a fused function must be given an array by position, got none")
         return call_fused(
-            op, lambda *a: function(*tree.unflatten(a), **options), present, implementation
+            op,
+            lambda *a: function(*jax.tree.unflatten(tree, a), **options),
+            present,
+            implementation,
         )
 
     return functools.wraps(function)(jitted_op(op, run))

@@ -60,7 +60,7 @@ def as_kernels(op: str, formula: Callable[..., Any]) -> Callable[..., Any]:
     def run(*arrays: Array | None, choice: Choice, **options: Any) -> Any:
         present, tree = jax.tree.flatten(arrays)
         kernels, operands = Kernels.of(
-            op, lambda *a: formula(*tree.unflatten(a), **options), present
+            op, lambda *a: formula(*jax.tree.unflatten(tree, a), **options), present
         )
         return kernels(operands, choice)
 
@@ -120,7 +120,7 @@ class Kernels:
         arrays, tree = jax.tree.flatten(saved)
 
         def gradients(reused: Sequence[int], *arrays: Array) -> list[Array]:
-            operands, results, g = tree.unflatten(arrays)
+            operands, results, g = jax.tree.unflatten(tree, arrays)
 
             def of_wanted(*values: Array) -> dict[int, Array]:
                 new = dict(zip(wanted, values, strict=True))
@@ -137,7 +137,7 @@ class Kernels:
         except NotAFormulaError as error:
             if insists:
                 raise _refused(self.op, choice, "function's gradient", error) from None
-            return ways[0](*tree.flatten_up_to((barrier(saved[0]), *saved[1:])))
+            return ways[0](*jax.tree.leaves((barrier(saved[0]), *saved[1:])))
         split, way = min(plans, key=lambda plan: plan[0].bytes_read)
         return self._run(split, way, "backward", choice, arrays)
 

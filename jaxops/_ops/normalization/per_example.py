@@ -210,7 +210,8 @@ class _Groups:
         if shift is None and squares.dtype == (self.fused_dtype or x.dtype):
             # With nothing to convert or to broadcast, a CPU's library is faster.
             return None, _stored_on_a_cpu(squares.mean(-1, keepdims=True))
-        first, second = self.means(*self.sums(deviation, squares, self.spatial), x)
+        first, second = self.sums(deviation, squares, self.spatial)
+        first, second = self.means(first, second, x)
         return (None, second) if shift is None else (first, second - first * first)
 
     def estimate(self, x: Array) -> Array:
