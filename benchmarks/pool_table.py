@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
 
 import jaxops
 
@@ -16,6 +16,9 @@ class Pool(NamedTuple):
     stride: int
     padding: int = 0
     channel_axis: int = -1
+
+    def types(self, dtype: Any) -> tuple[ShapeDtypeStruct]:
+        return (ShapeDtypeStruct(self.x, dtype),)
 
     def op(self) -> Callable[[Array], Array]:
         pool = jaxops.max_pool if self.kind == "max" else jaxops.avg_pool

@@ -13,55 +13,54 @@ import numpy as np
 
 import jaxops
 from benchmarks import workloads
+from benchmarks.convolution_table import HELD_OUT, TUNED, Layer
 from benchmarks.measuring import offline, timing, traffic
-from benchmarks.pool_table import POOLS
+from benchmarks.pool_table import POOLS, Pool
 
-Function = Callable[..., Any]
+# A scan is a loop of the caller's own, whose bytes cannot be counted.
+LAYERS: dict[str, Layer | Pool] = {
+    name: layer._replace(inside="") if layer.inside == "scan" else layer
+    for name, layer in (TUNED | HELD_OUT).items()
+}
+LAYERS |= POOLS
 
-
-class Case(NamedTuple):
-    plain: Function
-    op: Function
-    shapes: tuple[tuple[int, ...], ...]
-    """The first is split over the cards along its first axis, and the others are replicated."""
+WAYS: dict[str, Callable[[Layer | Pool], Callable[..., Any]]] = {
+    "plain": lambda layer: layer.plain(),
+    "op": lambda layer: layer.op(),
+    "accelerate": lambda layer: jaxops.accelerate(layer.plain()),
+}
 
 
 class Count(NamedTuple):
     moved: int
     launches: int
-    scratch: int
+    cudnn_calls: int
 
 
-def cases() -> dict[str, Case]:
-    return {name: Case(pool.plain(), pool.op(), (pool.x,)) for name, pool in POOLS.items()}
-
-
-def counts(case: Case, cards: int, dtype: str, backward: bool) -> dict[str, Count]:
-    """Count what each card does, with the case's batch on each. A loop raises `ValueError`."""
+def count(layer: Layer | Pool, way: str, cards: int, dtype: str, backward: bool) -> Count:
+    """Count what each card does, with the layer's batch on each. A loop raises `ValueError`."""
     mesh = jax.sharding.Mesh(np.array(offline.devices("h100", cards)), ("data",))
-    split, whole = (jax.NamedSharding(mesh, spec) for spec in (jax.P("data"), jax.P()))
-    (batch, *image), *others = case.shapes
-    args = [jax.ShapeDtypeStruct((cards * batch, *image), dtype, sharding=split)]
-    args += [jax.ShapeDtypeStruct(shape, dtype, sharding=whole) for shape in others]
+    batch, *image = layer.x
+    layer = layer._replace(x=(cards * batch, *image))
+    x, *filters = layer.types(dtype)
+    split = jax.NamedSharding(mesh, jax.P(*[None] * (x.ndim - len(layer.x)), "data"))
+    args = [offline.placed(x, split), *offline.placed(filters, jax.NamedSharding(mesh, jax.P()))]
+    function = WAYS[way](layer)
     if backward:
-        args.insert(0, offline.placed(jax.eval_shape(case.plain, *args), split))
-    functions = {"plain": case.plain, "op": case.op, "accelerate": jaxops.accelerate(case.plain)}
-    found = {}
-    for name, function in functions.items():
-        function = workloads.forward_and_backward(function) if backward else function
-        compiled = jax.jit(function).lower(*args).compile(offline.OPTIONS | offline.ONLY_TO_COUNT)
-        memory: Any = compiled.memory_analysis()
-        launches = len(traffic.launches(compiled))
-        found[name] = Count(traffic.traffic(compiled), launches, memory.temp_size_in_bytes)
-    return found
+        args.insert(0, offline.placed(jax.eval_shape(layer.plain(), x, *filters), split))
+        function = workloads.forward_and_backward(function)
+    compiled = jax.jit(function).lower(*args).compile(offline.OPTIONS | offline.ONLY_TO_COUNT)
+    launches = traffic.launches(compiled)
+    moved = sum(launch.read + launch.written for launch in launches)
+    return Count(moved, len(launches), sum("cudnn" in launch.kind for launch in launches))
 
 
 def rows(pattern: str, cards: int, dtype: str) -> Iterator[list[str]]:
-    for name, case in cases().items():
+    for name, layer in LAYERS.items():
         if re.search(pattern, name):
             cells = [name]
             for backward in (False, True):
-                plain, *ours = counts(case, cards, dtype, backward).values()
+                plain, *ours = (count(layer, way, cards, dtype, backward) for way in WAYS)
                 cells += [
                     f"{own.moved / plain.moved:.2f}, {own.launches} for {plain.launches}"
                     for own in ours
@@ -77,6 +76,6 @@ def main() -> None:
     args = parser.parse_args()
     offline.devices("h100")
     print(f"JAX {jax.__version__}. Counts, not times: bytes over plain lax's, and launches.")
-    ways = ["op", "accelerate"]
+    ways = list(WAYS)[1:]
     header = [args.dtype, *ways, *(f"{way}, with gradients" for way in ways)]
     timing.print_table(header, rows(args.pattern, args.cards, args.dtype))

@@ -11,11 +11,10 @@ from tests.support.basics import ROOT, run_python
 pytestmark = [pytest.mark.kernel, pytest.mark.cuda_plugin]
 
 
-def offline(job, *arguments):
+def offline(job, *arguments, **environment):
     path = os.pathsep.join([str(ROOT), str(ROOT / "examples")])
-    return json.loads(
-        run_python("-m", "tests.support.offline_jobs", job, *arguments, PYTHONPATH=path)
-    )
+    command = ("-m", "tests.support.offline_jobs", job, *arguments)
+    return json.loads(run_python(*command, PYTHONPATH=path, **environment))
 
 
 def test_kernels_compile_under_transformations():
@@ -93,6 +92,26 @@ def test_a_fold_is_one_cudnn_call_and_its_sums_stay_in_pieces(card, folded):
         assert (pieces >= 32) == (call in folded and "training" in call), call
 
 
+@pytest.mark.parametrize(
+    ("kind", "ways", "cards", "direction"),
+    [
+        ("Layer", "accelerate", 1, "forward"),
+        ("Layer", "op", 1, "with gradients"),
+        ("Layer", "op", 8, "with gradients"),
+        ("Pool", "op", 1, "forward"),
+        ("Pool", "op accelerate", 1, "with gradients"),
+        ("Pool", "op", 8, "with gradients"),
+    ],
+)
+def test_no_layer_costs_more_than_its_plain_form(kind, ways, cards, direction):
+    found = offline("layer_counts", kind, ways, cards, direction)
+    assert len(found) > 25
+    for name, ((moved, launches, cudnn_calls), *ours) in found.items():
+        for own_moved, own_launches, own_cudnn_calls in ours:
+            assert own_moved <= 1.05 * moved and own_launches <= 2 * launches, name
+            assert own_cudnn_calls == cudnn_calls, name
+
+
 def published_counts(network, implementation):
     rows = {(row[0], row[1].strip('"')): row[2:] for row in published.table("network")}
     return [float(cell.split()[0]) for cell in rows[network, implementation]]
@@ -105,10 +124,15 @@ def published_counts(network, implementation):
         ("ResNet-50, training", "pallas"),
         ("ResNet-50, frozen statistics", "xla"),
         ("ResNet-50, inference", "xla"),
-        ("MobileNetV2, training", "xla"),
     ],
 )
 def test_a_networks_counts_are_as_published(network, implementation):
     want = published_counts(network, implementation)
     counts = offline("network_counts", *network.split(", "), implementation)
+    assert list(map(float, counts)) == pytest.approx(want, rel=0.03)
+
+
+def test_mobilenet_keeps_its_counts_on_one_of_four_devices():
+    counts = offline("network_counts", "MobileNetV2", "training", "xla", JAX_NUM_CPU_DEVICES="4")
+    want = published_counts("MobileNetV2, training", "xla")
     assert list(map(float, counts)) == pytest.approx(want, rel=0.03)

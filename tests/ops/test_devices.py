@@ -164,6 +164,20 @@ def test_convolutions_that_xla_splits_wrongly(mesh_shape, seen, w_shape, mapped)
 
 
 @pytest.mark.every_jax
+@pytest.mark.parametrize("split", ["members", "examples"])
+@pytest.mark.parametrize(("groups", "channel_axis"), [(1, -1), (2, 1)])
+def test_an_ensemble_under_auto_sharding(split, groups, channel_axis):
+    op = functools.partial(jaxops.conv2d, padding=1, groups=groups, channel_axis=channel_axis)
+    both = jax.jit(jax.vmap(value_and_grads(loss_of(op))))
+    w_shape = (6, 4 // groups, 3, 3) if channel_axis == 1 else (3, 3, 4 // groups, 6)
+    args = jax.device_get([normal("x", (8, 4, 4, 4, 4)), normal("w", (8, *w_shape)) / 4])
+    specs = [P("batch")] * 2 if split == "members" else [P(None, "batch"), P()]
+    mesh = jax.sharding.Mesh(np.array(CPUS), ("batch",))
+    placed = jax.device_put(args, [NamedSharding(mesh, spec) for spec in specs])
+    assert_same(jax.device_get(both(*placed)), jax.device_get(both(*args)), atol=1e-4)
+
+
+@pytest.mark.every_jax
 @pytest.mark.parametrize(("outputs_on", "groups"), [("model", 1), ("model", 2), ("batch", 1)])
 def test_a_filter_may_be_explicitly_sharded(outputs_on, groups):
     args = jax.device_get([normal("x", (2, 4, 4, 2)), normal("w", (3, 3, 2 // groups, 4))])

@@ -157,6 +157,18 @@ def network_counts(network, job, implementation):
     return steps.cells(steps.cost("h100", network, job, implementation), None)
 
 
+def layer_counts(kind, ways, cards, direction):
+    """Return each layer's count as plain `lax`, and in these ways. A loop raises `ValueError`."""
+    from benchmarks.suites.gpu_layers import LAYERS, count
+
+    settings = (int(cards), "bfloat16", direction == "with gradients")
+    return {
+        name: [count(layer, way, *settings) for way in ("plain", *ways.split())]
+        for name, layer in LAYERS.items()
+        if type(layer).__name__ == kind
+    }
+
+
 def one_layer(card, dtype, mode):
     """Return the launches that write a layer's whole output, and the pieces of its covariance."""
     x, w = ShapeDtypeStruct((64, 28, 28, 64), dtype), ShapeDtypeStruct((1, 1, 64, 256), "float32")

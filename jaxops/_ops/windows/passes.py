@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.export import is_symbolic_dim
 
 from jaxops._core.autodiff.target import Target
-from jaxops._core.autodiff.trilinear import Operands, Role, Stack, over_stack
+from jaxops._core.autodiff.trilinear import ROLES, Operands, Role, Stack, over_stack
 from jaxops._core.dtypes import cast, widen
 from jaxops._ops.windows import patches
 from jaxops._ops.windows.cpu import forms
@@ -48,10 +48,40 @@ class ConvolutionPasses:
         whole = Plain if target.is_cpu and not target.split_axes else Native
         form = patches.Patches if is_unsound else whole
         run = functools.partial(form(self.windows, self.groups, self.precision).run, result)
+        if result == "w" and self._may_join_members(operands, stacks, target):
+            run, stacks = self._filter_gradients_as_groups, stacks[:-1]
         for stack in reversed(stacks):
             run = functools.partial(over_stack, run, result, stack)
         # Accelerators accumulate half precision in float32 by themselves; XLA's CPU code may not.
         return cast(run(jax.tree.map(widen, operands) if target.is_cpu else operands), dtype)
+
+    def _may_join_members(
+        self, operands: Operands, stacks: Sequence[Stack], target: Target
+    ) -> bool:
+        """Tell whether this is an ensemble whose batch XLA may split, and can split as groups."""
+        if not target.split_axes or list(stacks) != [frozenset(ROLES)]:
+            return False
+        members, batch = operands["x"].shape[:2]
+        if is_symbolic_dim(members) or batch == 1 or members == 0:
+            return False
+        return not patches.are_needed(self.windows, members * self.groups, True, target.split_axes)
+
+    def _filter_gradients_as_groups(self, operands: Operands) -> Array:
+        """vmap would merge the members into the batch, which XLA then gathers from the devices."""
+        members, axis = len(operands["x"]), self.windows.channel_axis
+        joined = {
+            role: lax.collapse(jnp.moveaxis(images, 0, axis), axis, axis + 2)
+            for role, images in operands.items()
+        }
+        dw = Native(self.windows, members * self.groups, self.precision).run("w", joined)
+        outputs = layouts(self.windows.rank, axis)[1].index("O")
+        apart = (
+            *dw.shape[:outputs],
+            members,
+            dw.shape[outputs] // members,
+            *dw.shape[outputs + 1 :],
+        )
+        return jnp.moveaxis(dw.reshape(apart), outputs, 0)
 
     def _in_one_batch(
         self, result: Role, operands: Operands, stacks: Sequence[Stack], target: Target, level: int

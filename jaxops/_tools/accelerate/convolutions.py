@@ -120,6 +120,8 @@ class Conv:
     def _transposed(self, w: Array) -> Array:
         """Flip the filter, and exchange each group's inputs with its outputs."""
         layout, groups = self.geometry.layouts[1], self.geometry.groups
+        if groups == 1:  # In this form, XLA cancels the flip against the one in the original.
+            return jnp.flip(w.swapaxes(*layout[:2]), layout[2:])
         w = w.transpose(layout)
         outputs, inputs, *window = w.shape
         w = w.reshape(groups, outputs // groups, inputs, *window).swapaxes(1, 2)

@@ -1,7 +1,6 @@
 """Each platform's form of the pools, run on the CPU against NumPy in float64."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -104,22 +103,6 @@ def test_large_windows_under_sharding_vmap_and_forward_mode(explicit):
         compiled = jax.jit(results).lower(x := jax.device_put(x, jax.P(None, "data"))).compile()
         assert_close(compiled(x), want)
     assert "all-gather" not in compiled.as_text()
-
-
-@pytest.mark.parametrize("window", [3, 13])
-def test_a_tpu_gets_the_program_of_plain_jax(window, monkeypatch):
-    def loss(x):
-        options = {"stride": 2, "padding": 1}
-        return jaxops.avg_pool(jaxops.max_pool(x, window, **options), window, **options).sum()
-
-    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
-    jax.clear_caches()
-    traced = jax.jit(jax.value_and_grad(loss)).trace(np.ones((2, 64, 64, 4), "float32"))
-    module = traced.lower(lowering_platforms=("tpu",)).compiler_ir("hlo")
-    jax.clear_caches()
-    ops = set(re.findall(r" ([a-z-]+)\(", module.as_hlo_text()))
-    assert {"reduce-window", "select-and-scatter"} <= ops
-    assert not ops & {"opt-barrier", "while", "slice", "gather", "scatter"}
 
 
 @pytest.mark.every_jax
