@@ -1,6 +1,7 @@
 """Max and average pooling, and their backward passes."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -235,8 +236,13 @@ _max_pool, _relu_max_pool = (
     differentiable(maxima_alone, _max_backward, forward=_find, name=name)
     for name in ("max_pool", "relu_max_pool")
 )
-_avg_pool = differentiable(
-    averages, lambda _, g, windows: (shares(g, windows=windows),), linear=True, name="avg_pool"
+# The forward pass goes through the op, so that higher derivatives use this gradient too.
+_avg_pool: Callable[..., Array] = differentiable(
+    averages,
+    lambda _, g, windows: (shares(g, windows=windows),),
+    forward=lambda x, windows: (_avg_pool(x, windows=windows), None),
+    linear=True,
+    name="avg_pool",
 )
 _avg_pool_backward = differentiable(
     shares,

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.export import is_symbolic_dim
 
+from jaxops._core.barriers import barrier
 from jaxops._core.dtypes import cast, widen
 from jaxops._core.settings import is_plain
 from jaxops._ops.windows.cpu.storing import unfused
@@ -44,7 +45,7 @@ def shares(g: Array, *, windows: Windows) -> Array:
     on_cuda = sliced if overlaps(windows) <= MAX_UNROLLED else native
     # For a few large windows, the native form's work would grow with the square of the pixels.
     is_trivial = all(len(b.shifts) == 1 or b.count == 1 for b in map(Blocks.of, windows.slides))
-    if overlaps(windows) == 1 or is_plain():
+    if is_plain():
         return cast(on_cuda(parts), g.dtype)
     forms = {"cpu": on_cpu, "cuda": on_cuda, "default": on_cuda if is_trivial else native}
     return cast(lax.platform_dependent(parts, **forms), g.dtype)
@@ -76,6 +77,9 @@ def _spread_on_cpu(g: Array, windows: Windows) -> Array:
             return gathered(g, windows)
         return _sums_in_stages(*_walk_back(g, windows))
 
+    if overlaps(windows) == 1:
+        # XLA would otherwise compute a window's gradient again for each of its cells.
+        return gathered(barrier(g), windows)
     is_few = overlaps(windows) <= _MAX_AT_ONCE
     for walk in [windows] if is_few else single_axes(windows):
         g = unfused(functools.partial(spread, windows=walk), g)
