@@ -48,7 +48,7 @@ class ConvolutionPasses:
         whole = Plain if target.is_cpu and not target.split_axes else Native
         form = patches.Patches if is_unsound else whole
         run = functools.partial(form(self.windows, self.groups, self.precision).run, result)
-        if result == "w" and self._may_join_members(operands, stacks, target):
+        if result == "w" and whole is Native and self._may_join_members(operands, stacks, target):
             run, stacks = self._filter_gradients_as_groups, stacks[:-1]
         for stack in reversed(stacks):
             run = functools.partial(over_stack, run, result, stack)
@@ -58,8 +58,8 @@ class ConvolutionPasses:
     def _may_join_members(
         self, operands: Operands, stacks: Sequence[Stack], target: Target
     ) -> bool:
-        """Tell whether this is an ensemble whose batch XLA may split, and can split as groups."""
-        if not target.split_axes or list(stacks) != [frozenset(ROLES)]:
+        """Tell whether this is an ensemble, which XLA can take as one grouped convolution."""
+        if list(stacks) != [frozenset(ROLES)]:
             return False
         members, batch = operands["x"].shape[:2]
         if is_symbolic_dim(members) or batch == 1 or members == 0:
@@ -67,7 +67,7 @@ class ConvolutionPasses:
         return not patches.are_needed(self.windows, members * self.groups, True, target.split_axes)
 
     def _filter_gradients_as_groups(self, operands: Operands) -> Array:
-        """vmap would merge the members into the batch, which XLA then gathers from the devices."""
+        """vmap would merge the members into the batch, which costs a GPU further copies."""
         members, axis = len(operands["x"]), self.windows.channel_axis
         joined = {
             role: lax.collapse(jnp.moveaxis(images, 0, axis), axis, axis + 2)
