@@ -66,17 +66,16 @@ def speeds(pool: Pool, dtype: str, peer: str) -> list[float]:
     (x,) = pool.types(dtype)
     args = workloads.random_arguments((jax.eval_shape(pool.op(), x), x))
 
-    def seconds(function: Function, program: str) -> float:
-        return timing.alone(timing.runner(Work(programs(function)[program], args), args))
+    ours = {"op": pool.op(), "accelerate": jaxops.accelerate(pool.plain())}
 
-    theirs = {
-        program: seconds(pool.plain(), program)
-        if peer == "plain"
-        else timing.alone(in_pytorch(pool, dtype, program))
-        for program in COLUMNS[peer]
-    }
-    ways = (pool.op(), jaxops.accelerate(pool.plain()))
-    return [theirs[program] / seconds(way, program) for way in ways for program in theirs]
+    def call(way: str, program: str) -> Callable[[], Any]:
+        if way == "PyTorch":
+            return in_pytorch(pool, dtype, program)
+        return timing.runner(Work(programs(ours.get(way, pool.plain()))[program], args), args)
+
+    names = COLUMNS[peer]
+    seconds = timing.fastest_in_rounds({(w, n): call(w, n) for n in names for w in (peer, *ours)})
+    return [seconds[peer, name] / seconds[way, name] for way in ours for name in names]
 
 
 def rows(pattern: str, dtype: str, peer: str) -> Iterator[list[str]]:

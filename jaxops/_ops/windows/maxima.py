@@ -19,7 +19,7 @@ from jaxops._core.sharding import without_explicit_sharding
 from jaxops._ops.windows.cpu.storing import unfused
 from jaxops._ops.windows.geometry import Windows
 from jaxops._ops.windows.shifts import MAX_UNROLLED
-from jaxops._ops.windows.stages import Term, all_cells, in_stages, needs_stages
+from jaxops._ops.windows.stages import Term, all_cells, in_stages, needs_stages, tiles_the_image
 
 _MAX_JOINT = 4
 _NO_PLACE = np.iinfo(np.int32).max
@@ -87,9 +87,11 @@ def _largest(x: Array, windows: Windows) -> Array:
 
     if is_plain():
         return native(x)
+    # XLA's own form compares bfloat16 as it is, where each slice would be converted.
+    is_quick = x.dtype == jnp.bfloat16 and tiles_the_image(windows)
     return lax.platform_dependent(
         x,
-        cpu=staged if needs_stages(windows) else native,
+        cpu=staged if needs_stages(windows) and not is_quick else native,
         cuda=sliced if windows.cells <= MAX_UNROLLED else native,
         default=native,
     )

@@ -48,11 +48,16 @@ def all_cells(arrays: Sequence[Array], windows: Windows) -> list[Term]:
     return [Term(arrays, windows.axes, at, counts, strides, i) for i, at in enumerate(corners)]
 
 
-def needs_stages(windows: Windows) -> bool:
-    """XLA has a vectorised form of its own for large windows that tile the image."""
+def tiles_the_image(windows: Windows) -> bool:
+    """XLA has a vectorised form of its own for such windows."""
     tiles = all(slide.window == slide.stride or slide.steps == 1 for slide in windows.slides)
+    return tiles and not windows.is_padded
+
+
+def needs_stages(windows: Windows) -> bool:
+    """In small windows, slices beat even XLA's vectorised form."""
     most_cells = MAX_UNROLLED if windows.channel_axis == 1 else _MAX_AT_ONCE
-    return not tiles or windows.is_padded or windows.cells <= most_cells
+    return not tiles_the_image(windows) or windows.cells <= most_cells
 
 
 def in_stages(

@@ -73,6 +73,15 @@ def test_values_and_gradients_with_ties_and_nan(platform, geometry):
     assert_close(value_and_pullback(functools.partial(pool, "avg_pool"), g, x), want)
 
 
+@pytest.mark.every_jax
+@pytest.mark.parametrize("size", [16, 17])
+def test_bfloat16_maxima_of_tiles_keep_nan_and_infinity(size):
+    (x,) = noise((8, size, size, 64))
+    x = np.select([x > 2, x > 1.8, x < 0], [np.nan, np.inf, -np.inf], x).astype(jnp.bfloat16)
+    want = f64(x)[:, :16, :16].reshape(8, 8, 2, 8, 2, 64).max((2, 4))
+    np.testing.assert_array_equal(f64(jaxops.max_pool(x, 2)), want)
+
+
 def test_many_overlapping_gradients_are_added_in_float32(platform):
     x = np.zeros((1, 1200, 1), jnp.bfloat16)
     x[0, 600] = 1
