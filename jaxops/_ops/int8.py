@@ -254,12 +254,13 @@ def _rounded(x: Array, *, axes: tuple[int, ...]) -> Array:
     return cast(_scaled(values, scale), x.dtype)
 
 
-_fake_quantize = differentiable(
-    _rounded,
-    lambda _, g, **options: (g,),
+def _rounded_forward(x: Array, **options: Any) -> tuple[Array, Any]:
     # Through the op, so that higher derivatives go straight through the rounding as well.
-    forward=lambda x, **options: (_fake_quantize(x, **options), ()),
-    name="fake_quantize",
+    return _fake_quantize(x, **options), ()
+
+
+_fake_quantize = differentiable(
+    _rounded, lambda _, g, **options: (g,), forward=_rounded_forward, name="fake_quantize"
 )
 
 

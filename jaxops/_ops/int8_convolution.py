@@ -88,9 +88,8 @@ def calibrated_conv2d(x: Array, w: Calibrated, bias: Array | None, **options: An
         return hybrid_conv2d(x, w, bias, **options)
 
     def through_floats(x: Array) -> Array:
-        weight, offset = (
-            a if a is None else cast(a, x.dtype) for a in (dequantize(Quantized(*w[:2])), bias)
-        )
+        weight = cast(dequantize(Quantized(w.values, w.scale)), x.dtype)
+        offset = None if bias is None else cast(bias, x.dtype)
         y = conv2d(rounded_within(x, w.input_range), weight, offset, **options)
         return y if w.output_range is None else rounded_within(y, w.output_range)
 

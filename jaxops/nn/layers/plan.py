@@ -180,7 +180,8 @@ class _Runner(NamedTuple):
 
 
 def _is_stem_pool(layer: Any) -> bool:
-    return type(layer) is MaxPool and jax.tree.structure(layer) == jax.tree.structure(STEM_POOL)
+    settings: Any = jax.tree.structure(STEM_POOL)
+    return type(layer) is MaxPool and settings == jax.tree.structure(layer)
 
 
 def _forks(layer: Layer, following: Any) -> bool:

@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxops._core import checks
 from jaxops._core.tensor_files import Tensors, listed, local_path
-from jaxops._ops.int8 import Int8Weight
 from jaxops._ops.normalization.running_stats import RunningStats
 from jaxops.nn.layers.base import Layer
 from jaxops.nn.layers.convolution import Conv2d
@@ -31,6 +30,7 @@ from jaxops.nn.pretrained.preprocess import Preprocess
 from jaxops.nn.pretrained.tensors import name_at, stored_shapes, template, units, write_unit
 from jaxops.nn.transforms import surgery
 from jaxops.nn.transforms.freezing import thaw_all
+from jaxops.nn.transforms.rounding import weight_shape
 
 _OP = "save_pretrained"
 _NO_EFFECT = settings.KEPT | {"implementation", "pretrained"}
@@ -114,10 +114,6 @@ def _with_plain_head(model: Any) -> Any:
     return model.replace(head=head[0])
 
 
-def _weight_shape(layer: Any) -> tuple[int, ...]:
-    return (layer.weight.values if isinstance(layer.weight, Int8Weight) else layer.weight).shape
-
-
 def _checked_names(class_names: Any, classes: int) -> list[str] | None:
     if class_names is None:
         return None
@@ -136,8 +132,8 @@ def _options(model: Any) -> Options:
     convs = [layer for layer in layers if type(layer) is Conv2d]
     dilation = max((int(np.max(conv.dilation)) for conv in convs), default=1)
     return Options(
-        num_classes=_weight_shape(model.head)[-1] if model.head else 0,
-        in_channels=_weight_shape(convs[0])[-2] if convs else 3,
+        num_classes=weight_shape(model.head)[-1] if model.head else 0,
+        in_channels=weight_shape(convs[0])[-2] if convs else 3,
         drop_path=float(any(type(layer) is DropPath for layer in layers)),
         output_stride={2: 16, 4: 8}.get(dilation, 32),
     )
@@ -178,7 +174,7 @@ def _described(model: Layer) -> dict[str, str]:
             layer = BatchNorm(np.ones(1), np.ones(1), layer.activation)  # type: ignore[arg-type]
         facts[path] = type(layer).__name__
         if type(layer) in (Conv2d, Dense):
-            facts[f"{path}.weight.shape"] = str(_weight_shape(layer))
+            facts[f"{path}.weight.shape"] = str(weight_shape(layer))
         for field in dataclasses.fields(layer):
             if field.metadata.get("static") and field.name not in _NO_EFFECT:
                 facts[f"{path}.{field.name}"] = repr(getattr(layer, field.name))

@@ -1,5 +1,6 @@
 """Turning a trained model into one that only predicts."""
 
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
@@ -16,6 +17,7 @@ from jaxops.nn.transforms.freezing import thaw_all
 from jaxops.nn.transforms.int8_search import Examples, by_measure
 from jaxops.nn.transforms.norm_folding import fold_all
 from jaxops.nn.transforms.reports import InferenceReport, Int8Report
+from jaxops.nn.transforms.rounding import weight_shape
 
 Model = TypeVar("Model", bound=Layer)
 
@@ -165,7 +167,7 @@ def _warn(model: Layer, found: InferenceReport, closed: dict[str, str]) -> None:
     left = {path: why for path, why in found.reasons.items() if why != _LEFT_OUT}
     layers: dict[str, Any] = dict(walk(model))
     sizes = {
-        path: getattr(layers[path].weight, "values", layers[path].weight).size
+        path: math.prod(weight_shape(layers[path]))
         for path, form in found.forms.items()
         if form not in (reports.FOLDED, reports.UNFOLDED)
     }

@@ -1,6 +1,7 @@
 """Watching a layer while examples run, and choosing the ranges to which its values are rounded."""
 
 import dataclasses
+import functools
 import threading
 from typing import Any
 
@@ -66,7 +67,7 @@ class Record:
     def stacked(self, values: Any) -> np.ndarray:
         return np.float32(list(values)).reshape(*self.stack, -1)
 
-    def note(self, index: Any, x: Any, y: Any, products: int) -> None:
+    def note(self, products: int, index: Any, x: Any, y: Any) -> None:
         with self._lock:
             self.products += products
             self.inputs[int(index)].add(np.asarray(x))
@@ -100,7 +101,7 @@ class Watched(StandInLayer):
         y = self.layer.apply(x)
         products = y.size // y.shape[-1] * self.layer.weight.size
         jax.debug.callback(
-            lambda *arrays: self.record.note(*arrays, products),
+            functools.partial(self.record.note, products),
             self.index,
             x,
             y if self.record.keeps_outputs else None,

@@ -15,7 +15,7 @@ from jaxops.nn.layers.residual import Block
 from jaxops.nn.layers.squeeze_excite import SqueezeExcite
 from jaxops.nn.transforms import surgery
 from jaxops.nn.transforms.norm_folding import can_fold
-from jaxops.nn.transforms.rounding import LINEAR, in_int8, is_pointwise, mean_after
+from jaxops.nn.transforms.rounding import LINEAR, in_int8, is_pointwise, mean_after, weight_shape
 
 _RAW = "it reads the model's raw input; pass examples= to measure whether int8 suits that"
 
@@ -38,10 +38,7 @@ def unfit(model: Layer) -> dict[str, str]:
     for path, layer in walk(model):
         if isinstance(layer, ConvLayer | Dense) and type(layer) not in LINEAR:
             reasons[path] = f"{type(layer).__name__} is a subclass, which may need floats"
-        elif (
-            type(layer) is Dense
-            and getattr(layer.weight, "values", layer.weight).shape[-2] > MAX_INPUTS
-        ):
+        elif type(layer) is Dense and weight_shape(layer)[-2] > MAX_INPUTS:
             reasons[path] = f"it has over {MAX_INPUTS:,} inputs, so int32 could overflow"
     return reasons
 

@@ -45,7 +45,7 @@ def _neighbours(layer: Layer) -> list[tuple[Any, Any]]:
     """Return the places of each two parts of which the second alone reads the first."""
     if (plan := plan_of(layer)) is None:
         return []
-    uses = [link._way[0] for link in links([plan.path, plan.shortcut]) if link._way]
+    uses: list[Any] = [link._way[0] for link in links([plan.path, plan.shortcut]) if link._way]
     pairs = enumerate(itertools.pairwise(map(place_of, plan.path)), 1)
     return [
         pair

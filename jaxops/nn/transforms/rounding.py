@@ -39,6 +39,10 @@ def library_for(*trees: Any) -> Any:
     return jnp if any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(trees)) else np
 
 
+def weight_shape(layer: Any) -> tuple[int, ...]:
+    return (layer.weight.values if isinstance(layer.weight, Int8Weight) else layer.weight).shape
+
+
 def in_int8(layer: Any, input_mean: Any = None) -> Any:
     """Make the errors cancel within each window, or over the inputs where there is no window.
 
