@@ -18,7 +18,7 @@ from onnxruntime import quantization
 from sklearn.datasets import load_sample_images
 
 import jaxops
-from benchmarks.measuring.timing import alone, print_table
+from benchmarks.measuring.timing import fastest_in_rounds, print_table
 from benchmarks.suites.onnx_speed import predictor
 from jaxops import nn
 
@@ -84,12 +84,6 @@ def in_onnx(
     return {f"ONNX Runtime, {form}": path for form, path in paths.items()}
 
 
-def in_turns(calls: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
-    """Return each call's seconds in its best round, since a shared host slows whole rounds."""
-    seconds = [[alone(call) for call in calls.values()] for _ in range(rounds)]
-    return dict(zip(calls, np.min(seconds, 0), strict=True))
-
-
 def rows(name: str, args: argparse.Namespace) -> Iterator[tuple[str, ...]]:
     preprocess = nn.load_pretrained(f"timm/{name}")[2]
     images = np.stack([preprocess(nn.read_image(photo)) for photo in args.photos])
@@ -109,7 +103,7 @@ def rows(name: str, args: argparse.Namespace) -> Iterator[tuple[str, ...]]:
         for form, (_, pair) in models.items()
     } | {form: predictor(path, unseen, 0)()[0] for form, path in files.items()}
     batches = (np.resize(images, (size, *images.shape[1:])) for size in args.batch)
-    times = [in_turns(calls(x), args.rounds) for x in batches]
+    times = [fastest_in_rounds(calls(x), args.rounds) for x in batches]
     want = logits["floats"]
     for form, path in ({form: path for form, (path, _) in models.items()} | files).items():
         errors = np.linalg.norm(logits[form] - want, axis=1) / np.linalg.norm(want, axis=1)
