@@ -43,8 +43,9 @@ class Calibrated(NamedTuple):
     likewise if there is an `output_range`. `sums` has the sum of each output channel's `values`.
 
     >>> w = jaxops.Calibrated.of(jaxops.quantize(jnp.ones((1, 1, 1, 1))), jnp.array([0.0, 255.0]))
-    >>> print(jaxops.hybrid_conv2d(jnp.array([3.2, 300.0]).reshape(1, 1, 2, 1), w).ravel().round(3))
-    [  3. 255.]
+    >>> y = jaxops.hybrid_conv2d(jnp.array([3.2, 300.0]).reshape(1, 1, 2, 1), w)
+    >>> print([round(value, 3) for value in y.ravel().tolist()])
+    [3.0, 255.0]
     """
 
     values: Array

@@ -14,6 +14,7 @@ from jaxops._core import checks
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.barriers import barrier
 from jaxops._core.dtypes import cast, compute_dtype, widen
+from jaxops._core.platforms import by_platform
 from jaxops._core.settings import is_plain
 from jaxops._core.sweeps.choice import Implementation, choose
 from jaxops._core.sweeps.sweeper import Sweeper
@@ -100,7 +101,7 @@ def calibrated_conv2d(x: Array, w: Calibrated, bias: Array | None, **options: An
     sizes = (x.size + math.prod(jax.eval_shape(in_int8, x).shape)) * x.dtype.itemsize
     is_windowed = options["groups"] == 1 and w.values.shape[:2] != (1, 1)
     is_lighter = is_windowed and not is_symbolic_dim(sizes) and w.values.size >= sizes
-    return lax.platform_dependent(
+    return by_platform(
         x,
         cpu=in_int8 if jax.__version_info__ >= _FIRST_FAST_JAX else through_floats,
         cuda=in_int8 if is_lighter else through_floats,
@@ -158,7 +159,7 @@ def _on_grid(x: Array, step: Array, zero: Array) -> Array:
     shifted = jnp.clip(widen(x) * (1 / step), -128 - zero, 127 - zero) + np.float32(3 << 22)
     steps = lax.bitcast_convert_type(shifted, jnp.int32) + zero.astype(jnp.int32)
     # Stored, or each reader would work it out again from arrays four times as large.
-    return lax.platform_dependent(steps.astype(jnp.int8), cpu=barrier, default=lambda q: q)
+    return by_platform(steps.astype(jnp.int8), cpu=barrier, default=lambda q: q)
 
 
 def _rounded(x: Array, ends: Array) -> Array:
@@ -211,7 +212,7 @@ def _product(
         examples = quantize(x, axis=(1, 2, 3))
         acc = integers.sums(examples.values, w, jnp.int8(0))
         # cuDNN returns its sums only as floats, which is what the scale-factor op makes of them.
-        acc = lax.platform_dependent(
+        acc = by_platform(
             acc, cuda=lambda a: a.astype(jnp.float32).astype(jnp.int32), default=lambda a: a
         )
         rows = jnp.broadcast_to(examples.scale[..., 0], acc.shape[:-1])

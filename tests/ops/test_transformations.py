@@ -55,7 +55,8 @@ def test_each_element_of_the_gradient_matches_finite_differences(op):
     if op.row.stand_in:
 
         def derivatives(f, *args):
-            return [order(f, (0, 1, 2))(*args) for order in (jax.jacfwd, jax.jacrev, jax.hessian)]
+            every = tuple(range(len(args)))
+            return [order(f, every)(*args) for order in (jax.jacfwd, jax.jacrev, jax.hessian)]
 
         with x64():
             args, jitted = [*map(np.float64, op.args)], jax.jit(derivatives, static_argnums=0)
