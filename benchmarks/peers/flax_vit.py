@@ -18,7 +18,8 @@ class ViT(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         dtype = x.dtype
-        norm, dense = (functools.partial(kind, dtype=dtype) for kind in (nn.LayerNorm, nn.Dense))
+        norm = functools.partial(nn.LayerNorm, dtype=dtype)
+        dense = functools.partial(nn.Dense, dtype=dtype)
         x = nn.Conv(WIDTH, (PATCH, PATCH), PATCH, "VALID", dtype=dtype)(x).reshape(
             len(x), -1, WIDTH
         )

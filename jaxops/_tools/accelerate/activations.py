@@ -18,7 +18,7 @@ Term = Hashable
 ELEMENTWISE = {"add", "sub", "mul", "div", "neg", "max", "min", "square", "integer_pow", "logistic"}
 ELEMENTWISE |= {"tanh", "erfc", "gt", "ge", "lt", "and", "select_n", "convert_element_type", "copy"}
 _OTHER_AT_KINKS = ("hard_tanh", "abs")  # There jaxops' gradient is not JAX's.
-_KNOWN = {
+_KNOWN: dict[Any, Callable[..., Any]] = {
     name: row.usual
     for name, row in ACTIVATIONS.items()
     if row.usual and name not in _OTHER_AT_KINKS

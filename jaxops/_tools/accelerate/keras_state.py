@@ -35,7 +35,7 @@ def held_back_updates() -> Iterator[list[tuple[Any, Any]]]:
 
 @functools.cache
 def _scope_type(keras: Any) -> Any:
-    class Scope(keras.StatelessScope):  # type: ignore[misc]
+    class Scope(keras.StatelessScope):
         def __init__(self, updates: list[tuple[Any, Any]]) -> None:
             super().__init__(collect_losses=True, initialize_variables=False)
             self.updates = updates
@@ -84,7 +84,7 @@ def attach_masks(values: Sequence[Any], masks: Sequence[Any]) -> None:
 def _mask_layer(keras: Any) -> Any:
     """Keras shows masks to a layer's `call`, and takes them from its `compute_mask`."""
 
-    class Masks(keras.Layer):  # type: ignore[misc]
+    class Masks(keras.Layer):
         def __init__(self, receive: Any, mask: Any) -> None:
             super().__init__(name="jaxops_masks", autocast=False)
             self.receive, self.mask, self.built = receive, mask, True

@@ -57,9 +57,9 @@ class NnxState:
 
     def apply(self, graph: Any, state: Any) -> list[Any]:
         """Update the caller's objects, and return those that the function returned."""
-        given = dict(self._nnx.to_flat_state(self._given[1]))
+        given: Any = dict(self._nnx.to_flat_state(self._given[1]))
         paths = dict(self._nnx.to_flat_state(state)) if graph is None else given
-        for variable in filter(is_nnx_object, map(given.get, paths)):
+        for variable in (given[path] for path in paths if is_nnx_object(given.get(path))):
             # This raises for a variable from outside the current transformation, as assigning to
             # it would. Updating may not, and merging would already have emptied its module.
             variable.set_metadata(dict(variable.get_metadata()))

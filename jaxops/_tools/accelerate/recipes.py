@@ -19,8 +19,8 @@ def opened(value: Any) -> tuple[list[Any], Build] | None:
     """Return what `value` holds and how to build another like it, or `None` for a leaf."""
     if type(value) in (dict, collections.defaultdict):
         keys, factory = [*value], [value.default_factory] if type(value) is not dict else []
-        kind = functools.partial(type(value), *factory)
-        return [*value.values()], lambda new: kind(zip(keys, new, strict=True))
+        kind: Any = type(value)
+        return [*value.values()], lambda new: kind(*factory, zip(keys, new, strict=True))
     if isinstance(value, types.MethodType):
         return [value.__func__, value.__self__], lambda new: types.MethodType(*new)
     if type(value) is functools.partial:
@@ -28,6 +28,7 @@ def opened(value: Any) -> tuple[list[Any], Build] | None:
         return parts, lambda new: functools.partial(new[0], *new[1], **new[2])
     if jax.tree_util.all_leaves([value]):
         return None
+    tree: Any
     children, tree = jax.tree.flatten(value, lambda child: child is not value)
     return children, tree.unflatten
 

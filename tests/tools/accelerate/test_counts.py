@@ -1,0 +1,30 @@
+"""What accelerated Flax programs move and keep on an H100 that is not there, over Flax's own."""
+
+import json
+
+import jax
+import pytest
+
+from tests.support.basics import run_python
+
+pytestmark = [pytest.mark.kernel, pytest.mark.cuda_plugin]
+
+
+def counted(*arguments):
+    return json.loads(run_python("-m", "tests.support.accelerated_counts", *arguments))
+
+
+@pytest.mark.newest_plugin
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="attention needs a card to compile")
+def test_short_networks_keep_their_gains():
+    limits = {"ConvNeXt": (0.85, 0.77), "ViT": (0.94, 0.89), "U-Net": (0.88, 1.01)}
+    for name, ratios in counted("networks").items():
+        moved, scratch = limits[name]
+        assert ratios["moved"] <= moved and ratios["scratch"] <= scratch, (name, ratios)
+
+
+def test_layers_are_no_worse_without_kernels():
+    names = ["layer norm + GELU", "residual + layer norm", "layer norm to float32"]
+    names += ["group norm + SiLU in float32", "dense + ReLU", "bilinear resize"]
+    for name, ratios in counted("layers", "both passes", *names).items():
+        assert ratios["moved"] <= 1.05 and ratios["launches"] <= 2, (name, ratios)
