@@ -3,10 +3,11 @@
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-import jax
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+
+from jaxops._core.jaxprs import equations_in
 
 _label_p = Primitive("label")
 _label_p.def_impl(lambda x, note: x)
@@ -23,9 +24,6 @@ def label(x: Array, note: Hashable) -> Array:
 
 def labels(jaxpr: Any, kind: type) -> Iterator[tuple[Any, tuple[int, ...]]]:
     """Yield each note of a kind in a program, with its array's shape after every vmap."""
-    for equation in jaxpr.eqns:
+    for equation in equations_in(jaxpr):
         if equation.primitive is _label_p and isinstance(equation.params["note"], kind):
             yield equation.params["note"], equation.outvars[0].aval.shape
-        for value in jax.tree.leaves(equation.params):
-            if hasattr(value, "eqns"):
-                yield from labels(value, kind)

@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxops._core.autodiff.tangents import jvp_of_perturbed
 from jaxops._core.autodiff.trilinear import trilinear_p
 from jaxops._core.compat import unmapped_aval
+from jaxops._core.jaxprs import uses
 
 # Operands are the residuals, then the tangents. `pullback` maps residuals and cotangents of the
 # results to cotangents of the tangents.
@@ -76,15 +77,7 @@ def _defeats_transposing(jaxpr: Any) -> bool:
     It transposes the body of a custom derivative, which fails for a kernel or a joint sum. And
     JAX 0.7 takes a residual for a cotangent once both have passed one barrier.
     """
-    return _uses(jaxpr, ("custom_jvp_call", "optimization_barrier", "barrier"))
-
-
-def _uses(jaxpr: Any, primitives: Sequence[str]) -> bool:
-    return any(
-        equation.primitive.name in primitives
-        or any(_uses(p, primitives) for p in jax.tree.leaves(equation.params) if hasattr(p, "eqns"))
-        for equation in jaxpr.eqns
-    )
+    return uses(jaxpr, ("custom_jvp_call", "optimization_barrier", "barrier"))
 
 
 def _transpose(
@@ -115,7 +108,7 @@ def _batch(
 ) -> tuple[list[Array], list[int | None]]:
     dim = None if all(d is None for d in dims) else 0
     tangents, out_types = list(args[residuals:]), pullback.in_avals[residuals:]
-    is_convolution = _uses(pullback, [trilinear_p.name]) and not _defeats_transposing(pullback)
+    is_convolution = uses(pullback, [trilinear_p.name]) and not _defeats_transposing(pullback)
     if is_convolution and dim is not None and None in dims[residuals:]:
         # The rule would give a shared filter one gradient for each example, only to add them up.
         evaluate = functools.partial(_evaluate, pullback=pullback, residuals=residuals)

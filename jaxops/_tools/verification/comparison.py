@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core.dtypes import is_float
+from jaxops._core.jaxprs import equations_in
 
 
 class Tolerance(NamedTuple):
@@ -49,13 +50,11 @@ def named(what: str) -> Iterator[None]:
 
 def roundings(jaxpr: Any) -> Iterator[np.dtype]:
     """Yield each float type that a program narrows an array to."""
-    for eqn in jaxpr.eqns:
+    for eqn in equations_in(jaxpr):
         if eqn.primitive.name == "convert_element_type":
             old, new = eqn.invars[0].aval, eqn.outvars[0].aval
             if is_float(old.dtype) and is_float(new.dtype) and not old.weak_type:
                 yield from [new.dtype] if eps(new.dtype) > eps(old.dtype) else []
-        for inner in jax.tree.leaves(eqn.params):
-            yield from roundings(inner) if hasattr(inner, "eqns") else ()
 
 
 def eps(dtype: Any) -> float:
