@@ -54,7 +54,7 @@ def fuse(function: Any = None, /, *, implementation: Implementation | None = Non
             name. With `None`, such a function runs through XLA.
 
     Gradient: JAX's derivative of the function, with any written-out rules in it. Between the
-    passes it keeps only the arguments, such reused results and the rows' sums.
+    passes it keeps at most the arguments, such reused results and the rows' sums.
 
     >>> @jaxops.fuse
     ... def centred(x, gain):

@@ -207,3 +207,12 @@ def test_no_rows(implementation):
     fused = jaxops.fuse(lambda x, c: centred(x) * c, implementation=implementation)
     y, (dx, dc) = both_passes(fused)(np.ones((0, C), "f"), np.ones((1, C), "f"))
     assert y.shape == dx.shape == (0, C) and not dc.any()
+
+
+@pytest.mark.oldest_jax
+@pytest.mark.parametrize("extreme", [jnp.max, jnp.min])
+def test_an_extreme_keeps_its_gradient_where_xla_skips_a_rounding(extreme):
+    fused = jaxops.fuse(lambda x, bias: extreme(x + bias, -1))
+    u, v = (normal(name, (64, 100)).astype("bfloat16") for name in "uv")
+    gradient = jax.jit(jax.grad(lambda bias, u, v: fused(u * v, bias).sum()))
+    assert gradient(normal("bias", (100,)), u, v).sum() == pytest.approx(64)

@@ -10,8 +10,8 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Literal
 
-from custom_kernels.program import REDUCTIONS
 from jaxops._core.dtypes import cast, is_float, widen
+from jaxops._core.jaxprs import uses
 
 fused_dtype = jax.make_user_context(None)
 """While a fused function is traced: the name of its largest argument's dtype, before widening."""
@@ -22,7 +22,7 @@ _is_reused = jax.checkpoint_policies.save_only_these_names(_KEPT)
 
 def _is_kept(primitive: Any, *operands: Any, **params: Any) -> bool:
     """Whether XLA keeps a value between the passes. A row's sum is small, and saves a pass."""
-    if primitive.name in REDUCTIONS:
+    if primitive.name == "reduce_sum":
         return any(operands[0].shape[axis] != 1 for axis in params["axes"])
     return bool(_is_reused(primitive, *operands, **params))
 
@@ -87,7 +87,10 @@ class Traced:
         """Return the results, such that their gradient computes most values again."""
         named = functools.partial(self, is_named=True)
         has_barriers = jax.default_backend() in ("cpu", "gpu")  # As with `barrier`.
-        return jax.checkpoint(named, prevent_cse=has_barriers, policy=_is_kept)(*operands)
+        # A maximum's gradient goes to the values that equal it, and is shared by their count. XLA
+        # may round them otherwise in each pass, so all of that must come from the same one.
+        policy = _is_reused if uses(self.jaxpr, ("reduce_max", "reduce_min")) else _is_kept
+        return jax.checkpoint(named, prevent_cse=has_barriers, policy=policy)(*operands)
 
     def __call__(
         self, *operands: Array, kept: Mapping[int, Array] | None = None, is_named: bool = False
