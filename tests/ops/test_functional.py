@@ -26,6 +26,18 @@ def test_transform_gives_what_a_direct_call_does(fn):
     np.testing.assert_array_equal(jaxops.transform(fn, X, X[0]), want, strict=True)
 
 
+def test_a_side_effect_in_transform_happens_once_under_grad():
+    seen = []
+
+    def square(a):
+        jax.debug.callback(lambda a: seen.append(float(a)), a)
+        return a * a
+
+    assert jax.grad(lambda x: jaxops.transform(square, x).sum())(np.float32([3])) == 6
+    jax.effects_barrier()
+    assert seen == [3]
+
+
 @pytest.mark.parametrize(
     ("fn", "want"),
     [

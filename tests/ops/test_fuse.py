@@ -134,6 +134,7 @@ REFUSED = {
     r"uses reduce_sum over axes \(1,\)": lambda x: x - x.mean(1, keepdims=True),
     "uses reduce_sum": lambda x: x.sum(),
     "uses atan, which kernels lack": jnp.arctan,
+    "has a side effect": lambda x: (jax.debug.callback(lambda: None), 2 * x)[1],
 }
 
 

@@ -50,7 +50,8 @@ def call_fused(
     with using(dataclasses.replace(current_default.value, implementation="xla")):
         traced, operands = Traced.of(function, arrays, widens)
     is_nested = fused_dtype.value is not None  # The outer function decides what is kept.
-    run = traced if is_nested or is_plain() else traced.keeping_little
+    runs_once = is_nested or is_plain() or traced.jaxpr.effects
+    run = traced if runs_once else traced.keeping_little
     return traced.tree.unflatten(run(*operands))
 
 
@@ -87,7 +88,10 @@ class Kernels:
         arrays = vary(list(arrays), varying_axes(arrays))
         with in_formula(True):
             traced, operands = Traced.of(function, arrays, widens)
-        return cls(op, traced, _split(traced, operands, is_gradient=False)), operands
+        forward = _split(traced, operands, is_gradient=False)
+        if traced.jaxpr.effects:
+            raise NotAFormulaError("has a side effect, such as a print or a check")
+        return cls(op, traced, forward), operands
 
     def __call__(self, operands: Sequence[Array], choice: Choice, *, insists: bool = False) -> Any:
         """Unless the caller `insists`, a gradient that cannot be a kernel runs through XLA."""
