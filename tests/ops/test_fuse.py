@@ -217,3 +217,12 @@ def test_an_extreme_keeps_its_gradient_where_xla_skips_a_rounding(extreme):
     u, v = (normal(name, (64, 100)).astype("bfloat16") for name in "uv")
     gradient = jax.jit(jax.grad(lambda bias, u, v: fused(u * v, bias).sum()))
     assert gradient(normal("bias", (100,)), u, v).sum() == pytest.approx(64)
+
+
+@pytest.mark.oldest_jax
+def test_a_norms_parameters_sum_over_rows_that_no_short_run_divides():
+    x, g = (np.float64(normal(name, (3, 19, C))) for name in "xg")
+    x_hat = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+    ones = np.ones(C, "f")
+    _, pullback = jax.vjp(functools.partial(jaxops.layer_norm, np.float32(x)), ones, ones)
+    assert_close(pullback(np.float32(g)), ((g * x_hat).sum((0, 1)), g.sum((0, 1))))

@@ -16,15 +16,16 @@ _LANES = 4
 
 
 def sum_together(
-    terms: dict[str, Array], axes: tuple[int, ...], *, costly: bool = False
+    terms: dict[str, Array], axes: tuple[int, ...], *, costly: bool = False, cheap: bool = False
 ) -> dict[str, Array]:
     """Return `{name: term.sum(axes)}` for terms of one shape.
 
     XLA's CPU backend stores each term before it sums it, unless they are reduced jointly. That
     is fast over short runs of an axis, with contiguous lanes behind it. `costly` is for two terms
-    that share so much work that XLA would store it on a GPU too.
+    that share so much work that XLA would store it on a GPU too. `cheap` is for terms that XLA
+    computes twice rather than store, which lets a short run be used where it does not divide.
     """
-    run = _run(jax.typeof(next(iter(terms.values()))), axes) if terms else None
+    run = _run(jax.typeof(next(iter(terms.values()))), axes, cheap) if terms else None
     plain, special = functools.partial(_plain, axes), {}
     if run is not None:
         special["cpu"] = functools.partial(_in_runs, axes, *run)
@@ -33,8 +34,8 @@ def sum_together(
     return by_platform(terms, default=plain, **special)
 
 
-def _run(like: Any, axes: tuple[int, ...]) -> tuple[int, int] | None:
-    """Return an axis and a length of run that divides it."""
+def _run(like: Any, axes: tuple[int, ...], may_leave_a_rest: bool) -> tuple[int, int] | None:
+    """Return an axis and a length of run along it."""
     last = like.ndim - 1
     sizes = {
         axis: like.shape[axis]
@@ -49,13 +50,14 @@ def _run(like: Any, axes: tuple[int, ...]) -> tuple[int, int] | None:
     inner = {axis: size for axis, size in sizes.items() if 0 < axis < last}
     # The first axis may be auto-sharded, so each device's part of it must hold whole runs.
     first = {0: sizes[0] / jax.device_count()} if 0 in sizes else {}
-    choices = ((inner, _UNROLLED), (first, _UNROLLED), (inner, _OTHER_RUNS))
+    whole = {axis: size - size % _UNROLLED[0] for axis, size in inner.items() if may_leave_a_rest}
+    choices = ((inner, _UNROLLED), (first, _UNROLLED), (whole, _UNROLLED), (inner, _OTHER_RUNS))
     runs = (
         (axis, n)
         for candidates, lengths in choices
         for n in lengths
         for axis, size in candidates.items()
-        if size % n == 0
+        if size and size % n == 0
     )
     return next(runs, None)
 
@@ -73,7 +75,15 @@ def _in_runs(
     axes: tuple[int, ...], axis: int, length: int, terms: dict[str, Array]
 ) -> dict[str, Array]:
     shape = next(iter(terms.values())).shape
-    count = shape[axis] // length
+    count, rest = divmod(shape[axis], length)
+    if rest:
+
+        def part(start: int, stop: int, length: int) -> dict[str, Array]:
+            cut = {name: lax.slice_in_dim(a, start, stop, axis=axis) for name, a in terms.items()}
+            return _in_runs(axes, axis, length, cut)
+
+        end = count * length
+        return jax.tree.map(lax.add, part(0, end, length), part(end, end + rest, rest))
     # Along the last axis, the lanes come from the axis itself.
     split, run = ((length, count), axis) if axis == len(shape) - 1 else ((count, length), axis + 1)
     runs = [a.reshape(*shape[:axis], *split, *shape[axis + 1 :]) for a in terms.values()]

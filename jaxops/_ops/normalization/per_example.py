@@ -182,11 +182,9 @@ class _Groups:
     def are_rows(self) -> bool:
         return self.count == 1 and not self.spatial
 
-    def sums(
-        self, first: Array, second: Array, axes: tuple[int, ...], costly: bool = False
-    ) -> list[Array]:
+    def sums(self, first: Array, second: Array, axes: tuple[int, ...], **cost: bool) -> list[Array]:
         """Sum both terms in one pass."""
-        sums = sum_together({"first": first, "second": second}, axes, costly=costly)
+        sums = sum_together({"first": first, "second": second}, axes, **cost)
         first, second = (lax.expand_dims(sums[name], axes) for name in ("first", "second"))
         if axes and not self.centred:
             # Only the second is needed, but a CPU would store the term of a lone sum.
@@ -308,7 +306,8 @@ def _backward(
     intercept, slope = groups.means(kept.scale * dbias, kept.scale * dscale, g)
     deps = -0.5 * kept.inv_std * kept.inv_std * kept.scale * dscale
     if groups.are_rows:
-        dbias, dscale = groups.sums(dbias, dscale, tuple(range(groups.channel_axis)))
+        cheap = activation is None and groups.fused_dtype is None
+        dbias, dscale = groups.sums(dbias, dscale, tuple(range(groups.channel_axis)), cheap=cheap)
     x_hat, dz = x_hat_and_dz(barrier(x) if groups.spatial else x)
     dx = _less(kept.scale * dz, intercept if groups.centred else None) - x_hat * slope
     return dx * kept.inv_std, dscale, dbias, deps
