@@ -95,4 +95,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("section", choices=sections)
-    sections[parser.parse_args().section]()
+    parser.add_argument("--page-faults", action="store_true", help="leave the allocator as it is")
+    args = parser.parse_args()
+    if not args.page_faults:
+        jaxops.keep_freed_memory()
+    sections[args.section]()
