@@ -216,7 +216,7 @@ def test_an_extreme_keeps_its_gradient_where_xla_skips_a_rounding(extreme):
     fused = jaxops.fuse(lambda x, bias: extreme(x + bias, -1))
     u, v = (normal(name, (64, 100)).astype("bfloat16") for name in "uv")
     gradient = jax.jit(jax.grad(lambda bias, u, v: fused(u * v, bias).sum()))
-    assert gradient(normal("bias", (100,)), u, v).sum() == pytest.approx(64)
+    assert gradient(normal("bias", (1, 100)), u, v).sum() == pytest.approx(64)
 
 
 @pytest.mark.oldest_jax
