@@ -3,23 +3,16 @@
 import bisect
 import contextlib
 import dataclasses
-import dis
-import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.core import max_dim
 
 from jaxops._tools.onnx.graph import Shape
+from jaxops._tools.onnx.questions import watched
 from jaxops._tools.onnx.tracing import traced
 
 _NAMES = {1: ["length"], 2: ["height", "width"], 3: ["depth", "height", "width"]}
-# These are written for symbolic sizes, and compare them only to choose between equal results.
-_TRUSTED = {"jax", "jaxlib", "numpy", "jaxops", "custom_kernels", *sys.stdlib_module_names}
-_WATCHING = threading.RLock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,8 +63,8 @@ class FreeSizes:
     def _symbolic(self, function: Callable[..., Any], least: Sequence[int]) -> tuple[Any, Any]:
         names = _NAMES.get(len(least), [])
         bounds = [f"{name} >= {n}" for name, n in zip(names, least, strict=True)]
-        batch, *counts = jax.export.symbolic_shape(", ".join(["batch", *names]), constraints=bounds)
-        with _no_guessing(batch):
+        sizes = jax.export.symbolic_shape(", ".join(["batch", *names]), constraints=bounds)
+        with watched(sizes) as (batch, *counts):
             return traced(function, *self.types(batch, counts))
 
     def _least(self, function: Callable[..., Any], i: int) -> int:
@@ -92,64 +85,3 @@ def _refusal(rule: str, advice: str, error: Exception) -> ValueError:
         f"export_onnx: {rule}, but traced with names for the free sizes, it raised "
         f"{type(error).__name__}: {error}{notes}{advice}"
     )
-
-
-@contextlib.contextmanager
-def _no_guessing(size: Any) -> Iterator[None]:
-    """Refuse `n == 1`, `n in {1, 2}` or `if n % 2` in a model, where the answer depends on n.
-
-    JAX refuses `n > 1` for a symbolic n, but answers these as if n differed from every number, so
-    the file would hold one branch for all sizes. It has no setting for that. So while the model is
-    traced, the class of `size` gets methods that look out for it. Other traces' sizes are let be.
-    """
-    kind, errors = type(size), []
-
-    def check(n: Any, difference: Callable[[], Any], question: Callable[[], str]) -> None:
-        frame = sys._getframe(2)
-        if frame.f_globals.get("__name__", "").partition(".")[0] in _TRUSTED:
-            return
-        if n.scope is size.scope and _may_be_0(difference()):
-            errors.append(
-                ValueError(f"{_place(frame)} asks {question()}, which depends on the size")
-            )
-            raise errors[-1]
-
-    def comparing(method: Callable[..., bool]) -> Callable[..., bool]:
-        def compare(n: Any, other: Any) -> bool:
-            if hasattr(other, "__index__") or getattr(other, "scope", None) is n.scope:
-                check(n, lambda: n - other, lambda: f"whether {n} == {other}")
-            return method(n, other)
-
-        return compare
-
-    def truth(n: Any) -> bool:
-        check(n, lambda: n, lambda: f"whether {n} == 0")
-        return True
-
-    def hashed(n: Any) -> int:
-        frame = sys._getframe(1)
-        if dis.opname[frame.f_code.co_code[frame.f_lasti]] == "CONTAINS_OP":
-            check(n, lambda: n - 1, lambda: f"whether {n} is in a set")
-        return before["__hash__"](n)
-
-    with _WATCHING:
-        before = dict(vars(kind))
-        watching: dict[str, Any] = {name: comparing(before[name]) for name in ("__eq__", "__ne__")}
-        watching |= {"__bool__": truth, "__hash__": hashed}
-        for name, method in watching.items():
-            setattr(kind, name, method)
-        try:
-            yield
-        finally:
-            for name in watching:
-                setattr(kind, name, before[name]) if name in before else delattr(kind, name)
-    if errors:  # The model caught it.
-        raise errors[0]
-
-
-def _may_be_0(n: Any) -> bool:
-    return jax.export.is_symbolic_dim(n) and max_dim(n, 1) != n and max_dim(-n, 1) != -n
-
-
-def _place(frame: FrameType) -> str:
-    return f"line {frame.f_lineno} of {frame.f_code.co_filename}"

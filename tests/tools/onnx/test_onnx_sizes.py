@@ -39,15 +39,32 @@ def caught(x):
         lambda x: x if x.shape[0] % 2 else -x,
         lambda x: x if x.size == 8 else -x,
         jax.jit(lambda x: x if 1 in x.shape else -x),
+        lambda x: x if jnp.pad(x, 1)[::2].shape[0] == 3 else -x,
+        lambda x: x if jnp.concatenate([x, x])[:5].shape[0] == 4 else -x,
+        lambda x: x if any(divmod(x.shape[0], 3)) else -x,
         caught,
     ],
 )
 def test_a_branch_on_the_batch_size_is_refused(path, function):
-    model, (n,) = nn.Sequential([nn.Lambda(function)]), jax.export.symbolic_shape("n")
-    methods = dict(vars(type(n)))
+    model = nn.Sequential([nn.Lambda(function)])
     with pytest.raises(ValueError, match=r"any batch size.*test_onnx_sizes\.py asks whether"):
         nn.export_onnx(path, model, model.init_state(), normal(2, 4))
-    assert dict(vars(type(n))) == methods and not path.exists()
+    assert not path.exists()
+
+
+@pytest.mark.every_jax
+def test_a_free_size_is_a_weak_integer_and_jaxs_own_sizes_are_left_alone(path):
+    (other,) = jax.export.symbolic_shape("other")
+    methods = dict(vars(type(other)))
+
+    def function(x):
+        assert dict(vars(type(other))) == methods and other != 1
+        n = x.shape[0]
+        scaled = jax.jit(lambda x, n: x * n)(x, n + 1)
+        return scaled / n + jnp.maximum(x, n - 1), x.astype(jnp.int8) * n, jnp.full(n, n)
+
+    nn.export_onnx(path, as_model(function), None, normal(2, 4))
+    assert_same(path, as_model(function), None, normal(3, 4))
 
 
 def test_a_question_with_one_answer_for_all_sizes_is_allowed(path):
