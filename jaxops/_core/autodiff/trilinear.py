@@ -11,9 +11,11 @@ from typing import Any, Literal, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.ad_checkpoint import Saveable
+from jax.export import is_symbolic_dim
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxops._core.autodiff.target import Target
 from jaxops._core.compat import vary, varying_axes
@@ -24,6 +26,7 @@ ROLES: tuple[Role, ...] = ("x", "w", "y")
 Operands = dict[Role, Array]
 Stack = frozenset[Role]
 """The two or three arrays that have one vmap's axis, in front of their own axes."""
+_NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 class Passes(Protocol):
@@ -67,16 +70,74 @@ def run_pass(passes: Passes, result: Role, operands: Operands) -> Array:
 
 def over_stack(run: Any, result: Role, stack: Stack, operands: Operands) -> Array:
     """Map `run(operands)` over a stack. A result that is not in the stack is the sum."""
-    results = jax.vmap(run, ({role: 0 if role in stack else None for role in operands},))(operands)
+    members = {role: a for role, a in operands.items() if role in stack}
+
+    def one(member: Operands) -> Array:
+        return run(operands | member)
+
+    # vmap would make a group of each member, and their number cannot be symbolic.
+    in_turn = any(is_symbolic_dim(a.shape[0]) for a in members.values())
+    results = lax.map(one, members) if in_turn else jax.vmap(one)(members)
     return results if result in stack else jnp.sum(results, 0)
 
 
 @functools.lru_cache(4096)
-def _result_type(a: Any, b: Any, call: _Call, _mesh: Any) -> Any:
-    run = functools.partial(call.passes.plainly, call.result)
-    for stack in reversed(call.stacks):
-        run = functools.partial(over_stack, run, call.result, stack)
-    return jax.make_jaxpr(run)(call.named((a, b))).out_avals[0].update(weak_type=False)
+def _traced_plainly(a: Any, b: Any, call: _Call, _mesh: Any) -> Any:
+    return jax.make_jaxpr(functools.partial(call.passes.plainly, call.result))(call.named((a, b)))
+
+
+def _result_type(*types: Any, call: _Call) -> Any:
+    """A stack's axis keeps its size and its sharding, which vmap of the pass would not manage."""
+    if not call.stacks:
+        program = _traced_plainly(*types, call, jax.sharding.get_abstract_mesh())
+        return program.out_avals[0].update(weak_type=False)
+    stack, named = call.stacks[0], dict[Role, Any](call.named(types))
+    members = [
+        _with_axes(t, t.shape[1:], t.sharding.spec[1:], t.sharding.mesh) if role in stack else t
+        for role, t in named.items()
+    ]
+    one = _result_type(*members, call=dataclasses.replace(call, stacks=call.stacks[1:]))
+    if call.result not in stack:
+        return one
+    stacked = next(t for role, t in named.items() if role in stack)
+    mesh = stacked.sharding.mesh if one.sharding.mesh.empty else one.sharding.mesh
+    spec = (stacked.sharding.spec[0], *one.sharding.spec)
+    return _with_axes(one, (stacked.shape[0], *one.shape), spec, mesh)
+
+
+def _with_axes(like: Any, shape: Sequence[Any], spec: Sequence[Any], mesh: Any) -> Any:
+    return like.update(shape=shape, sharding=jax.NamedSharding(mesh, jax.P(*spec)))
+
+
+def _is_saved(policy: Any, types: Sequence[Any], call: _Call) -> bool:
+    """Ask a checkpoint's policy about the convolution that the pass stands for."""
+    bare = [
+        jax.core.ShapedArray(t.shape[sum(role in stack for stack in call.stacks) :], t.dtype)
+        for role, t in call.named(types).items()
+    ]
+    with jax.sharding.use_abstract_mesh(_NO_MESH):
+        program = _traced_plainly(*bare, dataclasses.replace(call, stacks=()), _NO_MESH)
+    answers = (
+        policy(step.primitive, *(x.aval for x in step.invars), **step.params)
+        for step in program.eqns
+        if step.primitive is lax.conv_general_dilated_p
+    )
+    return any(answer in (True, Saveable) for answer in answers)
+
+
+def _split_for_checkpoint(
+    policy: Any, are_unknown: Sequence[bool], are_there: Sequence[bool], step: Any
+) -> Any:
+    """JAX's usual rule, but policies such as `dots_saveable` know only JAX's own primitives.
+
+    It returns the step for the forward pass and for the backward one, whether the result is unknown
+    in the first and there in the second, and what the first must keep.
+    """
+    is_unknown = any(are_unknown)
+    if not is_unknown and _is_saved(policy, [x.aval for x in step.invars], step.params["call"]):
+        return step, None, [False], [False], []
+    kept = [x for x, is_there in zip(step.invars, are_there, strict=True) if not is_there]
+    return None if is_unknown else step, step, [is_unknown], [True], kept
 
 
 @functools.partial(jax.jit, static_argnames="call")
@@ -98,7 +159,7 @@ def _lower(is_cpu: bool, ctx: Any, *values: Any, call: _Call) -> Any:
 
     # The types are settled by now. Without them a form may reshape freely, and XLA shards it.
     bare = [jax.core.ShapedArray(t.shape, t.dtype) for t in ctx.avals_in]
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())), jax.disable_jit(False):
+    with jax.sharding.use_abstract_mesh(_NO_MESH), jax.disable_jit(False):
         return mlir.lower_fun(run, multiple_results=False)(ctx.replace(avals_in=bare), *values)
 
 
@@ -121,9 +182,7 @@ def _batch(arrays: Sequence[Array], dims: Sequence[int | None], *, call: _Call) 
     return dataclasses.replace(call, stacks=stacks).bind(call.named(arrays)), 0
 
 
-trilinear_p.def_abstract_eval(
-    lambda a, b, *, call: _result_type(a, b, call, jax.sharding.get_abstract_mesh())
-)
+trilinear_p.def_abstract_eval(_result_type)
 mlir.register_lowering(trilinear_p, functools.partial(_lower, False))
 mlir.register_lowering(trilinear_p, functools.partial(_lower, True), platform="cpu")
 ad.defjvp(
@@ -133,3 +192,4 @@ ad.defjvp(
 )
 ad.primitive_transposes[trilinear_p] = _transpose
 batching.primitive_batchers[trilinear_p] = _batch
+partial_eval.partial_eval_jaxpr_custom_rules[trilinear_p] = _split_for_checkpoint
