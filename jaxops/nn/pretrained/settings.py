@@ -52,12 +52,13 @@ def timms_rates(section: Config) -> Config:
 
 
 def section_of(op: str, source: Any, config: Config) -> Config:
-    match section := {"drop_path": 0.0, "head": [], "layers": {}} | config.get(SECTION, {}):
+    given, usual = config.get(SECTION, {}), {"drop_path": 0.0, "head": [], "layers": {}}
+    match section := usual | given if isinstance(given, dict) else {}:
         case {"drop_path": int() | float(), "head": list(), "layers": dict()}:
             return section
     raise ValueError(
         f"{op}: the section {SECTION} in the config.json of {source} must be as save_pretrained "
-        f"wrote it, got {config[SECTION]}"
+        f"wrote it, got {given}"
     )
 
 

@@ -211,3 +211,11 @@ def test_damaged_weights_are_refused(small, tmp_path):
     weights.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
     with pytest.raises(ValueError, match=r"model\.safetensors is damaged"):
         nn.load_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("section", [None, [0.1], {"head": 0.5}])
+def test_a_malformed_section_of_settings_is_refused_by_name(section, tmp_path):
+    config = {"architecture": "resnet18", "jaxops": section}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=r"the section jaxops .* as save_pretrained wrote it"):
+        nn.load_pretrained(tmp_path)
