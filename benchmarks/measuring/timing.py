@@ -61,21 +61,6 @@ def race(
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
 
-def alone(call: Callable[[], Any]) -> float:
-    """Return the median seconds of a short call, once a rival's threads have stopped spinning."""
-
-    def seconds_of_calls(least: int, duration: float) -> list[float]:
-        times: list[float] = []
-        while len(times) < least or sum(times) < duration:
-            start = time.perf_counter()
-            jax.block_until_ready(call())
-            times.append(time.perf_counter() - start)
-        return times
-
-    warm = seconds_of_calls(1, 0.05)[-1]
-    return statistics.median(seconds_of_calls(5 if warm < 0.1 else 1, 0.1))
-
-
 def fastest_in_rounds(calls: dict[Key, Callable[[], Any]], rounds: int = 4) -> dict[Key, float]:
     """Return each short call's least seconds, which a busy host disturbs the least.
 

@@ -68,7 +68,9 @@ def run_pass(passes: Passes, result: Role, operands: Operands) -> Array:
     return _Call(passes, result).bind(operands)
 
 
-def over_stack(run: Any, result: Role, stack: Stack, operands: Operands) -> Array:
+def over_stack(
+    run: Any, result: Role, stack: Stack, operands: Operands, in_turn: bool = False
+) -> Array:
     """Map `run(operands)` over a stack. A result that is not in the stack is the sum."""
     members = {role: a for role, a in operands.items() if role in stack}
 
@@ -76,7 +78,7 @@ def over_stack(run: Any, result: Role, stack: Stack, operands: Operands) -> Arra
         return run(operands | member)
 
     # vmap would make a group of each member, and their number cannot be symbolic.
-    in_turn = any(is_symbolic_dim(a.shape[0]) for a in members.values())
+    in_turn |= any(is_symbolic_dim(a.shape[0]) for a in members.values())
     results = lax.map(one, members) if in_turn else jax.vmap(one)(members)
     return results if result in stack else jnp.sum(results, 0)
 

@@ -146,11 +146,5 @@ class ConvolutionPasses:
             return rearranged(forms.run(job, arrays), last[result], given[result])
 
         for stack in reversed(stacks):
-            run = functools.partial(_one_at_a_time, run, result, stack)
+            run = functools.partial(over_stack, run, result, stack, in_turn=True)
         return run(operands)
-
-
-def _one_at_a_time(run: Any, result: Role, stack: Stack, operands: Operands) -> Array:
-    members = {role: a for role, a in operands.items() if role in stack}
-    results = lax.map(lambda member: run(operands | member), members)
-    return results if result in stack else results.sum(0)
