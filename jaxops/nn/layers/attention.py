@@ -22,7 +22,8 @@ class Attention(Stateless):
     positions of `context` instead. With `causal`, position i sees only positions up to i.
 
     `mask=` is true where a position may be seen. It has rank 4, and broadcasts to
-    `(N, heads, positions of x, positions of context)`.
+    `(N, heads, positions of x, positions of context)`. A position that may see nothing gathers
+    zeros, and a part of `context` that nothing may see can hold anything, even NaN.
 
     >>> layer = jaxops.nn.Attention.init(jax.random.key(0), 8, heads=2)
     >>> print(layer(jnp.ones((2, 4, 4, 8)))[0].shape)
@@ -80,11 +81,17 @@ class Attention(Stateless):
                     f"least one axis of positions, got {array.shape}"
                 )
         context = context.astype(x.dtype)
+        if mask is not None:
+            mask = self._checked_mask(mask, x, context)
+            # A weight of 0 would not hide a NaN.
+            is_seen = jnp.broadcast_to(mask.any((1, 2)), (x.shape[0], _positions(context)))
+            context = jnp.where(is_seen.reshape(*context.shape[:-1], 1), context, 0)
         inputs = (self.queries, x), (self.keys, context), (self.values, context)
         q, k, v = (self._by_head(dense(array)[0]) for dense, array in inputs)
-        if mask is not None:
-            mask = self._checked_mask(mask, (q.shape[0], self.heads, q.shape[1], k.shape[1]))
         y = jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=self.causal)
+        if mask is not None:
+            # Where everything is hidden, JAX averages all of it.
+            y = jnp.where(mask.any(3, keepdims=True).swapaxes(1, 2), y, 0)
         return self.output(y.reshape(*x.shape[:-1], self.heads * y.shape[-1]))[0]
 
     def __call__(
@@ -106,14 +113,18 @@ class Attention(Stateless):
         return self._opened(state, training)[0].apply(x, context, mask), state
 
     def _by_head(self, x: Array) -> Array:
-        return x.reshape(
-            x.shape[0], math.prod(x.shape[1:-1]), self.heads, x.shape[-1] // self.heads
-        )
+        return x.reshape(x.shape[0], _positions(x), self.heads, x.shape[-1] // self.heads)
 
-    def _checked_mask(self, mask: Array, shape: tuple[int, ...]) -> Array:
+    def _checked_mask(self, mask: Array, x: Array, context: Array) -> Array:
+        """Return the mask less what `causal` hides."""
+        shape = (x.shape[0], self.heads, _positions(x), _positions(context))
         mask = checks.array(name := check.name(self), "mask", mask)
         if mask.dtype != jnp.bool:
             raise TypeError(f"{name}: mask must be bool, got {mask.dtype}")
         checks.has_rank(name, "mask", mask.shape, 4)
         checks.broadcasts_to(name, "mask", mask, shape)
-        return mask
+        return mask & jnp.tri(*shape[2:], dtype=bool)[None, None] if self.causal else mask
+
+
+def _positions(x: Array) -> int:
+    return math.prod(x.shape[1:-1])

@@ -39,6 +39,26 @@ def test_a_masked_context_is_attended_to_also_by_frozen_parts():
     assert_close([call(*pair) for pair in pairs], [attended(layer, X, context, mask)] * 3)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_what_is_masked_reaches_neither_results_nor_gradients(causal):
+    layer, context = nn.Attention.init(KEY, 4, 2, causal=causal), np.array(normal("c", (4, 5, 4)))
+    layer = layer.replace(output=layer.output.replace(bias=normal("bias", (4,))))
+    mask = np.arange(5) >= np.array([0, 1, 3, 5])[:, None, None]  # Padded on the left.
+    visible = np.broadcast_to(mask & (np.tri(9, 5, dtype=bool) | (not causal)), (4, 9, 5))
+    with np.errstate(invalid="ignore"):
+        want = attended(layer, X, context, visible)
+    want[~visible.any(2).reshape(X.shape[:-1])] = layer.output.bias
+    context[~mask[:, 0]] = np.nan
+
+    def loss(layer):
+        y = layer(X, None, context, mask=mask[:, None])[0]
+        return y.sum(), y
+
+    gradients, y = jax.jit(jax.grad(loss, has_aux=True))(layer)
+    assert_close(y, want)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients))
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_attention_keeps_half_precision(dtype):
     layer = nn.Attention.init(KEY, 4, 2)
