@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
@@ -22,6 +22,11 @@ from jaxops._ops.scale_factor import _scale
 
 _LIMIT = 127
 MAX_INPUTS = (2**31 - 1) // (127 * 128)  # A longer dot product could overflow int32.
+
+
+def library_for(*trees: Any) -> Any:
+    """Return NumPy unless an array is traced, since JAX would compile anew for each shape."""
+    return jnp if any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(trees)) else np
 
 
 class Quantized(NamedTuple):
@@ -57,9 +62,8 @@ class Calibrated(NamedTuple):
     @classmethod
     def of(cls, w: Quantized, input_range: Any, output_range: Any = None) -> "Calibrated":
         """Add ranges, each an array of two floats, to an HWIO filter."""
-        # For an array outside jit, NumPy saves a compile.
-        values = w.values if isinstance(w.values, Tracer) else np.asarray(w.values)
-        return cls(*w, values.sum((-4, -3, -2), dtype=np.int32), input_range, output_range)  # type: ignore[arg-type]
+        values = library_for(w.values).asarray(w.values)
+        return cls(*w, values.sum((-4, -3, -2), dtype=np.int32), input_range, output_range)
 
 
 class Balanced(NamedTuple):

@@ -4,7 +4,6 @@ import math
 from typing import Any, Self, TypedDict, Unpack
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.nn.initializers import Initializer
@@ -14,7 +13,7 @@ from jaxops._core.sweeps.choice import Implementation
 from jaxops._ops.activation_lookup import ActivationLike
 from jaxops._ops.activations import bias_activation
 from jaxops._ops.arithmetic import bias_add
-from jaxops._ops.int8 import Balanced, Int8Weight, Quantized, hybrid_dense
+from jaxops._ops.int8 import Balanced, Int8Weight, Quantized, hybrid_dense, library_for
 from jaxops._ops.linalg import matmul
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers import initial
@@ -83,7 +82,7 @@ class Dense(Stateless):
         """
         if isinstance(self.weight, Int8Weight):
             return self
-        xp: Any = jnp if isinstance(self.weight, jax.core.Tracer) else np
+        xp = library_for(self.weight)
         weight = xp.asarray(self.weight, compute_dtype(self.weight.dtype))
 
         def divided(weight: Any, scale: Any) -> Any:

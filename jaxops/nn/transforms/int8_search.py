@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._ops.int8 import Calibrated, Int8Weight, fake_quantize, in_floats
+from jaxops._ops.int8 import Calibrated, Int8Weight, fake_quantize, in_floats, library_for
 from jaxops._ops.int8_convolution import MAX_TERMS, rounded_within
 from jaxops.nn.layers.base import Layer
 from jaxops.nn.layers.convolution import Conv2d
@@ -24,7 +24,7 @@ from jaxops.nn.layers.plan import follows_plan, links
 from jaxops.nn.transforms import surgery
 from jaxops.nn.transforms.int8_ranges import Record, StandInLayer, Watched
 from jaxops.nn.transforms.int8_rules import candidates
-from jaxops.nn.transforms.rounding import in_int8, library_for
+from jaxops.nn.transforms.rounding import in_int8
 
 _OP = "for_inference"
 

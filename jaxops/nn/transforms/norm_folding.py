@@ -9,7 +9,7 @@ from jax.tree_util import keystr
 
 from jaxops._core import checks
 from jaxops._core.dtypes import compute_dtype
-from jaxops._ops.int8 import Balanced, Calibrated, Quantized
+from jaxops._ops.int8 import Balanced, Calibrated, Quantized, library_for
 from jaxops._ops.normalization.running_stats import checked_stats
 from jaxops._ops.normalization.stand_ins import is_missing
 from jaxops.nn.layers.base import Layer
@@ -18,7 +18,7 @@ from jaxops.nn.layers.normalization import BatchNorm, FoldedNorm
 from jaxops.nn.layers.parts import parts, place_of, with_parts
 from jaxops.nn.layers.plan import links, plan_of
 from jaxops.nn.transforms import surgery
-from jaxops.nn.transforms.rounding import LINEAR, library_for
+from jaxops.nn.transforms.rounding import LINEAR
 
 _OP = "for_inference"
 

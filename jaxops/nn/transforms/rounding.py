@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core.dtypes import compute_dtype
-from jaxops._ops.int8 import Int8Weight, Quantized
+from jaxops._ops.int8 import Int8Weight, Quantized, library_for
 from jaxops.nn.layers import convolution
 from jaxops.nn.layers.dense import Dense
 from jaxops.nn.layers.functions import activated
@@ -32,11 +32,6 @@ LINEAR = (
 
 _NORMAL_QUANTILES = np.array([statistics.NormalDist().inv_cdf((i + 0.5) / 64) for i in range(64)])
 _BLOCK = 1 << 14
-
-
-def library_for(*trees: Any) -> Any:
-    """Return NumPy unless an array is traced, since JAX would compile anew for each shape."""
-    return jnp if any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(trees)) else np
 
 
 def weight_shape(layer: Any) -> tuple[int, ...]:
