@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import optax
 
-from jaxops import nn
+from jaxops import nn, quantize
 
 STAGES = ((32, True), (64, True), (64, False))
 """Each convolution's channels, and whether a pool follows it."""
@@ -37,7 +37,13 @@ def build(
 
 
 def with_int8_dense_layers(model: nn.Sequential) -> nn.Sequential:
-    return nn.Sequential([x.quantized() if isinstance(x, nn.Dense) else x for x in model.layers])
+    """The dense layers multiply in int8, which suits them since they come after batch norms."""
+
+    def in_int8(layer: Any) -> Any:
+        is_dense = type(layer) is nn.Dense
+        return layer.replace(weight=quantize(layer.weight, axis=0)) if is_dense else layer
+
+    return nn.Sequential([in_int8(layer) for layer in model])
 
 
 def make_optimizer(steps: int) -> optax.GradientTransformation:
