@@ -5,7 +5,9 @@ out at once, and the assignment is made again when the arrays have been computed
 """
 
 import collections
+import random
 import types
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -14,15 +16,17 @@ import numpy as np
 from jaxops._tools.accelerate.recipes import Pieces, is_tracer, opened
 
 _HOLD_NOTHING = (jax.Array, np.ndarray, int, float, str, type, types.ModuleType, types.FunctionType)
+_COLLECTIONS = (list, collections.deque, set)
+_ADVANCE_UNSEEN = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 def contents(holder: Any) -> dict[Any, Any]:
-    """Return a dict's items, a list's by their index, or another object's attributes."""
+    """Return a dict's items, a list's or set's by their index, or another object's attributes."""
     if isinstance(holder, _HOLD_NOTHING):
         return {}
     if isinstance(holder, dict):
         return dict(holder)
-    if isinstance(holder, list | collections.deque):
+    if isinstance(holder, _COLLECTIONS):
         return dict(enumerate(holder))
     state: Any = object.__getstate__(holder)
     dicts = state if isinstance(state, tuple) else [state]  # The second has the slots.
@@ -70,8 +74,9 @@ class Watch:
             self.objects[id(holder)] = holder
             if isinstance(holder, _HOLD_NOTHING):
                 continue
+            self.has_lasting_changes |= isinstance(holder, _ADVANCE_UNSEEN)
             inside = opened(holder)
-            if inside or is_in_pytree or isinstance(holder, dict | list | collections.deque):
+            if inside or is_in_pytree or isinstance(holder, (dict, *_COLLECTIONS)):
                 before, is_pytree = contents(holder), is_in_pytree and inside is not None
                 self._watched.append(_Watched(holder, before, is_pytree))
                 children = [*before.values(), *(inside[0] if inside else [])]

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import random
 import types
 
 import jax
@@ -100,6 +101,22 @@ def test_an_object_that_is_not_a_pytree_is_changed_once():
     counter = types.SimpleNamespace(calls=0)
     assert_close(accelerate(count)(counter, X), np.sin(X))
     assert counter.calls == 1
+
+
+@pytest.mark.parametrize(
+    ("make", "take"),
+    [
+        (lambda: iter(range(5)), next),
+        (lambda: {1, 2, 3}, set.pop),
+        (lambda: np.random.default_rng(0), lambda rng: rng.random()),
+        (lambda: np.random.RandomState(0), lambda rng: rng.random()),
+        (lambda: random.Random(0), lambda rng: rng.random()),
+    ],
+)
+def test_an_argument_that_is_used_up_gives_each_call_its_next_value(make, take):
+    source, twin = make(), make()
+    function = accelerate(lambda source: take(source))
+    assert [function(source), function(source)] == [take(twin), take(twin)]
 
 
 def test_an_array_in_a_new_object_that_is_not_a_pytree_is_refused():
