@@ -66,7 +66,7 @@ def speeds(pool: Pool, dtype: str, peer: str) -> list[float]:
     (x,) = pool.types(dtype)
     args = workloads.random_arguments((jax.eval_shape(pool.op(), x), x))
 
-    ours = {"op": pool.op(), "accelerate": jaxops.accelerate(pool.plain())}
+    ours: dict[str, Function] = {"op": pool.op(), "accelerate": jaxops.accelerate(pool.plain())}
 
     def call(way: str, program: str) -> Callable[[], Any]:
         if way == "PyTorch":

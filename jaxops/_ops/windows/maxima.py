@@ -155,8 +155,8 @@ def _in_one_walk(x: Array, windows: Windows) -> tuple[Array, Array]:
             start = lax.broadcasted_iota(jnp.int32, shape, axis) * slide.stride - slide.before
             place = place * slide.window + lax.broadcasted_iota(jnp.int32, x.shape, axis)
             corner = corner * slide.window + start
-        start = (np.array(_lowest(x), x.dtype), np.int32(_NO_PLACE))
-        y, place = lax.reduce_window((x, place), start, _first_largest, *windows.walk)
+        initial = (np.array(_lowest(x), x.dtype), np.int32(_NO_PLACE))
+        y, place = lax.reduce_window((x, place), initial, _first_largest, *windows.walk)
         return y, jnp.where(place == _NO_PLACE, windows.cells, place - corner)
 
     y, position = without_explicit_sharding(walk, x)(x)

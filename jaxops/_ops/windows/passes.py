@@ -47,7 +47,7 @@ class ConvolutionPasses:
         # Within a loop, a CPU is fast only on the usual layouts.
         whole = Plain if target.is_cpu and not target.split_axes else Native
         form = patches.Patches if is_unsound else whole
-        run = functools.partial(form(self.windows, self.groups, self.precision).run, result)
+        run: Any = functools.partial(form(self.windows, self.groups, self.precision).run, result)
         if result == "w" and whole is Native and self._may_join_members(operands, stacks, target):
             run, stacks = self._filter_gradients_as_groups, stacks[:-1]
         for stack in reversed(stacks):

@@ -70,7 +70,7 @@ def in_stages(
     # Each term would test for the padding, which costs more than a copy if there are many.
     reads = math.prod(slide.window / slide.stride for slide in windows.slides)
     if windows.is_padded and (pads_first or reads > 4):
-        pads = [(*sides, 0) for sides in windows.walk[2]]
+        pads = [(before, after, 0) for before, after in windows.walk[2]]
         x = unfused(functools.partial(lax.pad, x, jnp.array(fill, x.dtype), pads))
         windows = windows.after_padding()
     if windows.cells <= _MAX_AT_ONCE:
@@ -84,7 +84,8 @@ def in_stages(
         for axis, slide in zip(windows.axes, windows.slides, strict=True)
         if (slide.window, slide.stride, slide.before, slide.after) != (1, 1, 0, 0)
     ]
-    unit, terms = 1, []
+    unit = 1
+    terms: list[Term] = []
     # The last axis goes first, so that earlier terms always hold earlier cells.
     for axis, slide in moving[::-1]:
         terms = _along(stored(terms) if terms else [barrier(x)], axis, slide, unit, stored)
