@@ -80,6 +80,7 @@ class Layer(NamedTuple):
             "rhs_dilation": self.each_axis(self.dilation),
             "dimension_numbers": (image, filter_, image),
         }
+        convolve: Callable[..., Array]
         if self.transposed:
             sizes = zip(self.each_axis(self.window), self.padding, self.output_padding, strict=True)
             pads = [(n - 1 - pad, n - 1 - pad + more) for n, pad, more in sizes]

@@ -30,7 +30,7 @@ class Value:
 
     @property
     def name(self) -> str | None:
-        return self.primitive and self.primitive.name
+        return self.primitive.name if self.primitive else None
 
     @property
     def sizes(self) -> tuple[int, ...]:

@@ -119,7 +119,8 @@ class Program:
                 for source, source_axes in uses[value][axes]:
                     uses[source][source_axes] = []
 
-        nodes, found = _Nodes(), {}
+        nodes = _Nodes()
+        found: dict[Any, Any] = {}
         for value in values:
             dtype = stored_dtype(value.aval) if shape is not None else value.aval.dtype
             for axes, sources in uses[value].items():
@@ -226,8 +227,8 @@ def _sources(value: Value, axes: Axes, shape: tuple[int, ...]) -> list[tuple[Val
         )
     if value.name == "broadcast_in_dim":
         own = tuple(of_result[value.params["broadcast_dimensions"][i]] for i in dimensions)
-        if list(own) == sorted(own):  # type: ignore[type-var]
-            return [(first, own)]  # type: ignore[list-item]
+        if list(own) == sorted(own):
+            return [(first, own)]
     elif value.name in _KEEP_VALUES:
         order = value.params.get("permutation") or ()
         if value.name == "reshape":

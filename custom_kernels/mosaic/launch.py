@@ -1,7 +1,7 @@
 """Launching a sweep, for one example or for a vmapped batch of them."""
 
 import functools
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from custom_kernels.mosaic.tiling import ALIGNMENT, MAX_ELEMENTS, ceil_div
 
-Inputs = Outputs = Any
+Inputs: TypeAlias = Any
+Outputs: TypeAlias = Any
 """Pytrees of arrays. An array is flat, or a matrix of rows."""
 
 

@@ -46,6 +46,8 @@ def of_rows(lanes: int, vector: int) -> Any:
     leaves go to the four warps, to a warp's 32 threads, and into one access.
     """
     rows, width = 128 // lanes, lanes * vector
+    tiles: list[tuple[int, ...]]
+    threads: tuple[int, ...]
     if lanes == 32:
         tiles, warps, threads = [(rows, width)], -3, (-2,)
     elif lanes == 128:

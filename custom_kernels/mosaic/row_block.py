@@ -163,7 +163,7 @@ class RowBlock:
             return [r.join(*pair) for r, *pair in zip(reductions, a, b, strict=True)]
 
         def of_span(span: Span, known: Known) -> list[Array]:
-            if span.count == 1:
+            if span.stretches == 1:
                 tiles = entered(span, known, span.start)
             else:
                 tiles = self.each_stretch(
@@ -183,10 +183,10 @@ class RowBlock:
             of_rows[node] = reduction.leave(total)
 
     def each_stretch(self, span: Span, visit: Callable[[Any, Any], Any], carry: Any) -> Any:
-        if span.count == 1:
+        if span.stretches == 1:
             return visit(span.start, carry)
         return lax.fori_loop(
-            jnp.int32(0), jnp.int32(span.count), lambda i, c: visit(i * span.width, c), carry
+            jnp.int32(0), jnp.int32(span.stretches), lambda i, c: visit(i * span.width, c), carry
         )
 
     def stretch(

@@ -21,11 +21,11 @@ _ROWS_PER_TERM = 40  # A block's sum costs what four half-precision rows do, so 
 
 
 class Span(NamedTuple):
-    """`count` stretches of `width` channels, the first of which begins at `start`."""
+    """`stretches` of `width` channels, the first of which begins at `start`."""
 
     start: int
     width: int
-    count: int = 1
+    stretches: int = 1
     repeated: int = 0
     """How many of its first channels the span before it has covered."""
 

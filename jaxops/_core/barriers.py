@@ -23,7 +23,9 @@ _barrier_p.multiple_results = True
 def barrier(arrays: Tree) -> Tree:
     """`lax.optimization_barrier` on a CPU or CUDA. The identity elsewhere, and under "plain"."""
     leaves, tree = jax.tree.flatten(arrays)
-    return arrays if is_plain() or not leaves else tree.unflatten(_barrier_p.bind(*leaves))
+    if is_plain() or not leaves:
+        return arrays
+    return jax.tree.unflatten(tree, _barrier_p.bind(*leaves))
 
 
 def _unless_zero(tangents: Sequence[Any]) -> list[Any]:

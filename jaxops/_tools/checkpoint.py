@@ -156,7 +156,7 @@ def _as_in_file(name: str, weight: Any, tensors: dict[str, Any]) -> Any:
     main = fields.get("values") if form else stored
     if not name.endswith("/weight") or main is None or main.shape != np.shape(old):
         return weight
-    if jax.tree.structure(stored) == jax.tree.structure(weight):
+    if len({jax.tree.structure(stored), jax.tree.structure(weight)}) == 1:
         return weight
     if isinstance(old, np.ndarray):
         return stored

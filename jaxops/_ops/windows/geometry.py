@@ -316,7 +316,7 @@ def _listed(value: Any, count: int) -> list[Any]:
 
 def per_axis(
     op: str, name: str, value: Any, minimum: int, axes: int, *, symbolic: bool = False
-) -> list[int]:
+) -> list[Any]:
     values = _listed(value, axes)
     if len(values) != axes:
         raise ValueError(f"{op}: {name} must be {_PER_AXIS[axes]}, got {value!r}")

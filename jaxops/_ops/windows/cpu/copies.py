@@ -23,7 +23,7 @@ def starts(slide: Slide) -> range:
     return range(-slide.before, slide.reach - slide.before, slide.dilation)
 
 
-def padded(x: Array, pads: Mapping[int, Sequence[int]]) -> Array:
+def padded(x: Array, pads: Mapping[int, tuple[int, int]]) -> Array:
     config = [(*pads.get(axis, (0, 0)), 0) for axis in range(x.ndim)]
     return lax.pad(x, jnp.zeros((), x.dtype), config)
 
