@@ -6,7 +6,6 @@ file's metadata says what they were:
 - A folded convolution's bias goes into a batch norm that does nothing else.
 - If it is int8, the values are stored as they are, and the scales are that batch norm's weight.
 - An int8 layer with no norm after it is multiplied out, in float16 where that tells its values.
-- A `Balanced` weight is stored, and comes back, as the floats with which it computes.
 """
 
 import functools
@@ -20,7 +19,7 @@ from jax import Array
 
 from jaxops._core.dtypes import is_float
 from jaxops._core.tensor_files import TensorFile, Tensors
-from jaxops._ops.int8 import Balanced, Calibrated, Quantized, in_floats
+from jaxops._ops.int8 import Balanced, Calibrated, Int8Weight, Quantized
 from jaxops._ops.normalization.running_stats import RunningStats
 from jaxops.nn.layers.conv_norm import ConvNorm
 from jaxops.nn.layers.convolution import Conv2d
@@ -34,7 +33,7 @@ Name = Callable[..., str]
 """Gives timm's name for a unit, or with the name of a field for that part of it."""
 
 _FOLDED, _SCALES = "jaxops_folded:", "jaxops_int8_scales:"
-_RANGES = "jaxops_int8_ranges:"
+_RANGES, _INPUT_SCALES = "jaxops_int8_ranges:", "jaxops_int8_input_scales:"
 _LINEAR, _NORMS = Conv2d | Dense, BatchNorm | GroupNorm | LayerNorm
 _NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
 # The axes of PyTorch's array that make ours, by rank: OIHW to HWIO, and (out, in) to (in, out).
@@ -141,7 +140,11 @@ def read_model(file: TensorFile, variant: str, like: Any) -> tuple[Any, Any]:
             weight = weight.reshape(weight.shape[:rank]).transpose(_AXES[rank])
             if scales := file.metadata.get(_SCALES + name()):
                 scale = _by_output(weight, json.loads(scales))
-                weight = with_ranges(Quantized(_whole_steps(weight, scale), scale), name())
+                if of_rows := file.metadata.get(_INPUT_SCALES + name()):
+                    rows = _floats(json.loads(of_rows))
+                    weight = Balanced(_whole_steps(weight, scale * rows), scale, rows)
+                else:
+                    weight = with_ranges(Quantized(_whole_steps(weight, scale), scale), name())
             elif weight.dtype != np.int8:
                 weight = _floats(weight)
             bias = None if like.bias is None else floats(name(), "bias")[0]
@@ -167,10 +170,10 @@ def write_unit(unit: Any, stats: Any, like: Any, name: Name) -> tuple[Tensors, d
     if isinstance(weight, Calibrated):
         ranges = jax.tree.leaves((weight.input_range, weight.output_range))
         metadata[_RANGES + module] = json.dumps([ends.tolist() for ends in ranges])
-    if isinstance(weight, Quantized | Calibrated):
+    if isinstance(weight, Int8Weight):
         weight, scale = weight.values, _by_output(weight.values, weight.scale)
     else:
-        weight = _floats(in_floats(weight) if isinstance(weight, Balanced) else weight)
+        weight = _floats(weight)
     zeros = np.zeros(weight.shape[-1], np.float32)
     bias = zeros if linear.bias is None else _floats(linear.bias)
     has_bias = (like.conv if has_norm else like).bias is not None
@@ -185,6 +188,9 @@ def write_unit(unit: Any, stats: Any, like: Any, name: Name) -> tuple[Tensors, d
         weight = weight if scale is None else weight * scale
     elif scale is not None:
         metadata[_SCALES + module] = json.dumps(scale.ravel().tolist())
+        if isinstance(linear.weight, Balanced):
+            metadata[_INPUT_SCALES + module] = json.dumps(linear.weight.input_scale.tolist())
+            scale = scale * _floats(linear.weight.input_scale)
         weight = _multiplied_out(weight, scale)
     tensors[f"{module}.weight"] = weight.transpose(np.argsort(_AXES[weight.ndim])).copy()
     return tensors | ({f"{module}.bias": bias} if has_bias or bias.any() else {}), metadata
