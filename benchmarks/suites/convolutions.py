@@ -26,7 +26,7 @@ from benchmarks.workloads import Function, Work
 PASSES = ("value", "input", "filter")
 COLUMNS = [
     *(f"{name}, over PyTorch" for name in (*PASSES, "all three", "all through accelerate")),
-    *(f"{name}, over plain JAX" for name in (*PASSES, "penalty")),
+    *(f"{name}, over plain JAX" for name in (*PASSES, "penalty", "all three")),
 ]
 
 
@@ -64,12 +64,14 @@ def speeds(layer: Layer, dtype: str) -> tuple[float, list[float]]:
         calls["plain", name] = call(layer.plain(), name)
         calls |= {("PyTorch", name): in_pytorch[name]} if name in PASSES else {}
     seconds = timing.fastest_in_rounds(calls)
-    ours, theirs = (sum(seconds[who, name] for name in PASSES) for who in ("jaxops", "PyTorch"))
+    rivals = ("jaxops", "PyTorch", "plain")
+    ours, theirs, plain = (sum(seconds[who, name] for name in PASSES) for who in rivals)
     return ours, [
         *(seconds["PyTorch", name] / seconds["jaxops", name] for name in PASSES),
         theirs / ours,
         theirs / seconds["accelerate", ""],
         *(seconds["plain", name] / seconds["jaxops", name] for name in (*PASSES, "penalty")),
+        plain / ours,
     ]
 
 
