@@ -77,8 +77,10 @@ def test_kernels_lower_under_transformations_and_stay_in_the_gradient(name):
     exported = export.export(jax.jit(function), platforms=["cuda"], disabled_checks=checks)(*args)
     forward = exported.mlir_module().count("custom_call @mosaic_gpu")
     assert forward
-    # The int8 gradients are matrix products, and a backward op's is a second derivative.
-    least = {"multiply_scale_factor": 1, "hybrid_dense": 1, "batch_norm_backward": 1}
+    # The int8 gradients are XLA's products, and a backward op's is a second derivative.
+    least = dict.fromkeys(
+        ("multiply_scale_factor", "hybrid_dense", "hybrid_conv2d", "batch_norm_backward"), 1
+    )
     for wrapped in (function, jax.checkpoint(function), scanned(nested(function))):
         assert kernels_in(jax.value_and_grad(loss_of(wrapped))) >= least.get(name, forward + 1)
     assert kernels_in(lambda *args: every_derivative(function, args, args))

@@ -24,10 +24,10 @@ def test_a_wheel_built_from_git_trains_in_another_folder(tmp_path):
     assert not re.search(r"Would install.*\bjax(lib)?-\d", plan)
     site = tmp_path / "site"
     run_python("-m", "pip", "install", "--no-deps", "--target", site, wheel, PYTHONPATH="")
-    programs = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    (readme_program,) = (program for program in programs if '"accuracy"' in program)
+    programs = re.findall(r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.S)
+    (first_program,) = (program for program in programs if '"accuracy"' in program)
     output = run_python(
-        "-c", f"{readme_program}\nprint(jaxops.__file__)", cwd=tmp_path, PYTHONPATH=str(site)
+        "-c", f"{first_program}\nprint(jaxops.__file__)", cwd=tmp_path, PYTHONPATH=str(site)
     )
     *_, accuracy, location = output.splitlines()
     assert float(accuracy.split()[-1]) > 0.9 and location.startswith(str(site))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_sample_images
 
-from benchmarks.suites import inference
+import jaxops
 from jaxops import nn
 from tests.support.basics import DATA, assert_close, timm_weights
 
@@ -31,8 +31,17 @@ def test_feature_maps_are_timms(name):
 @pytest.mark.parametrize(
     ("name", "megabytes"), [("resnet18.a1_in1k", 12.5), ("mobilenetv2_100.ra_in1k", 3.8)]
 )
-def test_folding_keeps_the_logits_and_int8_is_small_and_close(name, megabytes):
-    _, folded, int8 = inference.rows(f"timm/{name}", load_sample_images().filenames, repeats=1)
-    folded, int8 = (dict(zip(inference.HEADER, row, strict=True)) for row in (folded, int8))
-    assert float(folded["worst photo"]) < 1e-4
-    assert float(int8["MB"]) < megabytes and float(int8["logit error"]) < 0.05
+def test_folding_keeps_the_logits_and_int8_is_small_and_close(name, megabytes, tmp_path):
+    model, state, preprocess = nn.load_pretrained(f"timm/{name}")
+    x = np.stack([preprocess(nn.read_image(photo)) for photo in load_sample_images().filenames])
+    logits = jax.jit(lambda model, state: model(x, state, training=False)[0])
+    want = np.asarray(logits(model, state))
+
+    def errors(pair):
+        return np.linalg.norm(logits(*pair) - want, axis=1) / np.linalg.norm(want, axis=1)
+
+    assert errors(nn.for_inference(model, state)).max() < 1e-4
+    int8 = nn.for_inference(model, state, int8=True)
+    jaxops.save(tmp_path / "model.safetensors", int8)
+    assert (tmp_path / "model.safetensors").stat().st_size < megabytes * 1e6
+    assert errors(int8).mean() < 0.05

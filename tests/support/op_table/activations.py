@@ -18,7 +18,6 @@ ROWS = {
     ),
     "bias_activation": Row(with_options("bias_activation", activation="tanh"), (MATRIX, VECTOR)),
     "multiply_scale_factor": Row(scale_factor, (("b",), VECTOR)),
-    "fake_quantize": Row(jaxops.fake_quantize, (MATRIX,), stand_in=lambda x: x),
     "hybrid_conv2d": Row(
         with_options("hybrid_conv2d", padding=1),
         (IMAGE, (2, 2, 2, 2), (2,)),

@@ -8,6 +8,7 @@ FILTER, CONVOLVED = (2, 2, 2, 4), ("b", 4, 3, 4)
 POOL, POOLED = {"window": (2, 3), "stride": (1, 2), "padding": (0, 1)}, ("b", 2, 2, 2)
 
 ROWS = {
+    "fake_quantize": Row(jaxops.fake_quantize, (MATRIX,), stand_in=lambda x: x),
     **{
         name: Row(getattr(jaxops, name), (MATRIX, VECTOR))
         for name in ("add", "subtract", "hadamard", "divide", "bias_add", "bias_multiply")

@@ -450,8 +450,8 @@ class TestCache:
 
 TWO_PROCESSES = """
 import json, os, sys, jax, numpy as np, jaxops
-from jaxops._sweep.default import current_default
-from jaxops.tuning import timing
+from jaxops._core.settings import current_default
+from jaxops._tools.autotune import timing
 
 address, me, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 jax.distributed.initialize(address, 2, me)
