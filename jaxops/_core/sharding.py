@@ -27,7 +27,12 @@ def reshard_like(x: Array, like: Any) -> Array:
 def without_explicit_sharding(function: Callable[..., Any], like: Array) -> Callable[..., Any]:
     """Let `function` use ops that have no sharding rule. Its results are sharded as `like` is."""
     sharding = explicit_sharding(jax.typeof(like))
-    return function if sharding is None else jax.sharding.auto_axes(function, out_sharding=sharding)
+    if sharding is None:
+        return function
+    # So that no residual has the inner mesh, which JAX 0.7 cannot hand out of a branch.
+    return jax.checkpoint(
+        jax.sharding.auto_axes(function, out_sharding=sharding), prevent_cse=False
+    )
 
 
 def replicated(x: Array) -> Array:
