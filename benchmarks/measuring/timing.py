@@ -18,6 +18,7 @@ from benchmarks.workloads import Work, random_arguments
 
 _PAST_CACHE = 400 * 10**6  # Three times the largest L2, a B200's.
 _MOST_COPIES = 256
+STEPS_TO_SETTLE = 4  # So long does the heap of a training loop on a CPU keep growing.
 
 Key = TypeVar("Key")
 
@@ -47,18 +48,19 @@ def race(
     repeats: int,
     burst: int = 1,
     wait: Callable[[Any], Any] = jax.block_until_ready,
+    untimed: int = 1,
 ) -> dict[str, float]:
     """Return each call's median seconds. They take turns, so that all meet the same conditions.
 
     A sample is `burst` calls queued back to back, which hides a GPU's launch latency.
     """
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(repeats + 1):
+    for _ in range(untimed + repeats):
         for name, call in calls.items():
             start = time.perf_counter()
             _Burst(call, burst, wait)()
             samples[name].append((time.perf_counter() - start) / burst)
-    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+    return {name: statistics.median(times[untimed:]) for name, times in samples.items()}
 
 
 def fastest_in_rounds(calls: dict[Key, Callable[[], Any]], rounds: int = 4) -> dict[Key, float]:

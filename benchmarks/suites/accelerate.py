@@ -91,7 +91,7 @@ def timed(name: str) -> list[Any]:
     init, apply = make()
     versions = {wrap.__name__: wrap(apply) for wrap in WRAPS}
     calls = {key: timing.runner(*cpu.step_work(init, f, shape)) for key, f in versions.items()}
-    before, after = timing.race(calls, REPEATS).values()
+    before, after = timing.race(calls, REPEATS, untimed=timing.STEPS_TO_SETTLE).values()
     return [name, shape, f"{1e3 * before:.0f}", f"{1e3 * after:.0f}", f"{before / after:.1f}"]
 
 

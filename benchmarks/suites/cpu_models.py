@@ -48,7 +48,7 @@ def our_step(build: Function, shape: Shape) -> tuple[workloads.Work, Any]:
 
 
 def race(name: str, shape: Shape, calls: dict[str, Callable[[], Any]], repeats: int) -> Rows:
-    seconds = timing.race(calls, repeats)
+    seconds = timing.race(calls, repeats, untimed=timing.STEPS_TO_SETTLE)
     ours = seconds.pop("jaxops")
     for peer, theirs in seconds.items():
         yield [

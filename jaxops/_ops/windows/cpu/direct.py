@@ -31,6 +31,7 @@ class Direct(Form):
             Slide(s.size, s.steps, s.dilation, s.stride, s.before, 0).with_steps(s.window)
             for s in self.job.slides
         ]
+        x, g = lax.optimization_barrier((x, g))  # A transpose is fast only with nothing fused in.
         x, g = map(stored_in_order, (x.swapaxes(0, -1), jnp.moveaxis(g, 0, -2)))
         return jnp.moveaxis(lax.optimization_barrier(_convolved(x, g, slides)), 0, -2)
 
