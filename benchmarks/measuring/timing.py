@@ -67,7 +67,7 @@ def fastest_in_rounds(calls: dict[Key, Callable[[], Any]], rounds: int = 4) -> d
     """Return each short call's least seconds, which a busy host disturbs the least.
 
     A call's turn outlasts the spinning threads of the one before. One that takes over half a
-    second is timed only once.
+    second is timed only once, so all must be compiled already.
     """
     least = dict.fromkeys(calls, math.inf)
     for _ in range(rounds):

@@ -103,7 +103,9 @@ def rows(name: str, args: argparse.Namespace) -> Iterator[tuple[str, ...]]:
         for form, (_, pair) in models.items()
     } | {form: predictor(path, unseen, 0)()[0] for form, path in files.items()}
     batches = (np.resize(images, (size, *images.shape[1:])) for size in args.batch)
-    times = [fastest_in_rounds(calls(x), args.rounds) for x in batches]
+    rivals = list(map(calls, batches))
+    jax.block_until_ready([call() for each in rivals for call in each.values()])  # To compile them.
+    times = [fastest_in_rounds(each, args.rounds) for each in rivals]
     want = logits["floats"]
     for form, path in ({form: path for form, (path, _) in models.items()} | files).items():
         errors = np.linalg.norm(logits[form] - want, axis=1) / np.linalg.norm(want, axis=1)
