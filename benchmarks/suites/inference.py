@@ -123,6 +123,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--onnx", action="store_true", help="also run ONNX Runtime")
     parser.add_argument("--rounds", type=int, default=7, help="the best one counts")
     args = parser.parse_args(argv)
+    jaxops.keep_freed_memory()
     args.photos = args.photos or load_sample_images().filenames
     args.folder.mkdir(parents=True, exist_ok=True)
     header = (*HEADER, *(f"ms, batch {size}" for size in args.batch))
