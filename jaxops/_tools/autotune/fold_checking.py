@@ -14,6 +14,7 @@ from jaxops._core.dtypes import widen
 from jaxops._core.settings import DEFAULTS, using
 from jaxops._ops.normalization.arguments import Norm, checked_mode
 from jaxops._ops.normalization.folding import running
+from jaxops._ops.normalization.folding.products import rounded
 from jaxops._ops.normalization.folding.site import Site
 from jaxops._ops.normalization.folding.unit import OP, Unit
 from jaxops._ops.normalization.running_stats import RunningStats
@@ -56,14 +57,17 @@ def _differences(site: Site, seed: Array) -> dict[str, Array]:
         below, above = (site.activation.pull_back(jnp.ones_like(z), z + d) for d in (-0.1, 0.1))
         g = jnp.where(jnp.abs(above - below) < 0.3, g, 0)
 
-    def results(setting: str) -> dict[str, Any]:
+    def results(setting: str, arrays: Any, g: Array) -> dict[str, Any]:
         with using(DEFAULTS[setting]):
             layer = functools.partial(_layer, site, site.activation)
             y, pullback, variances = jax.vjp(layer, arrays, has_aux=True)
             grads = {f"d{name}": grad for name, grad in pullback(g)[0].items()}
         return {"y": [y], "the variance": variances, **grads}
 
-    folded, unfolded = results("xla-folded"), results("xla-unfolded")
+    # In half precision, the two ops' own dw is far off for a large batch. So they get float32.
+    exact = arrays | {"w": [rounded(w, site.dtype) for w in arrays["w"]]}
+    folded = results("xla-folded", arrays, g)
+    unfolded = results("xla-unfolded", *jax.tree.map(widen, (exact, g)))
     return {
         name: jnp.stack(
             list(map(_worst if name == "the variance" else _in_norm, folded[name], wanted))
