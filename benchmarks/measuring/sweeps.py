@@ -6,12 +6,12 @@ from typing import Any
 import jax
 from jax import Array, ShapeDtypeStruct
 
-import custom_kernels
 import jaxops
 from benchmarks.workloads import Function, Shape, Work, forward_and_backward
-from jaxops._core.sweeps.kernel import Kernel, launches_in
-from jaxops._core.sweeps.rows import RowKernel
-from jaxops._core.sweeps.sweeper import Sweeper
+from jaxops import _kernels
+from jaxops._kernels.kernel import Kernel, launches_in
+from jaxops._kernels.rows import RowKernel
+from jaxops._kernels.sweeper import Sweeper
 
 
 def folded_norm(shape: Shape, dtype: Any, implementation: Any) -> Work:
@@ -43,7 +43,7 @@ def alone(kernel: Kernel | RowKernel, implementation: Any) -> Work:
     def operand(_: str, shape: tuple[int, ...], dtype: Any) -> Any:
         plain = ShapeDtypeStruct(shape, dtype)
         is_packed = plain.dtype == bool and implementation != "xla"
-        return jax.eval_shape(custom_kernels.pack, plain) if is_packed else plain
+        return jax.eval_shape(_kernels.pack, plain) if is_packed else plain
 
     if isinstance(kernel, RowKernel):
         return Work(_along_rows(kernel, implementation), (kernel.make_operands(operand),))

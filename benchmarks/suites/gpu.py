@@ -23,13 +23,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import custom_kernels
 from benchmarks import workloads
 from benchmarks.measuring import timing
 from benchmarks.measuring.sweeps import alone, folded_norm, sweeps_of, useful_bytes
 from benchmarks.workloads import Shape, Work
+from jaxops import _kernels
 from jaxops._core.settings import DEFAULTS, using
-from jaxops._core.sweeps.choice import LARGE_BYTES, version_obstacle
+from jaxops._kernels.choice import LARGE_BYTES, version_obstacle
 from jaxops._ops.normalization.folding.site import Site, sites_in
 from jaxops._tools.autotune.fold_checking import differences, fault_among
 from tests.support import reference
@@ -327,12 +327,12 @@ def tune(setup: Setup) -> Rows:
     """Batch norm + ReLU in milliseconds. Each setting is varied in turn, and the best is kept."""
     shapes = list(setup.norms)[::3]
     yield ["setting", "value", *shapes, "sum"]
-    best = custom_kernels.Tuning()
+    best = _kernels.Tuning()
     for setting, values in setup.alternatives.items():
         totals = {}
         for value in dict.fromkeys([getattr(best, setting), *values]):
             tuning = dataclasses.replace(best, **{setting: value})
-            with custom_kernels.tuned(tuning):
+            with _kernels.tuned(tuning):
                 seconds = setup.race(
                     {str(s): workloads.batch_norm(s, setup.dtype, setup.kernel) for s in shapes}
                 )

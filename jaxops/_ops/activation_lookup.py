@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from custom_kernels import activation_table
-from custom_kernels.activation_table import ACTIVATIONS, Activation, ActivationName
-from custom_kernels.program import NotAFormulaError
-from custom_kernels.user_activation import from_function
 from jaxops._core import checks
 from jaxops._core.settings import default_implementation, is_plain
+from jaxops._kernels.formulas import activation_table
+from jaxops._kernels.formulas.activation_table import ACTIVATIONS, Activation, ActivationName
+from jaxops._kernels.program import NotAFormulaError
+from jaxops._kernels.user_activation import from_function
 
 ActivationLike = ActivationName | Callable[[Array], Array]
 """An activation's name, or an elementwise function of one array."""

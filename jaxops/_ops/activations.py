@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from custom_kernels import activation_table
-from custom_kernels import activations as kernels
-from custom_kernels.activation_table import ACTIVATIONS, Activation
 from jaxops._core import checks
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.dtypes import cast, compute_dtype, float_result_type, is_float, widen
-from jaxops._core.fusing.call import as_kernels
-from jaxops._core.sweeps.choice import Implementation, choose
-from jaxops._core.sweeps.sweeper import Sweeper
+from jaxops._kernels.call import as_kernels
+from jaxops._kernels.choice import Implementation, choose
+from jaxops._kernels.formulas import activation_table
+from jaxops._kernels.formulas import activations as kernels
+from jaxops._kernels.formulas.activation_table import ACTIVATIONS, Activation
+from jaxops._kernels.sweeper import Sweeper
 from jaxops._ops.activation_lookup import ActivationLike, as_traced, is_number, lookup
 
 

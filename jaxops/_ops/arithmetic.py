@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxops._core import checks
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.dtypes import cast, compute_dtype, float_result_type, is_float
-from jaxops._core.sweeps.sweeper import along
+from jaxops._kernels.sweeper import along
 
 
 def _elementwise(

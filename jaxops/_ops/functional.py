@@ -16,9 +16,9 @@ from jaxops._core import checks
 from jaxops._core.autodiff.rule import jitted_op
 from jaxops._core.compat import vary, varying_axes
 from jaxops._core.dtypes import cast, compute_dtype, widen
-from jaxops._core.fusing.call import call_fused
 from jaxops._core.sharding import replicated
-from jaxops._core.sweeps.choice import Implementation, check_name
+from jaxops._kernels.call import call_fused
+from jaxops._kernels.choice import Implementation, check_name
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 from jaxops._core import checks
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.dtypes import cast, widen
-from jaxops._core.sweeps.choice import Implementation, choose
-from jaxops._core.sweeps.sweeper import Sweeper
+from jaxops._kernels.choice import Implementation, choose
+from jaxops._kernels.sweeper import Sweeper
 from jaxops._ops.activation_lookup import ActivationLike, lookup
 from jaxops._ops.activations import bias_activation
 from jaxops._ops.arithmetic import bias_add

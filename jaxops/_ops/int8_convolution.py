@@ -16,8 +16,8 @@ from jaxops._core.barriers import barrier
 from jaxops._core.dtypes import cast, compute_dtype, widen
 from jaxops._core.platforms import by_platform
 from jaxops._core.settings import is_plain
-from jaxops._core.sweeps.choice import Implementation, choose
-from jaxops._core.sweeps.sweeper import Sweeper
+from jaxops._kernels.choice import Implementation, choose
+from jaxops._kernels.sweeper import Sweeper
 from jaxops._ops.convolution import conv2d
 from jaxops._ops.int8 import Calibrated, Quantized, checked_quantized, dequantize, quantize
 from jaxops._ops.linalg import matmul_product

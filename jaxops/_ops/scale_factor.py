@@ -6,12 +6,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from custom_kernels import scale_factor as kernels
 from jaxops._core import checks
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.dtypes import compute_dtype, widen
-from jaxops._core.sweeps.choice import Implementation, choose
-from jaxops._core.sweeps.sweeper import Sweeper
+from jaxops._kernels.choice import Implementation, choose
+from jaxops._kernels.formulas import scale_factor as kernels
+from jaxops._kernels.sweeper import Sweeper
 
 
 def multiply_scale_factor(

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-import custom_kernels
 from benchmarks import workloads
 from benchmarks.measuring import sweeps, timing
 from benchmarks.suites import gpu
+from jaxops import _kernels
 from tests.support import reference
 from tests.support.basics import assert_close, needs_kernels
 
@@ -64,7 +64,7 @@ def test_the_float64_answers_of_the_formulas(name):
 
 
 def test_the_real_run_names_settings_and_ops_that_exist():
-    assert set(H100.alternatives) == {f.name for f in dataclasses.fields(custom_kernels.Tuning)}
+    assert set(H100.alternatives) == {f.name for f in dataclasses.fields(_kernels.Tuning)}
     assert set(gpu.SAVE_PASSES) < set(gpu.OPS) and set(H100.steps) < set(gpu.DEFAULTS)
 
 

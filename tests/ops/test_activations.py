@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import jaxops
-from custom_kernels.activation_table import ACTIVATIONS, Activation
-from custom_kernels.mosaic.primitives import SUBSTITUTES
+from jaxops._kernels.formulas.activation_table import ACTIVATIONS, Activation
+from jaxops._kernels.mosaic.primitives import SUBSTITUTES
 from jaxops._ops.activation_lookup import lookup
 from tests.support import reference
 from tests.support.basics import assert_close, needs_kernels, normal, value_and_pullback, x64

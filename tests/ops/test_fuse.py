@@ -9,8 +9,8 @@ import pytest
 from jax import ShapeDtypeStruct
 
 import jaxops
-from jaxops._core.sweeps.kernel import Kernel, launches_in
-from jaxops._core.sweeps.rows import RowKernel
+from jaxops._kernels.kernel import Kernel, launches_in
+from jaxops._kernels.rows import RowKernel
 from tests.support import formula_checks
 from tests.support.basics import KERNELS, assert_close, needs_kernels, normal, x64
 

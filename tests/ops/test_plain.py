@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxops
-from custom_kernels.activation_table import ACTIVATIONS, ActivationName
 from jaxops import nn
+from jaxops._kernels.formulas.activation_table import ACTIVATIONS, ActivationName
 from jaxops.nn.models import create_model
 from tests.support.op_table import TABLE, batch_norm
 

@@ -16,7 +16,7 @@ import pytest
 from jax import export
 
 import jaxops
-from custom_kernels.activation_table import ACTIVATIONS
+from jaxops._kernels.formulas.activation_table import ACTIVATIONS
 from jaxops._tools.verification.comparison import Tolerance
 from tests.support.basics import assert_close, x64
 from tests.support.derivatives import (

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.basics import ROOT
 
-LEVELS = ["custom_kernels", "jaxops._core", "jaxops._ops", "jaxops._tools", "jaxops.nn"]
+LEVELS = ["jaxops._core", "jaxops._kernels", "jaxops._ops", "jaxops._tools", "jaxops.nn"]
 NN_LEVELS = [f"jaxops.nn.{name}" for name in ("layers", "models", "transforms", "pretrained")]
 
 

@@ -18,7 +18,7 @@ def test_a_wheel_built_from_git_trains_in_another_folder(tmp_path):
     run_python("-m", "pip", "wheel", "--no-deps", "-w", tmp_path, f"git+{checkout.as_uri()}")
     (wheel,) = tmp_path.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
-    assert {"jaxops/py.typed", "custom_kernels/mosaic/block.py"} <= set(names)
+    assert {"jaxops/py.typed", "jaxops/_kernels/mosaic/block.py"} <= set(names)
     # With its dependencies, a dry run shows that the JAX that is there would stay.
     plan = run_python("-m", "pip", "install", "--dry-run", wheel, PYTHONPATH="")
     assert not re.search(r"Would install.*\bjax(lib)?-\d", plan)

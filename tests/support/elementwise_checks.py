@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 import jaxops
-from custom_kernels.activation_table import ACTIVATIONS
+from jaxops._kernels.formulas.activation_table import ACTIVATIONS
 from tests.support import reference
 from tests.support.reference import f64
 

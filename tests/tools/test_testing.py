@@ -7,7 +7,7 @@ import pytest
 from jax.custom_batching import custom_vmap
 
 import jaxops
-from custom_kernels.mosaic.primitives import SUBSTITUTES
+from jaxops._kernels.mosaic.primitives import SUBSTITUTES
 from jaxops.testing import assert_op, assert_same
 from tests.support.basics import needs_kernels
 

@@ -9,8 +9,8 @@ from jax.typing import ArrayLike
 
 from jaxops._core import checks
 from jaxops._core.dtypes import cast, compute_dtype
-from jaxops._core.sweeps.choice import Implementation, choose
-from jaxops._core.sweeps.sweeper import Sweeper
+from jaxops._kernels.choice import Implementation, choose
+from jaxops._kernels.sweeper import Sweeper
 from jaxops._ops.activation_lookup import ActivationLike, lookup
 from jaxops._ops.normalization.moments import Moments
 from jaxops._ops.normalization.passes import Mode, Output, normalize

@@ -13,7 +13,7 @@ from jaxops._core import checks
 from jaxops._core.compat import varying_axes
 from jaxops._core.dtypes import cast, compute_dtype, float_result_type
 from jaxops._core.settings import is_plain
-from jaxops._core.sweeps.choice import Implementation
+from jaxops._kernels.choice import Implementation
 from jaxops._ops.activation_lookup import ActivationLike
 from jaxops._ops.normalization.arguments import Norm, checked_mask, checked_mode, checked_residual
 from jaxops._ops.normalization.moments import tied_to_input

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from custom_kernels.activation_table import ACTIVATIONS, Activation
+from jaxops._kernels.formulas.activation_table import ACTIVATIONS, Activation
 
 
 class Clip(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, Literal, Unpack, overload
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops._core.sweeps.choice import Implementation
+from jaxops._kernels.choice import Implementation
 from jaxops._ops.activation_lookup import ActivationLike
 from jaxops._ops.normalization.arguments import checked_mask, checked_residual
 from jaxops._ops.normalization.batch import NormOptions

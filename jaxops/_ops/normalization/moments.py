@@ -15,11 +15,11 @@ import numpy as np
 from jax import Array, export, lax
 from jax.lax import stop_gradient
 
-from custom_kernels.batch_norm import centred, masked, statistics
 from jaxops._core.autodiff.collectives import pooled, pooled_max
 from jaxops._core.dtypes import compute_dtype, widen
 from jaxops._core.settings import is_plain
-from jaxops._core.sweeps.sweeper import Sweeper, along
+from jaxops._kernels.formulas.batch_norm import centred, masked, statistics
+from jaxops._kernels.sweeper import Sweeper, along
 
 
 class Moments(NamedTuple):

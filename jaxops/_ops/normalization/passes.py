@@ -9,17 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from custom_kernels import batch_norm as kernels
-from custom_kernels.activation_table import ACTIVATIONS, Activation
-from custom_kernels.batch_norm import Affine, Upstream
-from custom_kernels.formula import Gate
 from jaxops._core.autodiff.collectives import pooled
 from jaxops._core.autodiff.mapping import mapped_with
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.autodiff.tangents import jvp_of_perturbed
 from jaxops._core.dtypes import cast, compute_dtype, widen
 from jaxops._core.settings import is_plain
-from jaxops._core.sweeps.sweeper import Sweeper
+from jaxops._kernels.formula import Gate
+from jaxops._kernels.formulas import batch_norm as kernels
+from jaxops._kernels.formulas.activation_table import ACTIVATIONS, Activation
+from jaxops._kernels.formulas.batch_norm import Affine, Upstream
+from jaxops._kernels.sweeper import Sweeper
 from jaxops._ops.normalization.clips import CLIPS
 from jaxops._ops.normalization.moments import Moments, batch_moments
 

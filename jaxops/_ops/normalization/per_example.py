@@ -14,16 +14,16 @@ import jax.numpy as jnp
 from jax import Array, export, lax
 from jax.typing import ArrayLike
 
-from custom_kernels.activation_table import Activation
 from jaxops._core import checks
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.barriers import barrier
 from jaxops._core.dtypes import cast, compute_dtype, float_result_type, widen
-from jaxops._core.fusing.call import as_kernels
-from jaxops._core.fusing.traced import fused_dtype
 from jaxops._core.platforms import by_platform
-from jaxops._core.sweeps.choice import Implementation, choose, in_formula
-from jaxops._core.sweeps.sums import sum_together
+from jaxops._core.sums import sum_together
+from jaxops._kernels.call import as_kernels
+from jaxops._kernels.choice import Implementation, choose, in_formula
+from jaxops._kernels.formulas.activation_table import Activation
+from jaxops._kernels.traced import fused_dtype
 from jaxops._ops.activation_lookup import ActivationLike, lookup
 from jaxops._ops.normalization.clips import CLIPS
 from jaxops._ops.normalization.moments import estimate_mean

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from custom_kernels.activation_table import ACTIVATIONS
+from jaxops._kernels.formulas.activation_table import ACTIVATIONS
 from jaxops._ops import activations
 from jaxops._ops.activation_lookup import ActivationLike
 from jaxops._tools.accelerate.dataflow import Dataflow, Equation, Value, bind

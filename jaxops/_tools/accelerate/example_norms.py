@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxops._core.dtypes import cast, compute_dtype
 from jaxops._core.settings import current_default
 from jaxops._core.sharding import replicated
-from jaxops._core.sweeps.choice import choose
+from jaxops._kernels.choice import choose
 from jaxops._ops.activation_lookup import ActivationLike, lookup
 from jaxops._ops.activations import activate
 from jaxops._ops.functional import fuse

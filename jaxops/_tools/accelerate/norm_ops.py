@@ -12,7 +12,7 @@ from jax.lax import stop_gradient
 from jaxops._core.autodiff.collectives import pooled
 from jaxops._core.dtypes import cast, compute_dtype, widen
 from jaxops._core.sharding import replicated
-from jaxops._core.sweeps.xla import along
+from jaxops._kernels.xla import along
 from jaxops._ops.normalization import arguments
 from jaxops._ops.normalization.folding import running as folding
 from jaxops._ops.normalization.folding.conditions import pools_first

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from custom_kernels.row_formula import REDUCERS
 from jaxops._core.dtypes import is_float
-from jaxops._core.sweeps.kernel import Kernel, Launch, unpacked
-from jaxops._core.sweeps.rows import RowKernel
-from jaxops._core.sweeps.xla import xla_sweep
+from jaxops._kernels.kernel import Kernel, Launch, unpacked
+from jaxops._kernels.row_formula import REDUCERS
+from jaxops._kernels.rows import RowKernel
+from jaxops._kernels.xla import xla_sweep
 
 _TOLERANCE = 1e-4  # In float32, for another `exp` and another order of summing.
 _NUDGE = 2e-6  # Of the size of a sum's terms: more than another order of summing changes it by.

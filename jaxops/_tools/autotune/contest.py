@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 from jaxops._core.settings import DEFAULTS, Default, using
-from jaxops._core.sweeps.choice import version_obstacle
-from jaxops._core.sweeps.kernel import Launch, launches_in
+from jaxops._kernels.choice import version_obstacle
+from jaxops._kernels.kernel import Launch, launches_in
 from jaxops._ops.normalization.folding.site import Site, sites_in
 from jaxops._tools.autotune import timing
 from jaxops._tools.autotune.checking import fault_in

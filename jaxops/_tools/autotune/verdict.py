@@ -27,9 +27,8 @@ def cache_key(*facts: Any) -> str:
 def source_digest() -> str:
     """Hash the code of the kernels and the ops, which may be edited without a new version."""
     digest = hashlib.sha256()
-    for package in ("custom_kernels", "jaxops"):
-        for path in sorted(Path(str(resources.files(package))).rglob("*.py")):
-            digest.update(path.read_bytes())
+    for path in sorted(Path(str(resources.files("jaxops"))).rglob("*.py")):
+        digest.update(path.read_bytes())
     return digest.hexdigest()
 
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.export import is_symbolic_dim
 
-from custom_kernels.activation_table import ACTIVATIONS
+from jaxops._kernels.formulas.activation_table import ACTIVATIONS
 from jaxops._ops.int8_convolution import grid, rounded_within
 from jaxops._ops.normalization.per_example import group_norm, layer_norm
 from jaxops._ops.resampling import resize

@@ -15,7 +15,7 @@ from jax.core import max_dim
 from jax.export import is_symbolic_dim
 
 # These are written for symbolic sizes, and compare them only to choose between equal results.
-_TRUSTED = {"jax", "jaxlib", "numpy", "jaxops", "custom_kernels", *sys.stdlib_module_names}
+_TRUSTED = {"jax", "jaxlib", "numpy", "jaxops", *sys.stdlib_module_names}
 _BINARY = ("add", "sub", "mul", "pow", "floordiv", "mod", "divmod")
 _ARITHMETIC = [
     *(f"__{side}{name}__" for name in _BINARY for side in ("", "r")),

@@ -13,8 +13,8 @@ import jax
 import jax.experimental
 import numpy as np
 
-from jaxops._core.sweeps.choice import only_xla
-from jaxops._core.sweeps.kernel import launches_in
+from jaxops._kernels.choice import only_xla
+from jaxops._kernels.kernel import launches_in
 from jaxops._tools.verification.comparison import Tolerance, largest, named, roundings
 from jaxops._tools.verification.routes import (
     Function,

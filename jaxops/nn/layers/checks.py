@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxops._core import checks
 from jaxops._core.barriers import barrier
-from jaxops._core.sweeps.choice import check_name
+from jaxops._kernels.choice import check_name
 from jaxops._ops.activation_lookup import lookup
 from jaxops._ops.int8 import Balanced, Int8Weight, Quantized, dequantize, in_floats
 from jaxops._ops.windows.geometry import Windows

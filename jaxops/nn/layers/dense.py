@@ -9,7 +9,7 @@ from jax import Array
 from jax.nn.initializers import Initializer
 
 from jaxops._core.dtypes import compute_dtype
-from jaxops._core.sweeps.choice import Implementation
+from jaxops._kernels.choice import Implementation
 from jaxops._ops.activation_lookup import ActivationLike
 from jaxops._ops.activations import bias_activation
 from jaxops._ops.arithmetic import bias_add

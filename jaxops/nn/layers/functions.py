@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from jax import Array
 
-from jaxops._core.sweeps.choice import Implementation
+from jaxops._kernels.choice import Implementation
 from jaxops._ops.activation_lookup import ActivationLike, lookup
 from jaxops._ops.activations import activate
 from jaxops.nn.layers import checks as check

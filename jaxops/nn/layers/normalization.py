@@ -9,7 +9,7 @@ from jax.nn.initializers import Initializer
 
 from jaxops._core import checks
 from jaxops._core.dtypes import cast, compute_dtype, widen
-from jaxops._core.sweeps.choice import Implementation
+from jaxops._kernels.choice import Implementation
 from jaxops._ops.activation_lookup import ActivationLike
 from jaxops._ops.normalization.batch import batch_norm
 from jaxops._ops.normalization.per_example import group_norm, layer_norm, rms_norm

@@ -4,7 +4,7 @@ import difflib
 
 from jax import Array
 
-from jaxops._core.sweeps.choice import Implementation
+from jaxops._kernels.choice import Implementation
 from jaxops.nn.models import convnext, efficientnet, mobilenet_v3, mobilenet_v4, resnet
 from jaxops.nn.models.classifier import Classifier
 from jaxops.nn.models.family import Maker, Options

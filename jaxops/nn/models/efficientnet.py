@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxops._core.sweeps.choice import Implementation
+from jaxops._kernels.choice import Implementation
 from jaxops._ops.activation_lookup import ActivationLike
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import static

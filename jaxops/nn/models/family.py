@@ -11,7 +11,7 @@ import jax
 from jax import Array
 
 from jaxops._core import checks
-from jaxops._core.sweeps.choice import Implementation
+from jaxops._kernels.choice import Implementation
 from jaxops._ops.activation_lookup import ActivationLike
 from jaxops.nn.layers import initial
 from jaxops.nn.layers.conv_norm import ConvNorm

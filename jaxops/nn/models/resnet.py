@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.sweeps.choice import Implementation
+from jaxops._kernels.choice import Implementation
 from jaxops._ops.pooling import avg_pool
 from jaxops.nn.layers.base import Stateless
 from jaxops.nn.layers.conv_norm import ConvNorm

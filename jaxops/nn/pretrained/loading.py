@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxops._core.sweeps.choice import Implementation
 from jaxops._core.tensor_files import TensorFile, listed, read_tensors
+from jaxops._kernels.choice import Implementation
 from jaxops._ops.int8 import Int8Weight, in_floats
 from jaxops.nn.models import resnet
 from jaxops.nn.models.classifier import Classifier

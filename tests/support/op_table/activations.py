@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxops
-from custom_kernels.activation_table import ACTIVATIONS
+from jaxops._kernels.formulas.activation_table import ACTIVATIONS
 from tests.support.op_table.row import IMAGE, MATRIX, VALUES, VECTOR, Row, like_rows, with_options
 
 

@@ -5,7 +5,7 @@
 
 from functools import partial
 
-from custom_kernels.activation_table import ACTIVATIONS
+from jaxops._kernels.formulas.activation_table import ACTIVATIONS
 from tests.support.elementwise_checks import FUSED, alone
 from tests.support.formula_checks import glu, modulate, norm, softmax, whole_numbers
 from tests.support.ptx.checks import activation, batch_norm, conv_batch_norm, scale_factor

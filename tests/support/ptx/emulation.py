@@ -44,7 +44,7 @@ def emulate(card: str) -> Iterator[Emulator]:
     """In the block, `"interpret"` runs compiled code. One process can target one card."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from custom_kernels.mosaic import launch
+    from jaxops._kernels.mosaic import launch
 
     emulator, real_kernel, real_launch = Emulator(), plgpu.kernel, launch._launch_examples
     _worker.submit(int).result()  # Starts the thread from here.

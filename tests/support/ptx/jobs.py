@@ -16,7 +16,7 @@ from jax import lax
 
 import jaxops
 from benchmarks.measuring import offline
-from custom_kernels.mosaic.primitives import NATIVE
+from jaxops._kernels.mosaic.primitives import NATIVE
 from jaxops._ops.activation_lookup import lookup
 from tests.support.forced_fold import forced_fold
 from tests.support.ptx import cases

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxops as j
-from custom_kernels.activation_table import ACTIVATIONS
+from jaxops._kernels.formulas.activation_table import ACTIVATIONS
 from tests.support.refusals.inputs import ACC, INT8, M, V
 
 NOT_ELEMENTWISE = "bias_activation: activation must compute each element from that element and constants alone, but"

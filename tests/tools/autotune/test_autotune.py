@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import custom_kernels
 import jaxops
+from jaxops import _kernels
 from jaxops._core.settings import current_default
-from jaxops._core.sweeps.kernel import Kernel, launches_in
-from jaxops._core.sweeps.rows import RowKernel
+from jaxops._kernels.kernel import Kernel, launches_in
+from jaxops._kernels.rows import RowKernel
 from jaxops._tools.autotune import contest, timing, verdict
 from jaxops._tools.autotune import tuning as entry
 from jaxops._tools.autotune.checking import fault_in
@@ -413,13 +413,13 @@ class TestCache:
         assert step.implementation == "xla-unfolded" and not step.cached and self.tune().cached
 
     def test_a_kernel_that_is_edited_without_a_new_version(self, monkeypatch, tmp_path):
-        copy = shutil.copytree(ROOT / "custom_kernels", tmp_path / "custom_kernels")
+        copy = shutil.copytree(ROOT / "jaxops/_kernels", tmp_path / "jaxops/_kernels")
         monkeypatch.setattr(verdict.resources, "files", lambda package: tmp_path / package)
         assert not self.tune().cached and self.tune().cached
         engine = copy / "mosaic" / "block.py"
         engine.write_text(engine.read_text().replace("total + term", "total - term"))
         assert not self.tune().cached and self.tune().cached
-        with custom_kernels.tuned(custom_kernels.Tuning(min_blocks=1)):
+        with _kernels.tuned(_kernels.Tuning(min_blocks=1)):
             assert not self.tune().cached
 
     def test_a_folder_that_cannot_be_written(self, cache):

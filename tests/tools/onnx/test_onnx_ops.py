@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from custom_kernels.activation_table import ACTIVATIONS
+from jaxops._kernels.formulas.activation_table import ACTIVATIONS
 from tests.support.exporting import as_model, exported, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")

@@ -10,8 +10,8 @@ import pytest
 from jax import lax
 
 import jaxops
-from custom_kernels.activation_table import ACTIVATIONS
 from jaxops import nn
+from jaxops._kernels.formulas.activation_table import ACTIVATIONS
 from tests.support.exporting import as_model, assert_same, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, export
 
-from custom_kernels.activation_table import ACTIVATIONS
 from jaxops._core.dtypes import compute_dtype, is_float
 from jaxops._core.settings import current_default
+from jaxops._kernels.formulas.activation_table import ACTIVATIONS
 from jaxops._ops.normalization.clips import CLIPS
 from jaxops._ops.normalization.folding.pixel_sums import MOST_ROWS, Pieces
 from jaxops._ops.normalization.folding.unit import Unit

@@ -2,8 +2,8 @@
 
 from jax import Array
 
-from custom_kernels import batch_norm as kernels
 from jaxops._core.dtypes import cast, widen
+from jaxops._kernels.formulas import batch_norm as kernels
 from jaxops._ops.normalization.clips import CLIPS
 from jaxops._ops.normalization.passes import Mode, Output, both_gradients
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from jax import Array
 
-from custom_kernels.activation_table import Activation
 from jaxops._core.autodiff.label import labels
+from jaxops._kernels.formulas.activation_table import Activation
 from jaxops._ops.normalization.folding.unit import Unit
 from jaxops._ops.windows.convolving import Convolution
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxops._core import checks
 from jaxops._core.dtypes import cast
-from jaxops._core.sweeps.choice import Implementation
+from jaxops._kernels.choice import Implementation
 from jaxops._ops.activation_lookup import ActivationLike
 from jaxops._ops.convolution import convolve
 from jaxops._ops.normalization.arguments import Norm, checked_mode

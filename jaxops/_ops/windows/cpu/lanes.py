@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.dtypes import widen
-from jaxops._core.sweeps.sums import sum_together
+from jaxops._core.sums import sum_together
 from jaxops._ops.windows.cpu.copies import padded, taps_by_shift
 from jaxops._ops.windows.cpu.job import Form
 from jaxops._ops.windows.cpu.storing import unfused

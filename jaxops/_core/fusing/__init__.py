@@ -1,1 +1,0 @@
-"""From a traced function to one kernel for its value, and one for its gradient."""

@@ -1,0 +1,1 @@
+"""The formulas of the built-in ops that have kernels: arrays in, arrays out."""
