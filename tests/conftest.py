@@ -13,6 +13,10 @@ os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_traceback_in_locations_limit", 0)  # Lowering is quicker without them.
+if os.environ.get("NEXT_JAX"):
+    for flag in ("custom_vjp3", "custom_jvp3", "remat3", "scan3"):
+        os.environ[f"JAX_{flag.upper()}"] = "1"  # For the processes that tests start.
+        jax.config.update(f"jax_{flag}", True)
 
 # Tracing makes millions of short-lived objects, which the defaults keep searching for cycles.
 gc.set_threshold(100_000, 20, 100)
