@@ -3,6 +3,7 @@
 import abc
 import contextlib
 from collections.abc import Sequence
+from inspect import Parameter
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
@@ -15,8 +16,8 @@ from jaxops.nn.layers.base import AxisName, Layer
 from jaxops.nn.layers.calls import is_logging
 from jaxops.nn.layers.convolution import Conv2d
 from jaxops.nn.layers.functions import activated
-from jaxops.nn.layers.normalization import GroupNorm, plus_residual
-from jaxops.nn.layers.parts import States, is_layer, placed, walk
+from jaxops.nn.layers.normalization import BatchNorm, FoldedNorm, GroupNorm, plus_residual
+from jaxops.nn.layers.parts import States, is_layer, parts, placed, walk
 from jaxops.nn.layers.resampling import MaxPool
 
 STEM_POOL = MaxPool(3, stride=2, padding=1)
@@ -68,8 +69,9 @@ class Planned(Layer):
         training: bool,
         axis_name: AxisName = None,
         key: Array | None = None,
+        mask: Array | None = None,
     ) -> tuple[Any, Any]:
-        (y,), state = run(self, self._plan(), x, state, training, axis_name)
+        (y,), state = run(self, self._plan(), x, state, training, axis_name, attention_mask=mask)
         return y, state
 
 
@@ -101,13 +103,20 @@ def run(
     axis_name: AxisName,
     *,
     residual_input: Any = None,
+    attention_mask: Array | None = None,
     **extras: Any,
 ) -> tuple[list[Any], Any]:
     """Return the result at each tap, or else the last one, and the owner's new state.
 
     The shortcut starts from `residual_input`, and `extras` go to the last layer.
     """
-    runner = _Runner(States(owner, state), {"training": training, "axis_name": axis_name})
+    if attention_mask is not None and not any(_takes_mask(part) for _, part in parts(owner)):
+        raise ValueError(
+            f"{type(owner).__name__}: mask is for an Attention or a layer of yours that takes "
+            "mask=, got none of those; a norm's mask has another shape, so give it to the norm"
+        )
+    mode = {"training": training, "axis_name": axis_name}
+    runner = _Runner(States(owner, state), mode, attention_mask)
     if plan.add or plan.activation:
         results = [runner.block(plan, x, residual_input, **extras)]
     else:
@@ -118,6 +127,7 @@ def run(
 class _Runner(NamedTuple):
     states: States
     mode: dict[str, Any]
+    attention_mask: Array | None
 
     def chain(self, path: Sequence[Any], x: Any, taps: Sequence[int] = (), **extras: Any) -> Any:
         results, done = {0: x}, 0
@@ -131,7 +141,7 @@ class _Runner(NamedTuple):
                 self.states.set(layer, fused.state_after(stats))
                 results[done := done + 1] = x
             elif _forks(layer, following):
-                x = self.states.call(layer, x, **self.mode, fork=True)
+                x = self.call(layer, x, fork=True)
                 results[done] = x[0]
             else:
                 with (
@@ -164,6 +174,8 @@ class _Runner(NamedTuple):
         return (y, y) if fork else y
 
     def call(self, layer: Layer, x: Any, fork: bool = False, **keywords: Any) -> Any:
+        if self.attention_mask is not None and _takes_mask(layer):
+            keywords["mask"] = self.attention_mask
         if fork and "fork" in layer._keywords():
             return self.states.call(layer, x, **self.mode, **keywords, fork=True)
         y = self.states.call(layer, x, **self.mode, **keywords)
@@ -177,6 +189,21 @@ class _Runner(NamedTuple):
         inner, inner_state, training = layer._opened(state, self.mode["training"])
         fused = inner._fused(inner_state, training)
         return fused and fused._replace(layer=layer, state=state)
+
+
+def _takes_mask(layer: Layer) -> bool:
+    """Whether an attention mask is meant for `layer`. One that would lose it on the way refuses."""
+    inner, keywords = layer._inner, layer._keywords()
+    if isinstance(inner, BatchNorm | FoldedNorm):
+        return False
+    if not any(_takes_mask(part) for _, part in parts(inner)):
+        return "mask" in keywords and not follows_plan(inner)
+    if "mask" not in keywords and all(p.kind != Parameter.VAR_KEYWORD for p in keywords.values()):
+        raise TypeError(
+            f"{type(inner).__name__}: its call must take mask= and pass it on to the attention "
+            "inside it, got a call without that keyword"
+        )
+    return True
 
 
 def _is_stem_pool(layer: Any) -> bool:

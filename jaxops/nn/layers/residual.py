@@ -77,11 +77,12 @@ class Block(Planned):
         training: bool,
         axis_name: AxisName = None,
         key: Array | None = None,
+        mask: Array | None = None,
         fork: bool = False,
     ) -> tuple[Any, Any]:
-        x, twin = x if isinstance(x, tuple) else (x, x)
-        plan = self._plan()
-        (y,), state = run(self, plan, x, state, training, axis_name, residual_input=twin, fork=fork)
+        x, residual = x if isinstance(x, tuple) else (x, x)
+        inputs: Any = {"residual_input": residual, "attention_mask": mask, "fork": fork}
+        (y,), state = run(self, self._plan(), x, state, training, axis_name, **inputs)
         return y, state
 
 
@@ -92,6 +93,7 @@ class ResidualBlock(Block):
     activation. With `add="after"` the sum follows the last layer. The default is "inside" if that
     layer names `residual`, as `ConvNorm`, `BatchNorm` and `GroupNorm` do, and otherwise "after";
     but where that leaves doubt, making the block raises an error that asks which is meant.
+    A call's `mask=` reaches the attention inside, as in a `Sequential`.
 
     Called with `fork=True`, a block or a norm returns its result twice, and `x` may be such a pair.
     The gradients of the path and the shortcut then reach that norm separately, and it adds them in

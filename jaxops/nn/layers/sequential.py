@@ -14,6 +14,7 @@ class Sequential(Planned):
     """Layers applied in order. The state is a tuple of theirs.
 
     `model[i]` is a layer, and a slice is a `Sequential` whose state is that slice of the state.
+    A call's `mask=` reaches each `Attention` inside, and each layer of yours that names `mask`.
 
     >>> model = jaxops.nn.Sequential([jaxops.nn.BatchNorm.init(3), jaxops.nn.GlobalAvgPool()])
     >>> print(model(jnp.ones((2, 4, 4, 3)), model.init_state(), training=True)[0].shape)
