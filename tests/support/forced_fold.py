@@ -10,7 +10,7 @@ from jaxops._ops.normalization.folding import conditions
 @contextlib.contextmanager
 def forced_fold(implementation="xla"):
     with (
-        mock.patch.object(conditions, "_is_accurate", lambda unit: True),
+        mock.patch.object(conditions, "_is_accurate", lambda layer: True),
         jaxops.default_implementation(f"{implementation}-folded"),
     ):
         yield

@@ -1,8 +1,8 @@
 """Batch norm's arguments, checked, for the calls that share them."""
 
 import math
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple, Self
 
 from jax import Array, export, lax
 from jax.typing import ArrayLike
@@ -13,7 +13,7 @@ from jaxops._kernels.choice import Implementation, choose
 from jaxops._kernels.sweeper import Sweeper
 from jaxops._ops.activation_lookup import ActivationLike, lookup
 from jaxops._ops.normalization.moments import Moments
-from jaxops._ops.normalization.passes import Mode, Output, normalize
+from jaxops._ops.normalization.passes import Mode, NormOutput, normalize
 from jaxops._ops.normalization.running_stats import (
     RunningStats,
     checked_stats,
@@ -25,7 +25,7 @@ Shaped = Any
 """The array that is normalised, or only its type."""
 
 
-class Norm(NamedTuple):
+class NormArguments(NamedTuple):
     """One batch norm's parameters, statistics and settings."""
 
     scale: Array
@@ -39,16 +39,21 @@ class Norm(NamedTuple):
     @classmethod
     def checked(
         cls,
+        op: str,
         x: Shaped,
-        mode: Mode,
         scale: ArrayLike,
         bias: ArrayLike,
         stats: RunningStats,
-        decay: ArrayLike,
-        eps: ArrayLike,
-        unbiased: bool,
-    ) -> "Norm":
-        op = mode.sweep.op
+        has_residual: bool = False,
+        /,
+        *,
+        decay: ArrayLike = 0.9,
+        eps: ArrayLike = 1e-5,
+        unbiased: bool = False,
+        **options: Any,
+    ) -> Self:
+        """Check `batch_norm`'s keywords, for any op that takes them."""
+        mode = checked_mode(op, x, has_residual, **options)
         scale = checks.per_channel(op, "scale", scale, x, mode.channel_axis)
         return cls(
             scale,
@@ -62,7 +67,7 @@ class Norm(NamedTuple):
 
     def apply(
         self, x: Array, residual: Array | None = None, mask: Array | None = None
-    ) -> tuple[Output, Moments]:
+    ) -> tuple[NormOutput, Moments]:
         arrays = (x, self.scale, self.bias, residual, self.eps, mask, *self.stats)
         return normalize(*arrays, mode=self.mode)
 
@@ -75,15 +80,18 @@ class Norm(NamedTuple):
 def checked_mode(
     op: str,
     x: Shaped,
+    has_residual: bool = False,
+    /,
+    *,
     training: bool,
-    channel_axis: int,
-    axis_name: Hashable | None,
-    implementation: Implementation | None,
     activation: ActivationLike | None = None,
+    channel_axis: int = -1,
+    axis_name: Hashable | None = None,
+    implementation: Implementation | None = None,
     fork: bool = False,
-    saves_passes: bool = False,
+    **unknown: Any,
 ) -> Mode:
-    """`saves_passes` says that kernels which keep a gate would move fewer bytes than XLA."""
+    refuse_keywords(op, unknown)
     if x.ndim < 2:
         raise ValueError(f"{op}: x must have rank 2 or more, got shape {x.shape}")
     axis = checks.axis(op, "channel_axis", channel_axis, x.shape)
@@ -96,9 +104,15 @@ def checked_mode(
                 f"with channels on axis {axis}; use a larger batch, axis_name, or training=False"
             )
     row = None if activation is None else lookup(op, activation)
-    saves_passes &= axis == x.ndim - 1 and row is not None and row.gate is not None
+    # With a residual, kernels keep the gate in bits, and so move fewer bytes than XLA.
+    saves_passes = has_residual and axis == x.ndim - 1 and row is not None and row.gate is not None
     choice = choose(op, implementation, x, activation=row, saves_passes=saves_passes)
     return Mode(Sweeper(op, choice, axis), training, axis_name, row, checks.flag(op, "fork", fork))
+
+
+def refuse_keywords(op: str, names: Iterable[str]) -> None:
+    for name in names:
+        raise TypeError(f"{op}() got an unexpected keyword argument {name!r}")
 
 
 def _parts(op: str, axis_name: Hashable | None) -> int:
@@ -126,3 +140,16 @@ def checked_mask(op: str, mask: ArrayLike | None, x: Shaped) -> Array | None:
         raise TypeError(f"{op}: mask must be boolean, got {mask.dtype}")
     checks.broadcasts_to(op, "mask", mask, x.shape)
     return mask
+
+
+class Norm(NormArguments):
+    """The old form of `NormArguments.checked`, until its one caller has moved."""
+
+    @classmethod
+    def checked(cls, x: Shaped, mode: Mode, *args: Any) -> Any:  # type: ignore[override]
+        scale, bias, stats, decay, eps, unbiased = args
+        options: Any = {"training": False, "channel_axis": mode.channel_axis}
+        norm = NormArguments.checked(
+            mode.sweep.op, x, scale, bias, stats, decay=decay, eps=eps, unbiased=unbiased, **options
+        )
+        return cls(*norm._replace(mode=mode))

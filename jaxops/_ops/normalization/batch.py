@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,15 @@ from jaxops._core.dtypes import cast, compute_dtype, float_result_type
 from jaxops._core.settings import is_plain
 from jaxops._kernels.choice import Implementation
 from jaxops._ops.activation_lookup import ActivationLike
-from jaxops._ops.normalization.arguments import Norm, checked_mask, checked_mode, checked_residual
+from jaxops._ops.normalization.arguments import (
+    NormArguments,
+    checked_mask,
+    checked_mode,
+    checked_residual,
+    refuse_keywords,
+)
 from jaxops._ops.normalization.moments import tied_to_input
-from jaxops._ops.normalization.passes import Kept, gradients, inverse_std
+from jaxops._ops.normalization.passes import NormResiduals, gradients, inverse_std
 from jaxops._ops.normalization.running_stats import RunningStats
 
 
@@ -42,59 +48,6 @@ class BatchNormSaved:
     mask: Array | None
     training: bool = dataclasses.field(metadata={"static": True})
     axis_name: Hashable | None = dataclasses.field(metadata={"static": True})
-
-
-class NormOptions(TypedDict, total=False):
-    """The keywords that do not change the type of the result."""
-
-    decay: ArrayLike
-    eps: ArrayLike
-    unbiased: bool
-    activation: ActivationLike | None
-    residual: ArrayLike | None
-    mask: ArrayLike | None
-    channel_axis: int
-    axis_name: Hashable | None
-    implementation: Implementation | None
-
-
-@overload
-def batch_norm(
-    x: ArrayLike,
-    scale: ArrayLike,
-    bias: ArrayLike,
-    stats: RunningStats,
-    *,
-    training: bool,
-    fork: Literal[False] = False,
-    **options: Unpack[NormOptions],
-) -> tuple[Array, RunningStats]: ...
-
-
-@overload
-def batch_norm(
-    x: ArrayLike,
-    scale: ArrayLike,
-    bias: ArrayLike,
-    stats: RunningStats,
-    *,
-    training: bool,
-    fork: Literal[True],
-    **options: Unpack[NormOptions],
-) -> tuple[tuple[Array, Array], RunningStats]: ...
-
-
-@overload
-def batch_norm(
-    x: ArrayLike,
-    scale: ArrayLike,
-    bias: ArrayLike,
-    stats: RunningStats,
-    *,
-    training: bool,
-    fork: bool,
-    **options: Unpack[NormOptions],
-) -> tuple[Array | tuple[Array, Array], RunningStats]: ...
 
 
 def batch_norm(
@@ -136,7 +89,7 @@ def batch_norm(
         residual: Broadcasts to `x`.
         mask: Boolean, and broadcasts to `x`. Where it is false, x is ignored whatever it holds,
             and y and dx are 0. A channel with nothing left keeps its statistics.
-        axis_name: A mapped or sharded axis, or a tuple of them, to pool the statistics over.
+        axis_name: A mapped or sharded axis, or a tuple of them, whose parts share their statistics.
         fork: Return `(y, y)` in place of `y`, one for each of two consumers. The backward kernel
             then adds their gradients as it reads them, which saves two passes over memory.
 
@@ -148,9 +101,23 @@ def batch_norm(
     """
     op = "batch_norm"
     x = checks.floats(op, "x", x)
-    options = (channel_axis, axis_name, implementation, activation, fork)
-    mode = checked_mode(op, x, training, *options, saves_passes=residual is not None)
-    norm = Norm.checked(x, mode, scale, bias, stats, decay, eps, unbiased)
+    norm = NormArguments.checked(
+        op,
+        x,
+        scale,
+        bias,
+        stats,
+        residual is not None,
+        training=training,
+        decay=decay,
+        eps=eps,
+        unbiased=unbiased,
+        activation=activation,
+        channel_axis=channel_axis,
+        axis_name=axis_name,
+        implementation=implementation,
+        fork=fork,
+    )
     y, moments = norm.apply(x, checked_residual(op, residual, x), checked_mask(op, mask, x))
     return y, norm.stats_after(moments)
 
@@ -162,17 +129,13 @@ def batch_norm_forward(
     stats: RunningStats,
     *,
     training: bool,
-    decay: ArrayLike = 0.9,
-    eps: ArrayLike = 1e-5,
-    unbiased: bool = False,
     mask: ArrayLike | None = None,
-    channel_axis: int = -1,
-    axis_name: Hashable | None = None,
-    implementation: Implementation | None = None,
+    **options: Any,
 ) -> tuple[Array, RunningStats, BatchNormSaved]:
     """`batch_norm` without activation or residual, for callers who drive the passes themselves.
 
-    Shapes, options and gradient are `batch_norm`'s. The third result is for `batch_norm_backward`.
+    Shapes and gradient are `batch_norm`'s, and so are the `options`: `decay`, `eps`, `unbiased`,
+    `channel_axis`, `axis_name` and `implementation`. The third result is for `batch_norm_backward`.
 
     >>> x, one, stats = jnp.array([[1.0], [5.0]]), jnp.ones(1), jaxops.RunningStats.init(1)
     >>> y, stats, saved = jaxops.batch_norm_forward(x, one, 0 * one, stats, training=True, eps=0.0)
@@ -181,19 +144,19 @@ def batch_norm_forward(
     """
     op = "batch_norm_forward"
     x = checks.floats(op, "x", x)
-    mode = checked_mode(op, x, training, channel_axis, axis_name, implementation)
-    norm = Norm.checked(x, mode, scale, bias, stats, decay, eps, unbiased)
-    mask = checked_mask(op, mask, x)
+    refuse_keywords(op, options.keys() & {"activation", "fork"})
+    norm = NormArguments.checked(op, x, scale, bias, stats, training=training, **options)
+    mode, mask = norm.mode, checked_mask(op, mask, x)
     y, moments = norm.apply(x, None, mask)
     assert isinstance(y, Array)
     shift, correction, variance, count = moments
     if mode.training:
-        correction, variance = tied_to_input(x, mask, moments, mode.channel_axis, axis_name)
+        correction, variance = tied_to_input(x, mask, moments, mode.channel_axis, mode.axis_name)
     else:
         shift, variance = (cast(a, compute_dtype(x.dtype)) for a in norm.stats)
         correction = jnp.zeros_like(shift)
     mean = _rounded(shift + correction)
-    inv_std = inverse_std(variance, jnp.asarray(eps))
+    inv_std = inverse_std(variance, norm.eps)
     remainder = correction - _rounded(mean - shift)
     saved = BatchNormSaved(mean, inv_std, remainder, count, mask, mode.training, mode.axis_name)
     return y, norm.stats_after(moments), saved
@@ -232,13 +195,14 @@ def batch_norm_backward(
             f"got {type(saved).__name__}"
         )
     x = checks.floats(op, "x", x)
-    mode = checked_mode(op, x, saved.training, channel_axis, saved.axis_name, implementation)
+    options: Any = {"channel_axis": channel_axis, "implementation": implementation}
+    mode = checked_mode(op, x, training=saved.training, axis_name=saved.axis_name, **options)
     g = checks.floats(op, "g", g)
     checks.has_shape(op, "g", g, x.shape)
     vector = checks.per_channel(op, "scale", scale, x, mode.channel_axis)
     checks.per_channel(op, "saved.mean", saved.mean, x, mode.channel_axis)
     dtype = compute_dtype(x.dtype)
-    kept = Kept(
+    kept = NormResiduals(
         x,
         scale=cast(vector, dtype),
         shift=cast(saved.mean, dtype),

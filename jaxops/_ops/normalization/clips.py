@@ -21,7 +21,7 @@ class Clip(NamedTuple):
         return _clipped(self, z)
 
     def pull_back(self, g: Array, z: Array) -> Array:
-        """Without a boolean, which XLA would store in a pass of its own before it sums anything."""
+        """XLA would write a boolean mask to memory in an extra pass, so this avoids one."""
         margin = z - self.low if self.high == math.inf else jnp.minimum(z - self.low, self.high - z)
         return _where_positive(margin, g)
 

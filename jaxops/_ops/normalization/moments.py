@@ -69,8 +69,8 @@ def batch_moments(
     return Moments(shift, first, variance, count)
 
 
-def pooled_moments(own: Moments, axis_name: Hashable | None) -> tuple[Moments, Array | None]:
-    """Pool the moments of equally large parts, and say how far this part's mean is from all's."""
+def moments_over_axis(own: Moments, axis_name: Hashable | None) -> tuple[Moments, Array | None]:
+    """Combine the moments of equal shards. Also return this one's mean less the total's."""
     if axis_name is None:
         return own, None
     total = pooled(own.n_values, axis_name)

@@ -23,7 +23,7 @@ from jaxops._kernels.sweeper import Sweeper
 from jaxops._ops.normalization.clips import CLIPS
 from jaxops._ops.normalization.moments import Moments, batch_moments
 
-Output = Array | tuple[Array, Array]
+NormOutput = Array | tuple[Array, Array]
 """y or its gradient: a pair with `fork`."""
 
 
@@ -40,11 +40,11 @@ class Mode:
         assert self.sweep.channel_axis is not None
         return self.sweep.channel_axis
 
-    def forked(self, y: Array) -> Output:
+    def forked(self, y: Array) -> NormOutput:
         return (y, y) if self.fork else y
 
 
-class Kept(NamedTuple):
+class NormResiduals(NamedTuple):
     """What the backward pass reads."""
 
     x: Array
@@ -60,7 +60,7 @@ class Kept(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """Those per channel are not pooled over `axis_name`."""
+    """Those per channel are not summed over `axis_name`."""
 
     x: Array
     scale: Array
@@ -72,7 +72,7 @@ def inverse_std(variance: Array, eps: Array) -> Array:
     return 1 / jnp.sqrt(variance + cast(eps, variance.dtype))
 
 
-def both_gradients(g: Output) -> tuple[Array, Array | None]:
+def both_gradients(g: NormOutput) -> tuple[Array, Array | None]:
     return g if isinstance(g, tuple) else (g, None)
 
 
@@ -90,7 +90,7 @@ def _forward_pass(
     *,
     mode: Mode,
     keep_gate: bool,
-) -> tuple[tuple[Output, Moments], Kept]:
+) -> tuple[tuple[NormOutput, Moments], NormResiduals]:
     dtype = compute_dtype(x.dtype)
     if mode.training:
         moments = batch_moments(x, mask, mode.sweep, mode.axis_name)
@@ -115,7 +115,7 @@ def _forward_pass(
         gate = y > 0
     elif residual is not None:
         y, gate = mode.sweep.stored((y, gate))
-    kept = Kept(x, scale, shift, correction, inv_std, count, mask, offset, residual, gate)
+    kept = NormResiduals(x, scale, shift, correction, inv_std, count, mask, offset, residual, gate)
     return (mode.forked(y), moments), kept
 
 
@@ -126,7 +126,7 @@ def _output_shows_gate(y: Array, mode: Mode) -> bool:
     return is_relu and mode.sweep.implementation == "xla" and y.dtype != jnp.float16
 
 
-class _Plan(NamedTuple):
+class _BackwardInputs(NamedTuple):
     """How the backward passes get at dz, the gradient at the activation's input."""
 
     affine: Affine
@@ -137,48 +137,57 @@ class _Plan(NamedTuple):
     """The stored dz is exact, so the input pass reads it in place of all that it was made from."""
 
 
-def _plan(mode: Mode, kept: Kept, output_gradient: Output) -> _Plan:
+def _backward_inputs(
+    mode: Mode, kept: NormResiduals, output_gradient: NormOutput
+) -> _BackwardInputs:
     g, g_fork = both_gradients(output_gradient)
     activation, residual = mode.activation, kept.residual
     recomputes_z = activation is not None and kept.gate is None
     affine = Affine(kept.shift, kept.scale * kept.inv_std, kept.offset if recomputes_z else None)
     upstream = Upstream(g, g_fork, activation, kept.gate, residual if recomputes_z else None)
     if residual is None:
-        return _Plan(affine, upstream, None, rereads_dz=False)
+        return _BackwardInputs(affine, upstream, None, rereads_dz=False)
     if activation is None or (activation.only_selects and not recomputes_z):
-        return _Plan(affine, upstream, g.dtype, rereads_dz=True)
+        return _BackwardInputs(affine, upstream, g.dtype, rereads_dz=True)
     is_summed = residual.shape != kept.x.shape
     dz_dtype = compute_dtype(kept.x.dtype) if is_summed else residual.dtype
-    return _Plan(affine, upstream, dz_dtype, rereads_dz=False)
+    return _BackwardInputs(affine, upstream, dz_dtype, rereads_dz=False)
 
 
 def _reducing_pass(
-    mode: Mode, kept: Kept, plan: _Plan
+    mode: Mode, kept: NormResiduals, inputs: _BackwardInputs
 ) -> tuple[Array | None, Array, Array, Array | None]:
     """`dbias = sum(dz)` and `dscale = sum(dz * x_hat)`. In evaluation, also `dx = dz * gain`."""
-    upstream, sweep = plan.upstream, mode.sweep
+    upstream, sweep = inputs.upstream, mode.sweep
     clips = sweep.implementation == "xla" and upstream.gate is None and mode.activation in CLIPS
     if clips:
         upstream = upstream._replace(activation=CLIPS[mode.activation])
     x = sweep.stored(kept.x)
-    options: dict[str, Any] = {"mask": kept.mask, "dz_dtype": plan.dz_dtype}
+    options: dict[str, Any] = {"mask": kept.mask, "dz_dtype": inputs.dz_dtype}
     with_dx = not mode.training and not clips
-    sums = kernels.gradient_sums(sweep, x, plan.affine, upstream, **options, with_dx=with_dx)
+    sums = kernels.gradient_sums(sweep, x, inputs.affine, upstream, **options, with_dx=with_dx)
     dx = sums.dx
     if clips and not mode.training:
         # In a pass of its own, or XLA would store the clip's integers for both to read.
         x = sweep.stored(x)
-        dx = kernels.gradient_sums(sweep, x, plan.affine, plan.upstream, **options, with_dx=True).dx
+        dx = kernels.gradient_sums(
+            sweep, x, inputs.affine, inputs.upstream, **options, with_dx=True
+        ).dx
     dscale = (sums.dz_deviation_sum - kept.correction * sums.dz_sum) * kept.inv_std
     dz = None if sums.dz is None else mode.sweep.stored(sums.dz)
     return dx, dscale, sums.dz_sum, dz
 
 
 def _input_pass(
-    mode: Mode, kept: Kept, plan: _Plan, dscale: Array, dbias: Array, dz: Array | None
+    mode: Mode,
+    kept: NormResiduals,
+    inputs: _BackwardInputs,
+    dscale: Array,
+    dbias: Array,
+    dz: Array | None,
 ) -> Array:
     """`dx = gain * (dz - (dbias + x_hat * dscale) / n)`."""
-    gain, count = plan.affine.gain, jnp.maximum(kept.n_values, 1)
+    gain, count = inputs.affine.gain, jnp.maximum(kept.n_values, 1)
     slope = pooled(gain * dscale, mode.axis_name) * kept.inv_std / count
     intercept = pooled(gain * dbias, mode.axis_name) / count - kept.correction * slope
     # Tied to the slope, or XLA would store the first pass's dz in float32 to use it again here.
@@ -186,24 +195,24 @@ def _input_pass(
     return kernels.input_gradient(
         mode.sweep,
         x,
-        plan.affine,
-        Upstream(dz) if dz is not None and plan.rereads_dz else plan.upstream,
+        inputs.affine,
+        Upstream(dz) if dz is not None and inputs.rereads_dz else inputs.upstream,
         kept.mask,
         slope=slope,
         intercept=intercept,
     )
 
 
-def _gradients(mode: Mode, kept: Kept, g: Output) -> Gradients:
-    plan = _plan(mode, kept, g)
-    dx, dscale, dbias, dz = _reducing_pass(mode, kept, plan)
+def _gradients(mode: Mode, kept: NormResiduals, g: NormOutput) -> Gradients:
+    inputs = _backward_inputs(mode, kept, g)
+    dx, dscale, dbias, dz = _reducing_pass(mode, kept, inputs)
     if dx is None:
-        dx = _input_pass(mode, kept, plan, dscale, dbias, dz)
+        dx = _input_pass(mode, kept, inputs, dscale, dbias, dz)
     return Gradients(dx, dscale, dbias, dz)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _half_gradients(mode: Mode, kept: Kept, g: Output) -> Gradients:
+def _half_gradients(mode: Mode, kept: NormResiduals, g: NormOutput) -> Gradients:
     return mapped_with(_gradients(mode, kept, g), (kept, g))
 
 
@@ -211,34 +220,34 @@ def _half_gradients(mode: Mode, kept: Kept, g: Output) -> Gradients:
 def _widened_once(mode: Mode, primals: Any, tangents: Any) -> Any:
     """Forward mode transposes both sweeps, whose terms must cancel before they are rounded."""
 
-    def in_float32(kept: Kept, g: Output) -> Gradients:
+    def in_float32(kept: NormResiduals, g: NormOutput) -> Gradients:
         wide = mapped_with(_gradients(mode, kept, jax.tree.map(widen, g)), (kept, g))
         if wide.residual is None:
             return wide
-        return wide._replace(residual=cast(wide.residual, _plan(mode, kept, g).dz_dtype))
+        return wide._replace(residual=cast(wide.residual, _backward_inputs(mode, kept, g).dz_dtype))
 
     return jvp_of_perturbed(in_float32, primals, tangents)
 
 
-def gradients(kept: Kept, g: Output, mode: Mode) -> Gradients:
+def gradients(kept: NormResiduals, g: NormOutput, mode: Mode) -> Gradients:
     needs_widening = both_gradients(g)[0].dtype.itemsize < 4 and not is_plain()
     return _half_gradients(mode, kept, g) if needs_widening else _gradients(mode, kept, g)
 
 
-def _batch_norm(*arrays: Any, mode: Mode) -> tuple[Output, Moments]:
+def _batch_norm(*arrays: Any, mode: Mode) -> tuple[NormOutput, Moments]:
     return _forward_pass(*arrays, mode=mode, keep_gate=False)[0]
 
 
 def _forward(
     x: Array, scale: Array, bias: Array, residual: Array | None, *others: Any, mode: Mode
-) -> tuple[tuple[Output, Moments], Kept]:
+) -> tuple[tuple[NormOutput, Moments], NormResiduals]:
     # Without a residual, the backward pass gets the gate from x, which it reads anyway.
     has_gate = mode.activation is not None and mode.activation.gate is not None
     keep_gate = has_gate and residual is not None
     return _forward_pass(x, scale, bias, residual, *others, mode=mode, keep_gate=keep_gate)
 
 
-def _backward(kept: Kept, g: Output, *, mode: Mode) -> tuple[Array | None, ...]:
+def _backward(kept: NormResiduals, g: NormOutput, *, mode: Mode) -> tuple[Array | None, ...]:
     grads = gradients(kept, g, mode)
     deps = -0.5 * kept.inv_std * kept.inv_std * kept.scale * grads.scale
     return *grads, deps, None, None, None

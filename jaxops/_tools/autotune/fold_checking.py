@@ -12,11 +12,11 @@ from jax import Array, lax
 
 from jaxops._core.dtypes import widen
 from jaxops._core.settings import DEFAULTS, using
-from jaxops._ops.normalization.arguments import Norm, checked_mode
+from jaxops._ops.normalization.arguments import NormArguments
 from jaxops._ops.normalization.folding import running
+from jaxops._ops.normalization.folding.conv_bn import OP, ConvBN
 from jaxops._ops.normalization.folding.products import rounded
 from jaxops._ops.normalization.folding.site import Site
-from jaxops._ops.normalization.folding.unit import OP, Unit
 from jaxops._ops.normalization.running_stats import RunningStats
 from jaxops._tools.autotune.checking import noise
 
@@ -101,18 +101,21 @@ def _layer(
     site: Site, activation: Any, arrays: dict[str, list[Array]]
 ) -> tuple[Array, list[Array]]:
     """Return y and the batch's variances."""
-    units = []
+    layers = []
     for i, conv in enumerate(site.convolutions):
         x, w, scale, bias = (arrays[name][i] for name in ("x", "w", "scale", "bias"))
         y = jax.ShapeDtypeStruct(conv.y_shape, x.dtype)
-        mode = checked_mode(OP, y, site.training, conv.windows.channel_axis, None, "xla")
-        mode = mode if i else dataclasses.replace(mode, activation=activation)
+        options: Any = {"training": site.training, "channel_axis": conv.windows.channel_axis}
         stats = RunningStats.init(scale.size)
-        units.append(Unit(x, w, conv, Norm.checked(y, mode, scale, bias, stats, 0, 1e-5, False)))
-    if len(units) == 1:
-        result, *all_stats = running.apply(units[0], *arrays["residual"])
+        norm = NormArguments.checked(
+            OP, y, scale, bias, stats, decay=0, implementation="xla", **options
+        )
+        mode = dataclasses.replace(norm.mode, activation=None if i else activation)
+        layers.append(ConvBN(x, w, conv, norm._replace(mode=mode)))
+    if len(layers) == 1:
+        result, *all_stats = running.apply(layers[0], *arrays["residual"])
     else:
-        result, *all_stats = running.with_shortcut(*units)
+        result, *all_stats = running.with_shortcut(*layers)
     assert isinstance(result, Array)
     return result, [stats.var for stats in all_stats]
 

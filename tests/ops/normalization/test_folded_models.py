@@ -9,8 +9,8 @@ import pytest
 
 import jaxops
 from jaxops import nn
+from jaxops._ops.normalization.folding.conv_bn import ConvBN
 from jaxops._ops.normalization.folding.running import max_pooled
-from jaxops._ops.normalization.folding.unit import Unit
 from tests.support.basics import assert_close, normal
 from tests.support.forced_fold import forced_fold
 from tests.support.sharded_steps import MODES, mesh_for, sharded_step, step
@@ -19,7 +19,7 @@ from tests.support.sharded_steps import MODES, mesh_for, sharded_step, step
 def bottleneck_network(channels, width, classes, blocks):
     rng = np.random.default_rng(0)
 
-    def unit(inputs, outputs, window, stride=1, activation="relu"):
+    def layer(inputs, outputs, window, stride=1, activation="relu"):
         weight = rng.normal(size=(window, window, inputs, outputs)) * (2 / inputs) ** 0.5 / window
         conv = nn.Conv2d(np.float32(weight), stride=stride, padding=window // 2)
         scale = rng.uniform(0.5, 1, outputs) * np.resize([1, 1, -1], outputs)
@@ -27,12 +27,12 @@ def bottleneck_network(channels, width, classes, blocks):
         return nn.ConvNorm(conv, nn.BatchNorm(np.float32(scale), np.float32(bias), activation))
 
     def block(inputs, stride):
-        path = [unit(inputs, width, 3, stride), unit(width, 4 * width, 1)]
-        return nn.ResidualBlock(path, unit(inputs, 4 * width, 1, 2, None) if stride > 1 else None)
+        path = [layer(inputs, width, 3, stride), layer(width, 4 * width, 1)]
+        return nn.ResidualBlock(path, layer(inputs, 4 * width, 1, 2, None) if stride > 1 else None)
 
     stage = [block(2 * width, 2), *(block(4 * width, 1) for _ in range(blocks - 1))]
     head = nn.Dense(np.float32(rng.normal(size=(4 * width, classes)) / 8), np.zeros(classes, "f"))
-    return nn.ResNet(unit(channels, 2 * width, 3), [stage], head)
+    return nn.ResNet(layer(channels, 2 * width, 3), [stage], head)
 
 
 @pytest.fixture(scope="module")
@@ -75,8 +75,10 @@ def test_a_stem_that_pools_first_with_an_unsigned_filter_and_scales_that_differ_
     x = np.asarray(normal("x", (2, 2, 4, 4, 2))) + np.float32([1, 3]).reshape(2, 1, 1, 1, 1)
 
     def loss(x, scale):
-        unit = Unit.checked(x, weight, scale, scale, (scale, scale), training=True, axis_name="i")
-        y, stats = max_pooled(unit, nn.MaxPool(2).apply)
+        layer = ConvBN.checked(
+            x, weight, scale, scale, (scale, scale), training=True, axis_name="i"
+        )
+        y, stats = max_pooled(layer, nn.MaxPool(2).apply)
         return jnp.sin(y).sum(), stats
 
     parts, results = jax.vmap(jax.value_and_grad(loss, (0, 1), has_aux=True), axis_name="i"), []

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops._ops.normalization.folding.conv_bn import ConvBN
 from jaxops._ops.normalization.folding.running import max_pooled
-from jaxops._ops.normalization.folding.unit import Unit
 from tests.support.basics import assert_close
 
 X = (100 + np.random.default_rng(0).normal(size=(4, 8, 8, 16))).astype("bfloat16")
@@ -24,7 +24,7 @@ def every_norm(x, training):
         jaxops.batch_norm(x, *NORM, residual=y, **options),
         jaxops.batch_norm_backward(x, x * y, ONE, saved),
         jaxops.conv_batch_norm(x, W, *NORM, **options),
-        max_pooled(Unit.checked(x, W, *NORM, **options), jaxops.nn.MaxPool(2).apply),
+        max_pooled(ConvBN.checked(x, W, *NORM, **options), jaxops.nn.MaxPool(2).apply),
         jaxops.group_norm(x, ONE, ONE, groups=4, activation="silu"),
         jaxops.layer_norm(x, ONE, ONE),
         saved.mean,

@@ -10,7 +10,7 @@ import pytest
 
 import jaxops
 from jaxops._ops.normalization.folding import pixel_sums, training
-from jaxops._ops.normalization.folding.pixel_sums import MOST_ROWS, Pieces
+from jaxops._ops.normalization.folding.pixel_sums import MOST_ROWS, PixelPieces
 from tests.support import reference
 from tests.support.basics import timm_weights
 from tests.support.reference import f64, relative_error
@@ -107,7 +107,7 @@ def test_the_first_shortcut_of_resnet50():
 def test_no_piece_is_long_or_lies_across_two_devices():
     for batch, side in itertools.product([1, 3, 50, 96, 256, 4099], [1, 7, 14, 53, 56, 64, 317]):
         x = jax.ShapeDtypeStruct((batch, side, side, 8), "bfloat16")
-        split = jax.eval_shape(lambda x: Pieces.of(x, x.shape[1] ** 2, MOST_ROWS).split(x), x)
+        split = jax.eval_shape(lambda x: PixelPieces.of(x, x.shape[1] ** 2, MOST_ROWS).split(x), x)
         groups, images, _, pixels, _ = split.shape
         assert images * pixels <= MOST_ROWS
         assert batch % jax.device_count() or groups % jax.device_count() == 0

@@ -18,6 +18,10 @@ def unit(x=IMAGE, w=W[..., :3], **options):
 
 
 REFUSALS = {
+    "conv_batch_norm() got an unexpected keyword argument 'momentum'": lambda: unit(momentum=0.9),
+    "batch_norm_forward() got an unexpected keyword argument 'activation'": lambda: (
+        j.batch_norm_forward(M, V, V, STATS, training=True, activation="relu")
+    ),
     "conv_batch_norm: x must have a float dtype, got int32": lambda: unit(IMAGE.astype("int32")),
     "conv_batch_norm: w must be a non-empty HWIO filter": lambda: unit(w=W[:, :, :2]),
     "conv_batch_norm: scale must have shape (4,)": lambda: unit(w=W),

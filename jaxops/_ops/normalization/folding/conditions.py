@@ -10,8 +10,8 @@ from jaxops._core.dtypes import compute_dtype, is_float
 from jaxops._core.settings import current_default
 from jaxops._kernels.formulas.activation_table import ACTIVATIONS
 from jaxops._ops.normalization.clips import CLIPS
-from jaxops._ops.normalization.folding.pixel_sums import MOST_ROWS, Pieces
-from jaxops._ops.normalization.folding.unit import Unit
+from jaxops._ops.normalization.folding.conv_bn import ConvBN
+from jaxops._ops.normalization.folding.pixel_sums import MOST_ROWS, PixelPieces
 
 # Fewer channels may be raw pixels, which are exact, so that the filter's rounding would stand out.
 _MIN_INPUTS_IN_TRAINING = 16
@@ -23,30 +23,34 @@ _MIN_PIECE_ROWS_PER_INPUT = 2
 _TENSOR_CORES = {"float16": 7.0, "bfloat16": 8.0}
 
 
-def folds(*units: Unit, residual: Array | None = None) -> bool:
-    """Tell whether to fold one unit, or to make one product of several that are added up."""
-    setting, first = current_default.value.folding, units[0]
-    if setting == "never" or not all(_is_possible(u) and _is_accurate(u) for u in units):
+def folds(*layers: ConvBN, residual: Array | None = None) -> bool:
+    """Tell whether to fold one layer, or to make one product of several that are added up."""
+    setting, first = current_default.value.folding, layers[0]
+    if (
+        setting == "never"
+        or not all(map(_is_possible, layers))
+        or not all(map(_is_accurate, layers))
+    ):
         return False
     if residual is not None and (residual.dtype != first.x.dtype or _splits_examples(residual)):
         return False
-    return setting == "always" or _pays(units)
+    return setting == "always" or _pays(layers)
 
 
-def pools_first(unit: Unit) -> bool:
+def pools_first(layer: ConvBN) -> bool:
     """Tell whether to put a max pool before the norm that precedes it."""
-    activation = unit.norm.mode.activation
+    activation = layer.norm.mode.activation
     is_rising = activation is None or activation in CLIPS
     return is_rising and current_default.value.folding != "never"
 
 
-def _is_possible(unit: Unit) -> bool:
-    x, small = unit.x, (unit.w, unit.norm.scale, unit.norm.bias, *unit.norm.stats)
+def _is_possible(layer: ConvBN) -> bool:
+    x, small = layer.x, (layer.w, layer.norm.scale, layer.norm.bias, *layer.norm.stats)
     if 0 in x.shape or _splits_examples(x) or any(any(jax.typeof(a).sharding.spec) for a in small):
         return False
-    if any(map(export.is_symbolic_dim, unit.conv.y_shape[1:] + x.shape[1:])):
+    if any(map(export.is_symbolic_dim, layer.conv.y_shape[1:] + x.shape[1:])):
         return False
-    return unit.is_pointwise or not unit.norm.mode.training
+    return layer.is_pointwise or not layer.norm.mode.training
 
 
 def _splits_examples(images: Array) -> bool:
@@ -54,20 +58,20 @@ def _splits_examples(images: Array) -> bool:
     return any(jax.typeof(images).sharding.spec[-3:])
 
 
-def _is_accurate(unit: Unit) -> bool:
-    x, w = unit.x, unit.w
+def _is_accurate(layer: ConvBN) -> bool:
+    x, w = layer.x, layer.w
     # A filter in half precision is exact as it is, and would be rounded with the gain in it.
     if not is_float(w.dtype) or w.dtype != compute_dtype(w.dtype):
         return False
-    if unit.norm.mode.training:
+    if layer.norm.mode.training:
         # The covariance is float32, and needs twice as many digits as x has.
-        return x.dtype.itemsize == 2 and unit.inputs >= _MIN_INPUTS_IN_TRAINING
+        return x.dtype.itemsize == 2 and layer.inputs >= _MIN_INPUTS_IN_TRAINING
     # A float16 filter could underflow, and a float32 dscale lose digits to a large mean.
-    return x.dtype == jnp.bfloat16 and unit.inputs >= _MIN_INPUTS_IN_EVALUATION
+    return x.dtype == jnp.bfloat16 and layer.inputs >= _MIN_INPUTS_IN_EVALUATION
 
 
-def _pays(units: tuple[Unit, ...]) -> bool:
-    first, inputs = units[0], sum(unit.inputs for unit in units)
+def _pays(layers: tuple[ConvBN, ...]) -> bool:
+    first, inputs = layers[0], sum(layer.inputs for layer in layers)
     if _compute_capability() < _TENSOR_CORES[first.x.dtype.name]:
         return False
     if not first.norm.mode.training:
@@ -79,7 +83,7 @@ def _pays(units: tuple[Unit, ...]) -> bool:
     return (
         first.norm.scale.size > first.inputs
         and rows >= _MIN_ROWS_PER_INPUT * inputs
-        and Pieces.of(first.x, pixels, MOST_ROWS).rows >= _MIN_PIECE_ROWS_PER_INPUT * inputs
+        and PixelPieces.of(first.x, pixels, MOST_ROWS).rows >= _MIN_PIECE_ROWS_PER_INPUT * inputs
     )
 
 

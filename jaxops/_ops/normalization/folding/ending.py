@@ -5,10 +5,10 @@ from jax import Array
 from jaxops._core.dtypes import cast, widen
 from jaxops._kernels.formulas import batch_norm as kernels
 from jaxops._ops.normalization.clips import CLIPS
-from jaxops._ops.normalization.passes import Mode, Output, both_gradients
+from jaxops._ops.normalization.passes import Mode, NormOutput, both_gradients
 
 
-def finish(z: Array, mode: Mode) -> Output:
+def finish(z: Array, mode: Mode) -> NormOutput:
     """Return y, from a z that the product has already clipped if the activation is a clip."""
     if mode.activation is None or mode.activation in CLIPS:
         return mode.forked(z)
@@ -16,7 +16,7 @@ def finish(z: Array, mode: Mode) -> Output:
 
 
 def gradient_of_z(
-    g: Output, z: Array | None, mode: Mode, *, summed: bool
+    g: NormOutput, z: Array | None, mode: Mode, *, summed: bool
 ) -> tuple[Array, Array | None]:
     """Return dz, which is also the residual's gradient, and perhaps its sum for each channel."""
     dz, total = kernels.folded_gradient(

@@ -16,11 +16,11 @@ from jaxops._core.barriers import barrier
 from jaxops._core.dtypes import cast, compute_dtype
 from jaxops._kernels.xla import along
 from jaxops._ops.normalization.clips import CLIPS
+from jaxops._ops.normalization.folding.conv_bn import OP
 from jaxops._ops.normalization.folding.ending import finish, gradient_of_z
 from jaxops._ops.normalization.folding.products import rounded
-from jaxops._ops.normalization.folding.unit import OP
 from jaxops._ops.normalization.moments import other_axes
-from jaxops._ops.normalization.passes import Mode, Output, inverse_std
+from jaxops._ops.normalization.passes import Mode, NormOutput, inverse_std
 from jaxops._ops.windows.convolving import Convolution
 
 
@@ -37,7 +37,7 @@ def _forward(
     *,
     conv: Convolution,
     mode: Mode,
-) -> tuple[Output, Any]:
+) -> tuple[NormOutput, Any]:
     dtype = compute_dtype(x.dtype)
     w, scale, bias, mean, variance = (cast(a, dtype) for a in (w, scale, bias, mean, variance))
     # The running mean is that of the filter in x's dtype.
@@ -83,11 +83,13 @@ def _rounded_keeping_sums(w: Array, conv: Convolution, dtype: Any) -> Array:
     return cast(jnp.where(ranks == chosen, coarse + lost, coarse), dtype).reshape(w.shape)
 
 
-def _value(*arrays: Any, **options: Any) -> Output:
+def _value(*arrays: Any, **options: Any) -> NormOutput:
     return _forward(*arrays, **options)[0]
 
 
-def _backward(saved: Any, g: Output, *, conv: Convolution, mode: Mode) -> tuple[Array | None, ...]:
+def _backward(
+    saved: Any, g: NormOutput, *, conv: Convolution, mode: Mode
+) -> tuple[Array | None, ...]:
     x, w, folded, gain, mean, inv_std, z = saved
     dz, dbias = gradient_of_z(g, z, mode, summed=True)
     dfolded, axis = cast(conv.filter_gradient(x, dz, like=w), w.dtype), conv.layouts[1].index("O")

@@ -19,14 +19,14 @@ MOST_ROWS = 1792
 MOST_ROWS_OF_A_GRADIENT = 2 * MOST_ROWS
 
 
-class Pieces(NamedTuple):
+class PixelPieces(NamedTuple):
     """Each piece is several whole images, or an equal part of one."""
 
     images: int
     pixels: int
 
     @classmethod
-    def of(cls, x: Array, pixels: int, most_rows: int) -> "Pieces":
+    def of(cls, x: Array, pixels: int, most_rows: int) -> "PixelPieces":
         """Return the longest pieces for the batch of x, with images of so many pixels."""
         if pixels > most_rows or export.is_symbolic_dim(batch := x.shape[0]):
             return cls(1, _largest_divisor(pixels, most_rows))
@@ -59,7 +59,7 @@ def _largest_divisor(number: int, limit: int) -> int:
 
 def pixel_product(x: Array, other: Array, most_rows: int, precision: Any) -> Array:
     """Return `x.T @ other` for two batches of channels-last images, in at least float32."""
-    pieces = Pieces.of(x, x.shape[1] * x.shape[2], most_rows)
+    pieces = PixelPieces.of(x, x.shape[1] * x.shape[2], most_rows)
     axes = (((1, 3), (1, 3)), ((0, 2), (0, 2)))
     product = functools.partial(lax.dot_general, dimension_numbers=axes, precision=precision)
     partial_sums = wide_product(product, pieces.split(x), pieces.split(other), x.dtype)

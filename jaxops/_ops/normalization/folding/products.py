@@ -19,7 +19,6 @@ from jaxops._core.dtypes import cast
 from jaxops._ops.normalization.clips import Clip
 from jaxops._ops.wide_product import wide_product
 
-Function = Callable[..., Array]
 _ALIGNMENT = 8  # Tensor cores load this many half-precision channels at a time.
 
 
@@ -92,7 +91,9 @@ def _convolved(x: Array, rows: Array, precision: Any) -> Array:
     )
 
 
-def _unless_transformed(usual: Function, otherwise: Function) -> Function:
+def _unless_transformed(
+    usual: Callable[..., Array], otherwise: Callable[..., Array]
+) -> Callable[..., Array]:
     """Return `usual`, with `otherwise` standing in under vmap and for its derivative.
 
     vmap gives a convolution groups, and XLA splits a grouped 1 x 1 wrongly before JAX 0.12.2.

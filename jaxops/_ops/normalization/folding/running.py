@@ -1,4 +1,4 @@
-"""Running a unit folded or as two ops: alone, with a projection shortcut, or before a max pool."""
+"""A convolution and its norm, folded or not: alone, with a shortcut, or before a max pool."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,67 +14,72 @@ from jaxops._core.dtypes import cast, compute_dtype
 from jaxops._kernels.xla import along
 from jaxops._ops.normalization.arguments import checked_residual
 from jaxops._ops.normalization.folding import conditions
+from jaxops._ops.normalization.folding.conv_bn import OP, ConvBN
 from jaxops._ops.normalization.folding.evaluation import normalize_convolution
 from jaxops._ops.normalization.folding.site import Site
 from jaxops._ops.normalization.folding.training import Fold, normalize_products
-from jaxops._ops.normalization.folding.unit import OP, Unit
-from jaxops._ops.normalization.moments import Moments, batch_moments, pooled_moments, tied_to_input
-from jaxops._ops.normalization.passes import Mode, Output, inverse_std, normalize
+from jaxops._ops.normalization.moments import (
+    Moments,
+    batch_moments,
+    moments_over_axis,
+    tied_to_input,
+)
+from jaxops._ops.normalization.passes import Mode, NormOutput, inverse_std, normalize
 from jaxops._ops.normalization.running_stats import RunningStats
 
 
 def apply(
-    unit: Unit, residual: Array | None = None, mask: Array | None = None
-) -> tuple[Output, RunningStats]:
-    if mask is not None or not conditions.folds(unit, residual=residual):
+    layer: ConvBN, residual: Array | None = None, mask: Array | None = None
+) -> tuple[NormOutput, RunningStats]:
+    if mask is not None or not conditions.folds(layer, residual=residual):
         # What a mask leaves out must not reach the other pixels, not even through rounding.
-        x = unit.convolved(exactly=mask is not None)
-        y, moments = unit.norm.apply(x, residual, mask)
-        return y, unit.norm.stats_after(moments)
-    if unit.norm.mode.training:
-        y, (stats,) = _one_product((unit,), residual)
+        x = layer.convolved(exactly=mask is not None)
+        y, moments = layer.norm.apply(x, residual, mask)
+        return y, layer.norm.stats_after(moments)
+    if layer.norm.mode.training:
+        y, (stats,) = _one_product((layer,), residual)
         return y, stats
-    x, norm = label(unit.x, Site.of((unit,), residual)), unit.norm
-    arrays = (x, unit.w, norm.scale, norm.bias, residual, norm.eps, *norm.stats)
-    return normalize_convolution(*arrays, conv=unit.conv, mode=norm.mode), norm.stats
+    x, norm = label(layer.x, Site.of((layer,), residual)), layer.norm
+    arrays = (x, layer.w, norm.scale, norm.bias, residual, norm.eps, *norm.stats)
+    return normalize_convolution(*arrays, conv=layer.conv, mode=norm.mode), norm.stats
 
 
-def with_shortcut(unit: Unit, shortcut: Unit) -> tuple[Output, RunningStats, RunningStats]:
-    """Apply `unit` with the result of `shortcut` as its residual."""
-    mode, other = unit.norm.mode, shortcut.norm.mode
+def with_shortcut(layer: ConvBN, shortcut: ConvBN) -> tuple[NormOutput, RunningStats, RunningStats]:
+    """Apply `layer` with the result of `shortcut` as its residual."""
+    mode, other = layer.norm.mode, shortcut.norm.mode
     is_alike = (
-        unit.output_type == shortcut.output_type
-        and unit.conv.precision == shortcut.conv.precision
-        and other == dataclasses.replace(mode, sweep=other.sweep, activation=None, fork=False)
+        layer.output_type == shortcut.output_type
+        and layer.conv.precision == shortcut.conv.precision
+        and (other.training, other.axis_name, other.activation) == (True, mode.axis_name, None)
     )
     # With fixed statistics, joining the inputs would only keep a second copy of them.
-    if mode.training and is_alike and conditions.folds(unit, shortcut):
-        y, (stats, shortcut_stats) = _one_product((unit, shortcut), None)
+    if mode.training and is_alike and conditions.folds(layer, shortcut):
+        y, (stats, shortcut_stats) = _one_product((layer, shortcut), None)
         return y, stats, shortcut_stats
     residual, shortcut_stats = apply(shortcut)
     assert isinstance(residual, Array)
-    return *apply(unit, checked_residual(OP, residual, unit.output_type)), shortcut_stats
+    return *apply(layer, checked_residual(OP, residual, layer.output_type)), shortcut_stats
 
 
-def max_pooled(unit: Unit, pool: Callable[[Any], Array]) -> tuple[Array, RunningStats]:
-    """Apply `unit` and then a max pool.
+def max_pooled(layer: ConvBN, pool: Callable[[Any], Array]) -> tuple[Array, RunningStats]:
+    """Apply `layer` and then a max pool.
 
     The norm and a rising activation keep the order of a channel's values, or reverse it if its
     scale is negative. So the pool can come first, and leave them a fraction of the values.
     """
-    if not conditions.pools_first(unit):
-        y, stats = apply(unit)
+    if not conditions.pools_first(layer):
+        y, stats = apply(layer)
         return pool(y), stats
-    norm, mode, axis = unit.norm, unit.norm.mode, unit.norm.mode.channel_axis
-    sign = cast(jnp.where(norm.scale < 0, -1, 1), compute_dtype(unit.x.dtype))
-    w = cast(unit.w, sign.dtype) * along(sign, 0 if axis == 1 else 3, 4)
-    x = unit._replace(w=w).convolved()
+    norm, mode, axis = layer.norm, layer.norm.mode, layer.norm.mode.channel_axis
+    sign = cast(jnp.where(norm.scale < 0, -1, 1), compute_dtype(layer.x.dtype))
+    w = cast(layer.w, sign.dtype) * along(sign, 0 if axis == 1 else 3, 4)
+    x = layer._replace(w=w).convolved()
     if mode.training:
         flipped = batch_moments(stop_gradient(x), None, mode.sweep, None)
         correction, variance = tied_to_input(x, None, flipped, axis, None)
-        # Pooled with the signs taken out again, since parts with their own scales differ in them.
+        # Averaged over devices with the signs taken out again, since each may have its own scales.
         own = Moments(sign * flipped.shift, sign * correction, variance, flipped.n_values)
-        moments, _ = pooled_moments(own, mode.axis_name)
+        moments, _ = moments_over_axis(own, mode.axis_name)
     else:
         moments = Moments.fixed(*norm.stats, sign.dtype)
 
@@ -87,21 +92,21 @@ def max_pooled(unit: Unit, pool: Callable[[Any], Array]) -> tuple[Array, Running
 
 
 def _one_product(
-    units: tuple[Unit, ...], residual: Array | None
-) -> tuple[Output, list[RunningStats]]:
-    """Train pointwise units whose results are added up, with their inputs side by side."""
-    first, axis = units[0], units[0].norm.mode.channel_axis
+    layers: tuple[ConvBN, ...], residual: Array | None
+) -> tuple[NormOutput, list[RunningStats]]:
+    """Train pointwise layers whose results are added up, with their inputs side by side."""
+    first, axis = layers[0], layers[0].norm.mode.channel_axis
     mode, dtype = _channels_last(first.norm.mode), compute_dtype(first.x.dtype)
-    x = label(jnp.concatenate([unit.rows() for unit in units], -1), Site.of(units, residual))
+    x = label(jnp.concatenate([layer.rows() for layer in layers], -1), Site.of(layers, residual))
     if residual is not None:
         residual = jnp.moveaxis(lax.broadcast_to_rank(residual, 4), axis, -1)
-    w = jnp.concatenate([cast(unit.matrix(), dtype) for unit in units])
-    norms = [(u.norm.scale, u.norm.bias, u.norm.eps[None]) for u in units]
+    w = jnp.concatenate([cast(layer.matrix(), dtype) for layer in layers])
+    norms = [(norm.scale, norm.bias, norm.eps[None]) for *_, norm in layers]
     scale, bias, eps = jax.tree.map(lambda *a: jnp.stack([cast(v, dtype) for v in a]), *norms)
-    fold = Fold(mode, tuple(unit.inputs for unit in units), first.conv.precision)
+    fold = Fold(mode, tuple(layer.inputs for layer in layers), first.conv.precision)
     y, (*rows, count) = normalize_products(x, w, scale, bias, residual, eps, fold=fold)
     moments = (Moments._make((*branch, count)) for branch in zip(*rows, strict=True))
-    stats = [unit.norm.stats_after(m) for unit, m in zip(units, moments, strict=True)]
+    stats = [layer.norm.stats_after(m) for layer, m in zip(layers, moments, strict=True)]
     return jax.tree.map(lambda a: jnp.moveaxis(a, -1, axis), y), stats
 
 

@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxops._core.autodiff.label import labels
 from jaxops._kernels.formulas.activation_table import Activation
-from jaxops._ops.normalization.folding.unit import Unit
+from jaxops._ops.normalization.folding.conv_bn import ConvBN
 from jaxops._ops.windows.convolving import Convolution
 
 
@@ -21,9 +21,9 @@ class Site:
     has_residual: bool
 
     @classmethod
-    def of(cls, units: tuple[Unit, ...], residual: Array | None) -> "Site":
-        x, mode = units[0].x, units[0].norm.mode
-        convolutions = tuple(unit.conv for unit in units)
+    def of(cls, layers: tuple[ConvBN, ...], residual: Array | None) -> "Site":
+        x, mode = layers[0].x, layers[0].norm.mode
+        convolutions = tuple(layer.conv for layer in layers)
         return cls(convolutions, x.dtype, mode.training, mode.activation, residual is not None)
 
     def __repr__(self) -> str:

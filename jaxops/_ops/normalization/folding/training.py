@@ -26,6 +26,7 @@ from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.autodiff.tangents import jvp_of_perturbed
 from jaxops._core.dtypes import cast, compute_dtype, widen
 from jaxops._ops.normalization.clips import CLIPS
+from jaxops._ops.normalization.folding.conv_bn import OP
 from jaxops._ops.normalization.folding.ending import finish, gradient_of_z
 from jaxops._ops.normalization.folding.pixel_sums import (
     MOST_ROWS,
@@ -39,15 +40,14 @@ from jaxops._ops.normalization.folding.products import (
     with_offset,
     with_ones,
 )
-from jaxops._ops.normalization.folding.unit import OP
 from jaxops._ops.normalization.moments import (
     Moments,
     count_values,
     estimate_mean,
-    pooled_moments,
+    moments_over_axis,
     sound_variance,
 )
-from jaxops._ops.normalization.passes import Mode, Output, inverse_std
+from jaxops._ops.normalization.passes import Mode, NormOutput, inverse_std
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,15 +78,15 @@ class Fold:
         return jnp.stack([matrix[branch].sum(0) for branch in self.branches])
 
 
-class _Kept(NamedTuple):
+class _FoldResiduals(NamedTuple):
     deviation: Array
-    """`(x - shift) / unit`, in x's dtype and `with_ones`. The next three are to match."""
+    """`(x - shift) / divisor`, in x's dtype and `with_ones`. The next three are to match."""
     mean: Array
     """This device's mean of x."""
     correction: Array
     """This device's mean of `deviation`."""
     w: Array
-    unit: Array | None
+    divisor: Array | None
     cov_w: Array
     scale: Array
     inv_std: Array
@@ -98,13 +98,17 @@ class _Kept(NamedTuple):
 @functools.partial(jax.jit, static_argnames="fold")  # Traced once, for `_value` too.
 def _forward(
     x: Array, w: Array, scale: Array, bias: Array, residual: Array | None, eps: Array, *, fold: Fold
-) -> tuple[tuple[Output, Moments], _Kept]:
+) -> tuple[tuple[NormOutput, Moments], _FoldResiduals]:
     mode, dtype, inputs = fold.mode, compute_dtype(x.dtype), len(w)
     w, scale, bias, eps = (cast(a, dtype) for a in (w, scale, bias, eps))
-    count, (shift, unit) = count_values(x, None, 3), _shift_and_unit(x)
+    count, (shift, divisor) = count_values(x, None, 3), _shift_and_divisor(x)
     deviation = widen(x) - shift[None, None, None]
-    if unit is not None:
-        deviation, shift, w = deviation / unit[None, None, None], shift / unit, w * unit[:, None]
+    if divisor is not None:
+        deviation, shift, w = (
+            deviation / divisor[None, None, None],
+            shift / divisor,
+            w * divisor[:, None],
+        )
     deviation = with_ones(cast(deviation, x.dtype))
     gram = pixel_product(deviation, deviation, MOST_ROWS, fold.precision) / count
     correction = gram[inputs, :inputs]
@@ -117,7 +121,7 @@ def _forward(
     x_mean = shift + correction
     mean = fold.column_sums(x_mean[:, None] * rounded(w, x.dtype))
     own = Moments(mean, jnp.zeros_like(mean), sound_variance(variance), count)
-    moments, excess = pooled_moments(own, mode.axis_name)
+    moments, excess = moments_over_axis(own, mode.axis_name)
 
     inv_std = inverse_std(moments.variance, eps)
     gain = scale * inv_std
@@ -130,11 +134,13 @@ def _forward(
     # The gradient's terms cancel best for the filter that was really used.
     w += stop_gradient(jnp.where(gains == 0, 0, folded / jnp.where(gains == 0, 1, gains) - w))
     cov_w, ending = fold.block_product(cov, w), z if mode.activation else None
-    kept = _Kept(deviation, x_mean, correction, w, unit, cov_w, scale, inv_std, excess, ending)
+    kept = _FoldResiduals(
+        deviation, x_mean, correction, w, divisor, cov_w, scale, inv_std, excess, ending
+    )
     return (finish(z, mode), moments), kept
 
 
-def _shift_and_unit(x: Array) -> tuple[Array, Array | None]:
+def _shift_and_divisor(x: Array) -> tuple[Array, Array | None]:
     """Return what to subtract from each channel, and in float16 what to divide it by then."""
     mean, low, high = estimate_mean(x, None, 3)
     # In half precision, subtracting rounds, unless the values are close to what is subtracted.
@@ -153,7 +159,7 @@ def _power_of_two(near: Array, at_least: float) -> Array:
     return lax.reduce_precision(jnp.maximum(near, at_least), 8, 0)
 
 
-def _gradients(fold: Fold, kept: _Kept, g: Output) -> tuple[Array, ...]:
+def _gradients(fold: Fold, kept: _FoldResiduals, g: NormOutput) -> tuple[Array, ...]:
     dz, _ = gradient_of_z(g, kept.z, fold.mode, summed=False)
     deviation, w, inv_std = cast(kept.deviation, dz.dtype), kept.w, kept.inv_std
     count, gain = count_values(dz, None, 3), kept.scale * inv_std
@@ -179,10 +185,10 @@ def _gradients(fold: Fold, kept: _Kept, g: Output) -> tuple[Array, ...]:
 
     # float16 has little range, so each channel of dx is worked out at the size of dz.
     back = w
-    if kept.unit is not None:
+    if kept.divisor is not None:
         lengths = jnp.linalg.norm(stop_gradient(w * gains), axis=1)
         sizes = _power_of_two(lengths, at_least=2**-14)
-        back, dw = w / sizes[:, None], dw * kept.unit[:, None]
+        back, dw = w / sizes[:, None], dw * kept.divisor[:, None]
     folded = rounded(back * gains, dz.dtype)
     offset = -(folded * dbias[None]).sum(1) / count
     if drift is not None:
@@ -196,14 +202,14 @@ def _gradients(fold: Fold, kept: _Kept, g: Output) -> tuple[Array, ...]:
     offset = offset - coarse - (kept.correction[:, None] * matrix).sum(0)
     matrix = with_offset(deviation, matrix, offset)
     dx = product(deviation, matrix, None, direct, precision=fold.precision)
-    if kept.unit is not None:
-        dx = cast(widen(dx) * (sizes / kept.unit)[None, None, None], dx.dtype)
+    if kept.divisor is not None:
+        dx = cast(widen(dx) * (sizes / kept.divisor)[None, None, None], dx.dtype)
     deps = -0.5 * inv_std * gain * dscale
     return dx, dw, dscale, jnp.broadcast_to(dbias, dscale.shape), dz, deps
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _half_gradients(fold: Fold, kept: _Kept, g: Output) -> tuple[Array, ...]:
+def _half_gradients(fold: Fold, kept: _FoldResiduals, g: NormOutput) -> tuple[Array, ...]:
     return mapped_with(_gradients(fold, kept, g), (kept, g))
 
 
@@ -211,7 +217,7 @@ def _half_gradients(fold: Fold, kept: _Kept, g: Output) -> tuple[Array, ...]:
 def _widened_once(fold: Fold, primals: Any, tangents: Any) -> Any:
     """Forward mode transposes the products, whose terms must cancel before they are rounded."""
 
-    def in_float32(kept: _Kept, g: Output) -> tuple[Array, ...]:
+    def in_float32(kept: _FoldResiduals, g: NormOutput) -> tuple[Array, ...]:
         dx, dw, dscale, dbias, dz, deps = _gradients(fold, kept, jax.tree.map(widen, g))
         dtype = kept.deviation.dtype
         return mapped_with((cast(dx, dtype), dw, dscale, dbias, cast(dz, dtype), deps), (kept, g))
@@ -219,11 +225,11 @@ def _widened_once(fold: Fold, primals: Any, tangents: Any) -> Any:
     return jvp_of_perturbed(in_float32, primals, tangents)
 
 
-def _backward(kept: _Kept, g: Output, *, fold: Fold) -> tuple[Array, ...]:
+def _backward(kept: _FoldResiduals, g: NormOutput, *, fold: Fold) -> tuple[Array, ...]:
     return _half_gradients(fold, kept, g)
 
 
-def _value(*arrays: Any, fold: Fold) -> tuple[Output, Moments]:
+def _value(*arrays: Any, fold: Fold) -> tuple[NormOutput, Moments]:
     return _forward(*arrays, fold=fold)[0]
 
 
