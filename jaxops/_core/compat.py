@@ -22,12 +22,40 @@ def barriers_stop_cpu_fusion() -> bool:
     return jax.__version_info__ >= (0, 11, 2)
 
 
+def interpreter_has_layouts() -> bool:
+    """Mosaic GPU's interpreter takes the register layouts that compiled kernels state."""
+    return jax.__version_info__ >= (0, 11, 2)
+
+
+def cpu_multiplies_bfloat16() -> bool:
+    """Older versions fail on some products of bfloat16, on a CPU that has such instructions."""
+    return jax.__version_info__ >= (0, 12, 1)
+
+
+def cpu_is_fast_in_int8() -> bool:
+    """An older XLA's CPU code is far slower in int8 than in floats."""
+    return jax.__version_info__ >= (0, 11, 1)
+
+
+def folds_gathers_soundly() -> bool:
+    """An older XLA may fold gathers of a constant to wrong numbers, except along the first axis."""
+    return jax.__version_info__ >= (0, 11, 2)
+
+
+def splits_grouped_convolutions_soundly() -> bool:
+    """An older XLA gets some grouped convolutions wrong when it splits them over devices."""
+    return jax.__version_info__ >= (0, 12, 2)
+
+
+def varying_axes_of_type(aval: Any) -> frozenset[Hashable]:
+    kind = getattr(aval, "manual_axis_type", None)
+    return frozenset(aval.vma if kind is None else kind.varying)
+
+
 def varying_axes(tree: Any) -> frozenset[Hashable]:
     """Return the `shard_map` axes over which any array in `tree` varies."""
     types = map(jax.typeof, jax.tree.leaves(tree))
-    return frozenset().union(
-        *(t.manual_axis_type.varying if hasattr(t, "manual_axis_type") else t.vma for t in types)
-    )
+    return frozenset().union(*map(varying_axes_of_type, types))
 
 
 def vary(tree: Any, axes: frozenset[Hashable]) -> Any:

@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxops._core.autodiff.tangents import jvp_of_perturbed
 from jaxops._core.autodiff.trilinear import trilinear_p
 from jaxops._core.compat import unmapped_aval
-from jaxops._core.jaxprs import uses
+from jaxops._core.jaxprs import CallKind, calls_in, uses
 
 # Operands are the residuals, then the tangents. `pullback` maps residuals and cotangents of the
 # results to cotangents of the tangents.
@@ -77,7 +77,8 @@ def _defeats_transposing(jaxpr: Any) -> bool:
     It transposes the body of a custom derivative, which fails for a kernel or a joint sum. And
     JAX 0.7 takes a residual for a cotangent once both have passed one barrier.
     """
-    return uses(jaxpr, ("custom_jvp_call", "optimization_barrier", "barrier"))
+    has_a_rule = any(call.kind is CallKind.CUSTOM_JVP for call in calls_in(jaxpr))
+    return has_a_rule or uses(jaxpr, ("optimization_barrier", "barrier"))
 
 
 def _transpose(

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxops._core.jaxprs import CallKind, bind, calls_in
 from jaxops._kernels.formulas.activation_table import ACTIVATIONS
 from jaxops._ops import activations
 from jaxops._ops.activation_lookup import ActivationLike
-from jaxops._tools.accelerate.dataflow import Dataflow, Equation, Value, bind
+from jaxops._tools.accelerate.dataflow import Dataflow, Equation, Value
 from jaxops._tools.accelerate.views import constant
 
 Term = Hashable
@@ -74,7 +75,7 @@ def _terms(flow: Dataflow, known: dict[Value, Term]) -> dict[Value, Term]:
 
 
 def _operation(flow: Dataflow, equation: Equation) -> tuple[str, Hashable] | None:
-    if equation.name == "custom_jvp_call":
+    if equation.call and equation.call.kind is CallKind.CUSTOM_JVP:
         name = _clip_name(flow, equation)
         return (name, None) if name else None
     if equation.name not in ELEMENTWISE:
@@ -85,9 +86,9 @@ def _operation(flow: Dataflow, equation: Equation) -> tuple[str, Hashable] | Non
 
 def _clip_name(flow: Dataflow, equation: Equation) -> str | None:
     """Anyone can call a function relu, so its value and its gradient rule are both compared."""
-    if len(equation.inputs) != 1:
+    if equation.call is None or len(equation.inputs) != 1:
         return None
-    aval, value = equation.inputs[0].aval, _result_terms(equation.params["call_jaxpr"])
+    aval, value = equation.inputs[0].aval, _result_terms(equation.call.body)
     for name, function in _CLIPS.items():
         own_value, own_rule = _clip_terms(function, aval.dtype)
         if value == own_value:
@@ -102,8 +103,8 @@ def _clip_name(flow: Dataflow, equation: Equation) -> str | None:
 @functools.cache
 def _clip_terms(function: Callable[..., Any], dtype: Any) -> tuple[list[Term], list[Term]]:
     aval = jax.ShapeDtypeStruct((2,), dtype)
-    (call,) = jax.make_jaxpr(function)(aval).eqns
-    return _result_terms(call.params["call_jaxpr"]), _rule_terms(function, aval)
+    call = next(calls_in(jax.make_jaxpr(function)(aval)))
+    return _result_terms(call.body), _rule_terms(function, aval)
 
 
 def _rule_terms(function: Callable[..., Any], aval: Any) -> list[Term]:
@@ -118,7 +119,7 @@ def _template(function: Callable[..., Any], dtype: Any, *options: float) -> Term
 
 def _result_terms(closed: Any) -> list[Term]:
     """A result that is not an elementwise formula gets a term that equals no other."""
-    flow = Dataflow(closed, lambda eqn: eqn.primitive.name == "jit")
+    flow = Dataflow(closed, lambda call: call.kind in (CallKind.JIT, CallKind.FUNCTION))
     terms = _terms(flow, dict(zip(flow.arguments, "zt", strict=False)))
     has_effects = any(
         equation.eqn.effects and equation.name != "pvary" for equation in flow.equations

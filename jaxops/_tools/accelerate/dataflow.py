@@ -15,6 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
+from jaxops._core.compat import varying_axes_of_type
+from jaxops._core.jaxprs import Call, bind, call_of
 from jaxops._tools.accelerate.report import Finding
 
 Arrays = Mapping["Value", Any]
@@ -37,9 +39,8 @@ class Value:
 
     @property
     def varying_axes(self) -> frozenset[Hashable]:
-        """The `shard_map` axes over which it varies. JAX 0.7 has another name for them."""
-        kind = getattr(self.aval, "manual_axis_type", None)
-        return frozenset(self.aval.vma if kind is None else kind.varying)
+        """The `shard_map` axes over which it varies."""
+        return varying_axes_of_type(self.aval)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -63,6 +64,10 @@ class Equation:
     @property
     def params(self) -> dict[str, Any]:
         return dict(self.eqn.params)
+
+    @functools.cached_property
+    def call(self) -> Call | None:
+        return call_of(self.eqn)
 
     @property
     def has_effects(self) -> bool:
@@ -88,18 +93,6 @@ class Copies(NamedTuple):
     arrays: list[Any]
 
 
-def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
-    """Return a program and its constants, whether or not it came closed over them."""
-    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
-
-
-def bind(within: Any, eqn: Any, arrays: Sequence[Any]) -> list[Any]:
-    """Run one equation of the program `within`, with the settings that it was traced under."""
-    given = {v: a for v, a in zip(eqn.invars, arrays, strict=True) if not isinstance(v, Literal)}
-    alone = within.replace(constvars=[], invars=[*given], outvars=eqn.outvars, eqns=[eqn])
-    return jax.core.eval_jaxpr(alone, (), *given.values())
-
-
 def depends(values: Iterable[Value], on: Value) -> bool:
     """Tell whether the original program makes any of `values` from `on`."""
     stack, seen = [*values], set()
@@ -114,9 +107,9 @@ def depends(values: Iterable[Value], on: Value) -> bool:
 
 
 class Dataflow:
-    def __init__(self, closed: Any, inlines: Callable[[Any], bool]) -> None:
+    def __init__(self, closed: Any, inlines: Callable[[Call], bool]) -> None:
         """`inlines` picks the calls whose equations are taken into this graph."""
-        self.jaxpr, _ = opened(closed)
+        self.jaxpr = closed.jaxpr
         self._inlines = inlines
         self._known: dict[Value, Any] = {}
         self._sources: dict[Value, Equation] = {}
@@ -131,7 +124,7 @@ class Dataflow:
                 value.readers.append(equation)
 
     def _add(self, closed: Any, arguments: list[Value], scope: str) -> list[Value]:
-        jaxpr, constants = opened(closed)
+        jaxpr, constants = closed.jaxpr, closed.consts
         values = dict(zip(jaxpr.invars, arguments, strict=True))
         for var, constant in zip(jaxpr.constvars, constants, strict=True):
             values[var] = Value(var.aval)
@@ -146,8 +139,9 @@ class Dataflow:
 
         for eqn in jaxpr.eqns:
             equation = Equation(eqn, scope, [*map(read, eqn.invars)], [])
-            if self._inlines(eqn):
-                equation.outputs = self._add(eqn.params["jaxpr"], equation.inputs, equation.path)
+            if (call := equation.call) and self._inlines(call):
+                operands = call.arguments(equation.inputs)
+                equation.outputs = self._add(call.body, operands, equation.path)
             else:
                 equation.outputs = [Value(var.aval, equation) for var in eqn.outvars]
                 if equation.has_effects:

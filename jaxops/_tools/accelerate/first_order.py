@@ -6,7 +6,7 @@ gradients again is slower than differentiating the original twice, as a gradient
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 from jax import Array
@@ -16,18 +16,10 @@ from jaxops._core.autodiff.mapping import mapped_with
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.autodiff.tangents import jvp_of_perturbed
 from jaxops._core.compat import vary
-from jaxops._tools.accelerate.dataflow import Arrays, Dataflow, Equation, Value, bind
+from jaxops._core.jaxprs import bind
+from jaxops._tools.accelerate.dataflow import Arrays, Dataflow, Equation, Value
+from jaxops._tools.accelerate.matching import Op
 from jaxops._tools.accelerate.report import Mismatch
-
-
-class Op(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def inputs(self) -> list[Value]: ...
-    @property
-    def outputs(self) -> list[Value]: ...
-    def run(self, arrays: Arrays) -> list[Any]: ...
 
 
 class FirstOrder:

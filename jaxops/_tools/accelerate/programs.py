@@ -3,19 +3,20 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import Sharding
 
-from jaxops._tools.accelerate import norm_ops
+from jaxops._core.jaxprs import Call, CallKind, call_of, closed, equations_in
+from jaxops._tools.accelerate import attention, losses, norm_ops
 from jaxops._tools.accelerate.activations import ELEMENTWISE
 from jaxops._tools.accelerate.convolutions import Conv
-from jaxops._tools.accelerate.dataflow import Dataflow, Equation, Value, bind, opened
+from jaxops._tools.accelerate.dataflow import Dataflow, Equation, Value
 from jaxops._tools.accelerate.dense import BiasActivation, activation_after_dense
 from jaxops._tools.accelerate.example_norms import ExampleNorm, ExampleSpan
-from jaxops._tools.accelerate.first_order import FirstOrder, Op
+from jaxops._tools.accelerate.first_order import FirstOrder
+from jaxops._tools.accelerate.matching import Candidate, Op
 from jaxops._tools.accelerate.norms import BatchNorm, find_norms
 from jaxops._tools.accelerate.pools import Pool
 from jaxops._tools.accelerate.report import Finding, Mismatch
@@ -27,25 +28,26 @@ _WINDOWED = {"conv_general_dilated": "convolution"} | {
     f"reduce_window{kind}": "pool" for kind in ("", "_max", "_min", "_sum")
 }
 _KINDS = _WINDOWED | {"add": "bias and activation"}
-_SIGNS_OF_AN_OP = {*_WINDOWED, "sqrt", "rsqrt", "dot_general", "gather"}
-_CALLS = {"jit", "scan", "remat2", "shard_map", "while", "cond"}
-_BODIES = {"jaxpr", "branches", "body_jaxpr", "cond_jaxpr"}
 _PARTS_OF_PATTERNS = {*LAYOUT, *ELEMENTWISE, "reduce_sum", "pad", "sqrt", "rsqrt"}
+_PARTS_OF_PATTERNS |= losses.PRIMITIVES | attention.PRIMITIVES
+_SIGNS_OF_AN_OP = {*_WINDOWED, "sqrt", "rsqrt", "dot_general", "gather", "exp"}
 _OF_A_GRADIENT = "it is part of a gradient; accelerate the function before differentiating it"
 
 
 class Rewrite:
     """A program with jaxops' ops in it, and the list of what was replaced or left."""
 
-    def __init__(self, closed: Any) -> None:
-        self._closed = closed
-        self._flow = flow = Dataflow(closed, _is_small_helper)
+    def __init__(self, program: Any) -> None:
+        self._program = program
+        self._flow = flow = Dataflow(program, _is_small_helper)
         norms, left = find_norms(flow)
         spans = grown(flow, [norm for norm in norms if isinstance(norm, BatchNorm)])
         self.findings = [_install(flow, span, []) for span in spans]
         self.findings += [
             _install_example_norm(flow, n) for n in norms if isinstance(n, ExampleNorm)
         ]
+        for matcher in (attention, losses):
+            self.findings += [_tried(flow, candidate) for candidate in matcher.candidates(flow)]
         _provide_statistics(flow, spans)
         for equation in flow.needed():
             if equation.run is None:
@@ -70,34 +72,24 @@ class Rewrite:
         return self._flow.evaluate(arguments)
 
     def run_original(self, *arguments: Any) -> list[Any]:
-        return jax.core.eval_jaxpr(*opened(self._closed), *arguments)
+        return jax.core.eval_jaxpr(self._program.jaxpr, self._program.consts, *arguments)
 
 
 def _any_replaced(findings: Sequence[Finding]) -> bool:
     return any(finding.why is None for finding in findings)
 
 
-def _is_small_helper(eqn: Any) -> bool:
+def _is_small_helper(call: Call) -> bool:
     """`jnp.var` and the like are jitted, and a pattern must be followed through them."""
-    if eqn.primitive.name != "jit":
-        return False
-    params = eqn.params
-    shardings = (*params["in_shardings"], *params["out_shardings"])
-    is_placed = any(isinstance(sharding, Sharding) for sharding in shardings)
-    if is_placed or any((*params["in_layouts"], *params["out_layouts"])):
-        return False
-    return not params["compiler_options_kvs"] and all(
-        inner.primitive.name in _PARTS_OF_PATTERNS
-        or _may_be_a_clip(inner)
-        or _is_small_helper(inner)
-        for inner in params["jaxpr"].eqns
-    )
+    return call.is_plain_jit and all(map(_may_be_in_a_pattern, call.body.eqns))
 
 
-def _may_be_a_clip(eqn: Any) -> bool:
-    if eqn.primitive.name != "custom_jvp_call":
-        return False
-    return all(map(_is_small_helper, eqn.params["call_jaxpr"].eqns))
+def _may_be_in_a_pattern(eqn: Any) -> bool:
+    if (call := call_of(eqn)) is None:
+        return eqn.primitive.name in _PARTS_OF_PATTERNS
+    if call.kind is CallKind.CUSTOM_JVP:
+        return all(map(_may_be_in_a_pattern, call.body.eqns))
+    return _is_small_helper(call)
 
 
 def _install(flow: Dataflow, span: Span, statistics: list[Value]) -> Finding:
@@ -109,12 +101,10 @@ def _install(flow: Dataflow, span: Span, statistics: list[Value]) -> Finding:
 
 
 def _install_example_norm(flow: Dataflow, norm: ExampleNorm) -> Finding:
-    assert norm.y.equation
-    try:
-        op = FirstOrder(flow, ExampleSpan.of(flow, norm), also_forward=norm.gains_forward)
-    except Mismatch as mismatch:
-        return norm.y.equation.finding("normalisation", str(mismatch))
-    return _put_in(flow, norm.y, op)
+    def read() -> Op:
+        return FirstOrder(flow, ExampleSpan.of(flow, norm), also_forward=norm.gains_forward)
+
+    return _tried(flow, Candidate("normalisation", norm.y, read))
 
 
 def _provide_statistics(flow: Dataflow, spans: list[Span]) -> None:
@@ -128,31 +118,38 @@ def _provide_statistics(flow: Dataflow, spans: list[Span]) -> None:
             _install(flow, span, values)
 
 
-def _put_in(flow: Dataflow, place: Value, op: Op) -> Finding:
-    """`place` is the value whose equation gives the op its name in the report."""
-    assert place.equation
-    flow.replace(place.equation.replacement(op.inputs, op.outputs, op.run))
-    return place.equation.finding(op.name)
+def _tried(flow: Dataflow, candidate: Candidate) -> Finding:
+    equation = candidate.place.equation
+    assert equation
+    try:
+        if _is_gradient(equation):
+            raise Mismatch(_OF_A_GRADIENT)
+        op = candidate.read()
+    except Mismatch as mismatch:
+        return equation.finding(candidate.what, str(mismatch))
+    flow.replace(equation.replacement(op.inputs, op.outputs, op.run))
+    return equation.finding(op.name)
+
+
+def _is_gradient(equation: Equation) -> bool:
+    return "transpose(" in equation.path or bool(equation.call and equation.call.is_recomputation)
 
 
 def _replace_alone(flow: Dataflow, equation: Equation) -> list[Finding]:
-    name = equation.name
-    is_gradient = "transpose(" in equation.path or equation.params.get("differentiated")
-    try:
-        if op := _recognised(flow, equation):
-            if is_gradient:
-                raise Mismatch(_OF_A_GRADIENT)
-            return [_put_in(flow, equation.outputs[0], op())]
-    except Mismatch as mismatch:
-        return [equation.finding(_KINDS.get(name, "resize"), str(mismatch))]
-    if name in _CALLS and not is_gradient:
-        is_of_interest = {*_primitives(equation.eqn)} & _SIGNS_OF_AN_OP
-        return _replace_inside(flow, equation) if is_of_interest else []
-    why = f"it is inside {name}, which is not rewritten"
-    if name.startswith(("custom_jvp", "custom_vjp")):
+    if read := _recognised(flow, equation):
+        what = _KINDS.get(equation.name, "resize")
+        return [_tried(flow, Candidate(what, equation.outputs[0], read))]
+    if (call := equation.call) is None:
+        return []
+    inside = [eqn.primitive.name for body in call.programs for eqn in equations_in(body)]
+    why = f"it is inside {call.name}, which is not rewritten"
+    if _is_gradient(equation):
+        why = _OF_A_GRADIENT
+    elif call.has_a_rule:
         why = "it is inside a function with its own gradient rule"
-    kinds = [_WINDOWED[inner] for inner in _primitives(equation.eqn) if inner in _WINDOWED]
-    return [equation.finding(kind, _OF_A_GRADIENT if is_gradient else why) for kind in kinds]
+    elif call.can_be_rebuilt:
+        return [] if _SIGNS_OF_AN_OP.isdisjoint(inside) else _replace_inside(flow, equation, call)
+    return [equation.finding(_WINDOWED[name], why) for name in inside if name in _WINDOWED]
 
 
 def _recognised(flow: Dataflow, equation: Equation) -> Callable[[], Op] | None:
@@ -170,13 +167,6 @@ def _recognised(flow: Dataflow, equation: Equation) -> Callable[[], Op] | None:
     return None
 
 
-def _primitives(eqn: Any) -> Iterator[str]:
-    for body in jax.tree.leaves(eqn.params):
-        for inner in getattr(body, "eqns", ()):
-            yield inner.primitive.name
-            yield from _primitives(inner)
-
-
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Found:
@@ -188,47 +178,35 @@ class _Found:
 _bodies: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-def _rewritten(jaxpr: Any) -> Any:
+def _rewritten(program: Any) -> Any:
     """Return an inner program's rewrite. It is kept, so that JAX traces and compiles it once."""
-    original = weakref.ref(jaxpr)
+    key = program if program.consts else program.jaxpr
+    original = weakref.ref(key)
 
     def accelerated(*arguments: Any) -> tuple[list[Any], _Found]:
-        rewrite = Rewrite(original())
+        rewrite = Rewrite(closed(original()))
         return rewrite.run(*arguments), _Found(tuple(rewrite.findings))
 
-    return _bodies.setdefault(jaxpr, jax.jit(accelerated))
+    return _bodies.setdefault(key, jax.jit(accelerated))
 
 
-def _replace_inside(flow: Dataflow, call: Equation) -> list[Finding]:
-    params = call.params
-    bodies = {key: value for key, value in params.items() if key in _BODIES}
+def _replace_inside(flow: Dataflow, equation: Equation, call: Call) -> list[Finding]:
+    functions = [*map(_rewritten, call.programs)]
     findings: list[Finding] = []
 
-    def traced(jaxpr: Any) -> Any:
-        trace = _rewritten(jaxpr).trace(*(var.aval for var in opened(jaxpr)[0].invars))
-        findings.extend(trace.out_info[1].findings)
-        return trace.jaxpr
+    def noted(*arguments: Any) -> list[Any]:
+        arrays, found = functions[0](*arguments)
+        findings.extend(found.findings)
+        return list(arrays)
 
-    def results(*operands: Any) -> tuple[Any, ...]:
-        arrays, found = _rewritten(params["jaxpr"])(*operands)
-        findings[:] = found.findings
-        return tuple(arrays)
-
-    run: Callable[..., Sequence[Any]]
-    with call.eqn.ctx.manager:
-        if call.name == "shard_map":
-            options = {key: params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
-            axes: Any = params.get("newly_manual_axes", params.get("manual_axes"))  # For JAX 0.7.
-            run = jax.shard_map(results, axis_names=axes, **options)
-            # Only in there are the body's named axes known.
-            jax.make_jaxpr(run)(*(value.aval for value in call.inputs))
-        elif call.name == "remat2":
-            run = jax.checkpoint(results, **{key: params[key] for key in ("prevent_cse", "policy")})
-            traced(params["jaxpr"])
+    with equation.eqn.ctx.manager:
+        if call.kind is CallKind.SHARD_MAP:  # Only in there are the body's named axes known.
+            jax.make_jaxpr(call.rebuilt(flow.jaxpr, [noted]))(*(v.aval for v in equation.inputs))
         else:
-            eqn = call.eqn.replace(params=params | jax.tree.map(traced, bodies))
-            run = lambda *operands: bind(flow.jaxpr, eqn, operands)  # noqa: E731
+            for function, program in zip(functions, call.programs, strict=True):
+                findings += function.trace(*program.in_avals).out_info[1].findings
+        run = call.rebuilt(flow.jaxpr, functions)
     if _any_replaced(findings):
         # In place, so that it keeps its turn among the effects.
-        call.run = lambda arrays: run(*(arrays[value] for value in call.inputs))
-    return [found._replace(where=f"{call.path}/{found.where}".lstrip("/")) for found in findings]
+        equation.run = lambda arrays: run(*(arrays[value] for value in equation.inputs))
+    return [f._replace(where=f"{equation.path}/{f.where}".lstrip("/")) for f in findings]
