@@ -51,9 +51,9 @@ def _across(x: Array, axis_name: Any, collective: Callable[..., Array], late: Pr
     return late.bind(x, names=mapped) if mapped else x
 
 
-def pooled(x: Array, axis_name: Hashable | None) -> Array:
+def psum(x: Array, axis_name: Hashable | None) -> Array:
     return x if axis_name is None else _across(x, axis_name, lax.psum, _sum_p)
 
 
-def pooled_max(x: Array, axis_name: Hashable) -> Array:
+def pmax(x: Array, axis_name: Hashable) -> Array:
     return _across(x, axis_name, lax.pmax, _max_p)

@@ -40,7 +40,7 @@ class Passes(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Call:
+class _PassCall:
     passes: Passes
     result: Role
     stacks: tuple[Stack, ...] = ()
@@ -65,7 +65,7 @@ trilinear_p = Primitive("convolution_pass")
 
 def run_pass(passes: Passes, result: Role, operands: Operands) -> Array:
     """Return the array `result`, from the two others, which have one dtype."""
-    return _Call(passes, result).bind(operands)
+    return _PassCall(passes, result).bind(operands)
 
 
 def over_stack(
@@ -84,11 +84,11 @@ def over_stack(
 
 
 @functools.lru_cache(4096)
-def _traced_plainly(a: Any, b: Any, call: _Call, _mesh: Any) -> Any:
+def _traced_plainly(a: Any, b: Any, call: _PassCall, _mesh: Any) -> Any:
     return jax.make_jaxpr(functools.partial(call.passes.plainly, call.result))(call.named((a, b)))
 
 
-def _result_type(*types: Any, call: _Call) -> Any:
+def _result_type(*types: Any, call: _PassCall) -> Any:
     """A stack's axis keeps its size and its sharding, which vmap of the pass would not manage."""
     if not call.stacks:
         program = _traced_plainly(*types, call, jax.sharding.get_abstract_mesh())
@@ -111,7 +111,7 @@ def _with_axes(like: Any, shape: Sequence[Any], spec: Sequence[Any], mesh: Any) 
     return like.update(shape=shape, sharding=jax.NamedSharding(mesh, jax.P(*spec)))
 
 
-def _is_saved(policy: Any, types: Sequence[Any], call: _Call) -> bool:
+def _is_saved(policy: Any, types: Sequence[Any], call: _PassCall) -> bool:
     """Ask a checkpoint's policy about the convolution that the pass stands for."""
     bare = [
         jax.core.ShapedArray(t.shape[sum(role in stack for stack in call.stacks) :], t.dtype)
@@ -143,17 +143,17 @@ def _split_for_checkpoint(
 
 
 @functools.partial(jax.jit, static_argnames="call")
-def _compiled(a: Array, b: Array, *, call: _Call) -> Array:
+def _compiled(a: Array, b: Array, *, call: _PassCall) -> Array:
     return trilinear_p.bind(a, b, call=call)
 
 
 @trilinear_p.def_impl
-def _evaluate(a: Array, b: Array, *, call: _Call) -> Array:
+def _evaluate(a: Array, b: Array, *, call: _PassCall) -> Array:
     with jax.disable_jit(False):
         return _compiled(a, b, call=call)
 
 
-def _lower(is_cpu: bool, ctx: Any, *values: Any, call: _Call) -> Any:
+def _lower(is_cpu: bool, ctx: Any, *values: Any, call: _PassCall) -> Any:
     target = Target.of(ctx, is_cpu)
 
     def run(*arrays: Array) -> Array:
@@ -165,7 +165,7 @@ def _lower(is_cpu: bool, ctx: Any, *values: Any, call: _Call) -> Any:
         return mlir.lower_fun(run, multiple_results=False)(ctx.replace(avals_in=bare), *values)
 
 
-def _transpose(g: Any, a: Any, b: Any, *, call: _Call) -> list[Array | None]:
+def _transpose(g: Any, a: Any, b: Any, *, call: _PassCall) -> list[Array | None]:
     if isinstance(g, ad.Zero):
         return [None, None]
     operands = call.named((a, b)) | {call.result: g}
@@ -177,7 +177,7 @@ def _transpose(g: Any, a: Any, b: Any, *, call: _Call) -> list[Array | None]:
     ]
 
 
-def _batch(arrays: Sequence[Array], dims: Sequence[int | None], *, call: _Call) -> Any:
+def _batch(arrays: Sequence[Array], dims: Sequence[int | None], *, call: _PassCall) -> Any:
     mapped = [role for role, dim in zip(call.given, dims, strict=True) if dim is not None]
     arrays = [a if d is None else jnp.moveaxis(a, d, 0) for a, d in zip(arrays, dims, strict=True)]
     stacks = (frozenset([*mapped, call.result]), *call.stacks)

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, export, lax
 from jax.lax import stop_gradient
 
-from jaxops._core.autodiff.collectives import pooled, pooled_max
+from jaxops._core.autodiff.collectives import pmax, psum
 from jaxops._core.dtypes import compute_dtype, widen
 from jaxops._core.settings import is_plain
 from jaxops._kernels.formulas.batch_norm import centred, masked, statistics
@@ -54,13 +54,13 @@ def batch_moments(
 ) -> Moments:
     assert sweep.channel_axis is not None
     local_count = count_values(x, mask, sweep.channel_axis)
-    count = pooled(local_count, axis_name)
+    count = psum(local_count, axis_name)
     estimate = estimate_mean(x, mask, sweep.channel_axis)
     if axis_name is not None:
         estimate = _over_devices(estimate, local_count / jnp.maximum(count, 1), axis_name)
     shift = estimate.mean
     first, second = (
-        pooled(total, axis_name) / jnp.maximum(count, 1)
+        psum(total, axis_name) / jnp.maximum(count, 1)
         for total in statistics(sweep, x, shift, mask)
     )
     variance = sound_variance(second - first * first)
@@ -73,12 +73,12 @@ def moments_over_axis(own: Moments, axis_name: Hashable | None) -> tuple[Moments
     """Combine the moments of equal shards. Also return this one's mean less the total's."""
     if axis_name is None:
         return own, None
-    total = pooled(own.n_values, axis_name)
-    shift, share = pooled_max(stop_gradient(own.shift), axis_name), own.n_values / total
+    total = psum(own.n_values, axis_name)
+    shift, share = pmax(stop_gradient(own.shift), axis_name), own.n_values / total
     mean = own.shift - shift + own.correction
-    correction = pooled(mean, axis_name) * share
+    correction = psum(mean, axis_name) * share
     excess = mean - correction
-    variance = pooled(own.variance + excess * excess, axis_name) * share
+    variance = psum(own.variance + excess * excess, axis_name) * share
     return Moments(shift, correction, sound_variance(variance), total), excess
 
 
@@ -131,8 +131,8 @@ def _total_and_extremes(sample: Array) -> tuple[Array, Array, Array]:
 
 def _over_devices(estimate: Estimate, share: Array, axis_name: Hashable) -> Estimate:
     """`share` is this device's part of all the values."""
-    high, minus_low = pooled_max(jnp.stack([estimate.high, -estimate.low]), axis_name)
-    return Estimate.clipped(pooled(estimate.mean * share, axis_name), -minus_low, high)
+    high, minus_low = pmax(jnp.stack([estimate.high, -estimate.low]), axis_name)
+    return Estimate.clipped(psum(estimate.mean * share, axis_name), -minus_low, high)
 
 
 def _sample(x: Array, channel_axis: int, count: int) -> Array:
@@ -173,6 +173,6 @@ def _moment_tangents(axis: int, axis_name: Hashable | None, primals: Any, tangen
 
     def mean(values: Array) -> Array:
         total = values.sum([i for i in range(x.ndim) if i != axis])
-        return pooled(total, axis_name) / jnp.maximum(moments.n_values, 1)
+        return psum(total, axis_name) / jnp.maximum(moments.n_values, 1)
 
     return (correction, variance), (mean(dx), 2 * mean(deviation * dx))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.autodiff.collectives import pooled
+from jaxops._core.autodiff.collectives import psum
 from jaxops._core.autodiff.mapping import mapped_with
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.autodiff.tangents import jvp_of_perturbed
@@ -188,8 +188,8 @@ def _input_pass(
 ) -> Array:
     """`dx = gain * (dz - (dbias + x_hat * dscale) / n)`."""
     gain, count = inputs.affine.gain, jnp.maximum(kept.n_values, 1)
-    slope = pooled(gain * dscale, mode.axis_name) * kept.inv_std / count
-    intercept = pooled(gain * dbias, mode.axis_name) / count - kept.correction * slope
+    slope = psum(gain * dscale, mode.axis_name) * kept.inv_std / count
+    intercept = psum(gain * dbias, mode.axis_name) / count - kept.correction * slope
     # Tied to the slope, or XLA would store the first pass's dz in float32 to use it again here.
     x, slope = mode.sweep.stored((kept.x, slope))
     return kernels.input_gradient(

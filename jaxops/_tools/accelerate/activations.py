@@ -13,7 +13,7 @@ from jaxops._ops.activation_lookup import ActivationLike
 from jaxops._tools.accelerate.dataflow import Dataflow, Equation, Value
 from jaxops._tools.accelerate.views import constant
 
-Term = Hashable
+Expression = Hashable
 """An elementwise formula, as nested tuples of an operation and its operands."""
 
 ELEMENTWISE = {"add", "sub", "mul", "div", "neg", "max", "min", "square", "integer_pow", "logistic"}
@@ -28,20 +28,20 @@ _CLIPS = {name: usual for name, usual in _KNOWN.items() if ACTIVATIONS[name].bou
 _MOST_STEPS = 16
 
 
-class Activation(NamedTuple):
+class FoundActivation(NamedTuple):
     name: str
     argument: ActivationLike
     result: Value
 
 
-def activation_after(flow: Dataflow, z: Value) -> Activation | None:
+def activation_after(flow: Dataflow, z: Value) -> FoundActivation | None:
     """Return the activation that is the only use of z."""
     terms, dtype = _terms(flow, {z: "z"}), z.aval.dtype
     for value, term in reversed(terms.items()):
         if value is z or value.aval != z.aval:
             continue
         if (found := _named(term, dtype)) and not flow.escapes(z, [value]):
-            return Activation(*found, value)
+            return FoundActivation(*found, value)
     return None
 
 
@@ -56,7 +56,7 @@ def _named(term: Any, dtype: Any) -> tuple[str, ActivationLike] | None:
     return None
 
 
-def _terms(flow: Dataflow, known: dict[Value, Term]) -> dict[Value, Term]:
+def _terms(flow: Dataflow, known: dict[Value, Expression]) -> dict[Value, Expression]:
     """Add the values that follow, element by element, from the known ones and constants."""
     terms, queue = dict(known), list(known)
     for value in queue:
@@ -101,23 +101,25 @@ def _clip_name(flow: Dataflow, equation: Equation) -> str | None:
 
 
 @functools.cache
-def _clip_terms(function: Callable[..., Any], dtype: Any) -> tuple[list[Term], list[Term]]:
+def _clip_terms(
+    function: Callable[..., Any], dtype: Any
+) -> tuple[list[Expression], list[Expression]]:
     aval = jax.ShapeDtypeStruct((2,), dtype)
     call = next(calls_in(jax.make_jaxpr(function)(aval)))
     return _result_terms(call.body), _rule_terms(function, aval)
 
 
-def _rule_terms(function: Callable[..., Any], aval: Any) -> list[Term]:
+def _rule_terms(function: Callable[..., Any], aval: Any) -> list[Expression]:
     return _result_terms(jax.make_jaxpr(lambda z, t: jax.jvp(function, (z,), (t,))[1])(aval, aval))
 
 
 @functools.cache
-def _template(function: Callable[..., Any], dtype: Any, *options: float) -> Term:
+def _template(function: Callable[..., Any], dtype: Any, *options: float) -> Expression:
     traced = jax.make_jaxpr(lambda z: function(z, *options))(jax.ShapeDtypeStruct((2,), dtype))
     return _result_terms(traced)[0]
 
 
-def _result_terms(closed: Any) -> list[Term]:
+def _result_terms(closed: Any) -> list[Expression]:
     """A result that is not an elementwise formula gets a term that equals no other."""
     flow = Dataflow(closed, lambda call: call.kind in (CallKind.JIT, CallKind.FUNCTION))
     terms = _terms(flow, dict(zip(flow.arguments, "zt", strict=False)))

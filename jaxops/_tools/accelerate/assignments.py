@@ -52,7 +52,7 @@ def name_of_a_tracer(items: dict[Any, Any]) -> Any:
     return next((name for name, value in items.items() if Pieces(value, is_tracer).parts), None)
 
 
-class _Watched(NamedTuple):
+class _Snapshot(NamedTuple):
     holder: Any
     before: dict[Any, Any]
     is_pytree: bool
@@ -64,7 +64,7 @@ class Watch:
 
     def __init__(self, value: Any, skipped: list[Any]) -> None:
         self.objects = {id(other): other for other in skipped}
-        self._watched: list[_Watched] = []
+        self._watched: list[_Snapshot] = []
         self.has_lasting_changes = False
         queue = collections.deque([(value, True)])
         while queue:
@@ -78,7 +78,7 @@ class Watch:
             inside = opened(holder)
             if inside or is_in_pytree or isinstance(holder, (dict, *_COLLECTIONS)):
                 before, is_pytree = contents(holder), is_in_pytree and inside is not None
-                self._watched.append(_Watched(holder, before, is_pytree))
+                self._watched.append(_Snapshot(holder, before, is_pytree))
                 children = [*before.values(), *(inside[0] if inside else [])]
                 queue += [(child, is_pytree) for child in children]
 

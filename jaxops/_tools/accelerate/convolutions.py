@@ -14,21 +14,21 @@ from jaxops._tools.accelerate.dataflow import Arrays, Equation, Value
 from jaxops._tools.accelerate.report import Mismatch
 from jaxops._tools.accelerate.views import View, check_types, constant, labelled, typed_as
 
-Axes = tuple[int, ...]
+PerAxis = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Geometry:
+class ConvOptions:
     """A convolution's options, in jaxops' terms."""
 
-    stride: Axes
+    stride: PerAxis
     padding: tuple[tuple[int, int], ...]
-    dilation: Axes
+    dilation: PerAxis
     groups: int
     channel_axis: int
 
     @property
-    def layouts(self) -> tuple[Axes, Axes]:
+    def layouts(self) -> tuple[PerAxis, PerAxis]:
         """Where images and filters have their axes: batch or outputs, channels, then space."""
         rank = len(self.stride) + 2
         if self.channel_axis == 1:
@@ -47,8 +47,8 @@ class Conv:
     equation: Equation
     x: Value
     w: View
-    geometry: Geometry
-    output_padding: Axes | None
+    geometry: ConvOptions
+    output_padding: PerAxis | None
     """Only a transposed convolution has it."""
 
     @classmethod
@@ -79,7 +79,7 @@ class Conv:
         elif zeros := _zero_padding(x, lhs):
             x, pads = zeros[0], pads + zeros[1]
         sides = tuple((before, after) for before, after in pads.tolist())
-        geometry = Geometry(stride, sides, dilation, params["feature_group_count"], axis)
+        geometry = ConvOptions(stride, sides, dilation, params["feature_group_count"], axis)
         return cls(equation, x, _unrounded(w), geometry, extra)
 
     @property
@@ -96,7 +96,7 @@ class Conv:
         return self.equation.outputs
 
     @property
-    def result_axes(self) -> Axes:
+    def result_axes(self) -> PerAxis:
         """For each axis of jaxops' result, the axis of the original's."""
         return _order(self.equation.params["dimension_numbers"].out_spec, self.geometry.layouts[0])
 
@@ -129,7 +129,7 @@ class Conv:
         return jnp.flip(w, range(2, w.ndim)).transpose(np.argsort(layout))
 
 
-def _order(old: Axes, new: Axes) -> Axes:
+def _order(old: PerAxis, new: PerAxis) -> PerAxis:
     """Return the transposition that takes the axes at `old` to `new`."""
     return tuple(int(old[i]) for i in np.argsort(new))
 
@@ -165,7 +165,7 @@ def _smallest(x: Array) -> Array:
     return lax.conv(x, x, (1,), "VALID")
 
 
-def _zero_padding(x: Value, lhs: Axes) -> tuple[Value, np.ndarray] | None:
+def _zero_padding(x: Value, lhs: PerAxis) -> tuple[Value, np.ndarray] | None:
     """Find the zeros that a layer of its own has put around the image, as Keras' models do."""
     equation = x.equation
     if equation is None or equation.name != "pad" or constant(equation.inputs[1]) != 0:

@@ -5,7 +5,7 @@ import dataclasses
 from jax import Array
 
 from jaxops._ops.activations import bias_activation
-from jaxops._tools.accelerate.activations import Activation, activation_after
+from jaxops._tools.accelerate.activations import FoundActivation, activation_after
 from jaxops._tools.accelerate.dataflow import Arrays, Dataflow, Equation, Value
 from jaxops._tools.accelerate.views import SplitView, View, check_types, is_usual_float, typed_as
 
@@ -24,7 +24,7 @@ def _operands(equation: Equation) -> tuple[Value, View] | None:
     return None
 
 
-def activation_after_dense(flow: Dataflow, equation: Equation) -> Activation | None:
+def activation_after_dense(flow: Dataflow, equation: Equation) -> FoundActivation | None:
     return activation_after(flow, equation.outputs[0]) if _operands(equation) else None
 
 
@@ -32,10 +32,10 @@ def activation_after_dense(flow: Dataflow, equation: Equation) -> Activation | N
 class BiasActivation:
     product: Value
     bias: View
-    activation: Activation
+    activation: FoundActivation
 
     @classmethod
-    def of(cls, equation: Equation, activation: Activation) -> "BiasActivation":
+    def of(cls, equation: Equation, activation: FoundActivation) -> "BiasActivation":
         operands = _operands(equation)
         assert operands
         check_types(activation.result, operands[0])

@@ -17,7 +17,7 @@ from jaxops._ops.activation_lookup import ActivationLike, lookup
 from jaxops._ops.activations import activate
 from jaxops._ops.functional import fuse
 from jaxops._ops.normalization.per_example import group_norm, layer_norm, rms_norm
-from jaxops._tools.accelerate.activations import Activation, activation_after
+from jaxops._tools.accelerate.activations import FoundActivation, activation_after
 from jaxops._tools.accelerate.axes import Part, merged, parts_of, refined, size_of
 from jaxops._tools.accelerate.dataflow import Arrays, Dataflow, Value
 from jaxops._tools.accelerate.norm_terms import NormTerms
@@ -71,7 +71,7 @@ class ExampleNorm(NamedTuple):
         population = Population(terms.x, (terms.mean or terms.spread).parts)
         statistics = checked_statistics(terms, population)
         if statistics.names:
-            raise Mismatch("its statistics are pooled over a named axis")
+            raise Mismatch("its statistics are averaged over a named axis")
         layout = _layout(y, terms, population.kept)
         if terms.mean is None and layout.groups:
             raise Mismatch("it is an RMS norm over other axes than the last")
@@ -130,7 +130,7 @@ class ExampleSpan:
     input_bias: View | None
     total: Value | None
     """The norm's input, if the op takes in its sum and something else reads that."""
-    activation: Activation | None
+    activation: FoundActivation | None
     result: Value
 
     @classmethod

@@ -9,37 +9,36 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.lax import stop_gradient
 
-from jaxops._core.autodiff.collectives import pooled
+from jaxops._core.autodiff.collectives import Names, psum
 from jaxops._core.dtypes import cast, compute_dtype, widen
 from jaxops._core.sharding import replicated
 from jaxops._kernels.xla import along
 from jaxops._ops.normalization import arguments
 from jaxops._ops.normalization.folding import running as folding
 from jaxops._ops.normalization.folding.conditions import pools_first
-from jaxops._ops.normalization.folding.unit import Unit
+from jaxops._ops.normalization.folding.conv_bn import ConvBN
 from jaxops._ops.normalization.moments import Moments
 from jaxops._ops.normalization.running_stats import RunningStats
-from jaxops._tools.accelerate.convolutions import Geometry
+from jaxops._tools.accelerate.convolutions import ConvOptions
 from jaxops._tools.accelerate.dataflow import Arrays, Copies
-from jaxops._tools.accelerate.pools import Pool
-from jaxops._tools.accelerate.spans import Span
-from jaxops._tools.accelerate.statistics import Names
+from jaxops._tools.accelerate.pools import FoundPool
+from jaxops._tools.accelerate.spans import BatchSpan
 from jaxops._tools.accelerate.views import View, arranged, typed_as
 
 
-class _Unaveraged(arguments.Norm):
+class _Unaveraged(arguments.NormArguments):
     """Hands back the batch's own statistics, finite or not, for the library to average."""
 
     def stats_after(self, moments: Moments) -> RunningStats:
         return RunningStats(moments.shift + moments.correction, moments.variance)
 
 
-def run(span: Span, with_statistics: bool, arrays: Arrays) -> list[Any]:
+def run(span: BatchSpan, with_statistics: bool, arrays: Arrays) -> list[Any]:
     """Return the span's result, and then perhaps the values of `span.statistics`."""
-    main = _Call(span, arrays)
+    main = _NormOperands(span, arrays)
     calls, labels = [main], span.norm.labels
     if span.shortcut:
-        calls.append(_Call(span.shortcut, arrays))
+        calls.append(_NormOperands(span.shortcut, arrays))
         y, *stats = folding.with_shortcut(main.convolved(), calls[1].convolved())
     elif span.pool:
         y, *stats = _max_pooled(main.convolved(), span.pool)
@@ -56,26 +55,26 @@ def run(span: Span, with_statistics: bool, arrays: Arrays) -> list[Any]:
     return results
 
 
-def _max_pooled(unit: Unit, pool: Pool) -> tuple[Array, RunningStats]:
-    axis = unit.norm.mode.channel_axis
+def _max_pooled(conv_bn: ConvBN, pool: FoundPool) -> tuple[Array, RunningStats]:
+    axis = conv_bn.norm.mode.channel_axis
     axes = (2, 3) if axis == 1 else (1, 2)
 
     def maxima(x: Array) -> Array:
         y = pool.along(axes, x, axis)
-        if not pools_first(unit):
+        if not pools_first(conv_bn):
             return y
         # A scale of 0 makes a channel flat, so the original picks each window's first cell. That
         # cell decides the scale's gradient, and gets none itself.
-        is_flat = along(unit.norm.scale == 0, axis, 4)
+        is_flat = along(conv_bn.norm.scale == 0, axis, 4)
         return jnp.where(is_flat, stop_gradient(pool.first_cells(x)), y)
 
-    return folding.max_pooled(unit, maxima)
+    return folding.max_pooled(conv_bn, maxima)
 
 
-class _Call:
+class _NormOperands:
     """One norm's arguments, as arrays in the op's layout."""
 
-    def __init__(self, span: Span, arrays: Arrays) -> None:
+    def __init__(self, span: BatchSpan, arrays: Arrays) -> None:
         self.span, self.norm, self.arrays = span, span.norm, arrays
         self.channels = span.norm.y.aval.shape[span.norm.channel_axis]
         self.dtype = compute_dtype(span.result.aval.dtype)
@@ -123,17 +122,17 @@ class _Call:
     def eps(self) -> float:
         return self.norm.batch.eps if self.norm.batch else 0.0
 
-    def convolved(self) -> Unit:
+    def convolved(self) -> ConvBN:
         assert self.span.conv
         (x, w), options = self.operands, self.options | dataclasses.asdict(self.span.conv.geometry)
         w = w if w.dtype == self.dtype else cast(w, x.dtype)
-        checked = Unit.checked(x, w, *self.parameters(), eps=self.eps, **options)
+        checked = ConvBN.checked(x, w, *self.parameters(), eps=self.eps, **options)
         return checked._replace(norm=_Unaveraged(*checked.norm))
 
     def alone(self, residual: Array | None) -> tuple[Any, RunningStats]:
         (x,) = self.operands
-        mode = arguments.checked_mode("batch_norm", x, channel_axis=self.axis, **self.options)
-        norm = _Unaveraged.checked(x, mode, *self.parameters(), 0.0, self.eps, False)
+        options = self.options | {"channel_axis": self.axis, "eps": self.eps}
+        norm = _Unaveraged.checked("batch_norm", x, *self.parameters(), **options)
         y, moments = norm.apply(x, residual)
         return y, norm.stats_after(moments)
 
@@ -141,8 +140,10 @@ class _Call:
         batch, conv = self.norm.batch, self.span.conv
         if batch is None:
             return []
-        recipe = _Recipe(conv.geometry if conv else None, self.axis, batch.names, batch.n_values)
-        mean, variance = _with_gradients(recipe, stop_gradient(tuple(stats)), self.operands)
+        formula = _StatisticsFormula(
+            conv.geometry if conv else None, self.axis, batch.names, batch.n_values
+        )
+        mean, variance = _with_gradients(formula, stop_gradient(tuple(stats)), self.operands)
         mean = mean + self.vector(self.span.conv_bias) if self.span.conv_bias else mean
         return [
             typed_as(array.reshape(view.value.aval.shape), view.value)
@@ -151,17 +152,17 @@ class _Call:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Recipe:
+class _StatisticsFormula:
     """How a norm's statistics follow from its operands."""
 
-    geometry: Geometry | None
+    geometry: ConvOptions | None
     channel_axis: int
     names: Names
     count: int
 
     def mean(self, x: Array) -> Array:
         total = x.sum([i for i in range(x.ndim) if i != self.channel_axis], keepdims=True)
-        return pooled(total, self.names or None) / float(self.count)
+        return psum(total, self.names or None) / float(self.count)
 
     def statistics(self, *operands: Array) -> tuple[Array, Array]:
         x = widen(self.geometry.plainly(*operands) if self.geometry else operands[0])
@@ -170,16 +171,16 @@ class _Recipe:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_gradients(recipe: _Recipe, stats: Any, operands: tuple[Array, ...]) -> Any:
+def _with_gradients(formula: _StatisticsFormula, stats: Any, operands: tuple[Array, ...]) -> Any:
     """Give the statistics the gradients that the op denies them. Unless used, they cost nothing."""
     return stats
 
 
 @_with_gradients.defjvp
-def _tangents_of_the_plain_formula(recipe: _Recipe, primals: Any, tangents: Any) -> Any:
-    return _with_gradients(recipe, *primals), _slopes(recipe, primals[1], tangents[1])
+def _tangents_of_the_plain_formula(formula: _StatisticsFormula, primals: Any, tangents: Any) -> Any:
+    return _with_gradients(formula, *primals), _slopes(formula, primals[1], tangents[1])
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _slopes(recipe: _Recipe, operands: Any, tangents: Any) -> Any:
-    return jax.jvp(recipe.statistics, operands, tangents)[1]
+def _slopes(formula: _StatisticsFormula, operands: Any, tangents: Any) -> Any:
+    return jax.jvp(formula.statistics, operands, tangents)[1]

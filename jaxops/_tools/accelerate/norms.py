@@ -12,7 +12,7 @@ from jaxops._tools.accelerate.statistics import Population, Statistics, checked_
 from jaxops._tools.accelerate.views import Labels, SplitView, View, check_types, holds, labelled
 
 
-class BatchNorm(NamedTuple):
+class FoundBatchNorm(NamedTuple):
     y: Value
     terms: NormTerms
     mean: View
@@ -22,7 +22,7 @@ class BatchNorm(NamedTuple):
     """`None` where the statistics are fixed."""
 
     @classmethod
-    def of(cls, flow: Dataflow, y: Value, terms: NormTerms) -> "BatchNorm | None":
+    def of(cls, flow: Dataflow, y: Value, terms: NormTerms) -> "FoundBatchNorm | None":
         """Return `None` unless it has one mean, variance, scale and bias for each channel."""
         assert terms.mean and terms.first_step
         vectors = filter(None, (terms.mean, terms.spread, terms.scale, terms.bias))
@@ -56,12 +56,12 @@ class BatchNorm(NamedTuple):
         return [self.y, *(view.value for view in self.statistics)]
 
 
-Found = BatchNorm | ExampleNorm
+FoundNorm = FoundBatchNorm | ExampleNorm
 
 
-def find_norms(flow: Dataflow) -> tuple[list[Found], list[Finding]]:
+def find_norms(flow: Dataflow) -> tuple[list[FoundNorm], list[Finding]]:
     """Return the norms in the program's order, and the look-alikes that must stay."""
-    found: dict[Value, Found] = {}
+    found: dict[Value, FoundNorm] = {}
     left: dict[Value, Finding] = {}
     # Backwards, so that a whole norm is met before the same norm less its bias.
     for equation in reversed(flow.equations):
@@ -82,11 +82,11 @@ def find_norms(flow: Dataflow) -> tuple[list[Found], list[Finding]]:
     return [*reversed(found.values())], [left[r] for r in reversed(left) if r not in found]
 
 
-def _candidates(y: Value) -> Iterator[tuple[Callable[..., Found | None], NormTerms]]:
+def _candidates(y: Value) -> Iterator[tuple[Callable[..., FoundNorm | None], NormTerms]]:
     """Where several fail, the last one's reason is the most exact."""
     plain, split = (kind.of(y, range(y.aval.ndim)) for kind in (View, SplitView))
     yield from ((ExampleNorm.of, terms) for terms in readings(split))
-    yield from ((BatchNorm.of, terms) for terms in readings(plain))
+    yield from ((FoundBatchNorm.of, terms) for terms in readings(plain))
     yield from ((ExampleNorm.of, terms) for terms in uncentred_readings(split))
 
 

@@ -18,13 +18,13 @@ _OPTIONS = {"window": "window_dimensions", "stride": "window_strides", "padding"
 
 
 @dataclasses.dataclass(frozen=True)
-class Pool:
+class FoundPool:
     equation: Equation
     axes: range
     """From the first axis that the window moves along to the last."""
 
     @classmethod
-    def of(cls, flow: Dataflow, equation: Equation) -> "Pool":
+    def of(cls, flow: Dataflow, equation: Equation) -> "FoundPool":
         if equation.name not in _NAMES:
             raise Mismatch("it is neither a maximum from -inf nor a sum from 0")
         (x,), (y,), params = equation.inputs, equation.outputs, equation.params

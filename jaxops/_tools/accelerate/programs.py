@@ -17,11 +17,11 @@ from jaxops._tools.accelerate.dense import BiasActivation, activation_after_dens
 from jaxops._tools.accelerate.example_norms import ExampleNorm, ExampleSpan
 from jaxops._tools.accelerate.first_order import FirstOrder
 from jaxops._tools.accelerate.matching import Candidate, Op
-from jaxops._tools.accelerate.norms import BatchNorm, find_norms
-from jaxops._tools.accelerate.pools import Pool
+from jaxops._tools.accelerate.norms import FoundBatchNorm, find_norms
+from jaxops._tools.accelerate.pools import FoundPool
 from jaxops._tools.accelerate.report import Finding, Mismatch
 from jaxops._tools.accelerate.resizes import Resize, is_a_resize
-from jaxops._tools.accelerate.spans import Span, grown
+from jaxops._tools.accelerate.spans import BatchSpan, grown
 from jaxops._tools.accelerate.views import LAYOUT, constant
 
 _WINDOWED = {"conv_general_dilated": "convolution"} | {
@@ -41,7 +41,7 @@ class Rewrite:
         self._program = program
         self._flow = flow = Dataflow(program, _is_small_helper)
         norms, left = find_norms(flow)
-        spans = grown(flow, [norm for norm in norms if isinstance(norm, BatchNorm)])
+        spans = grown(flow, [norm for norm in norms if isinstance(norm, FoundBatchNorm)])
         self.findings = [_install(flow, span, []) for span in spans]
         self.findings += [
             _install_example_norm(flow, n) for n in norms if isinstance(n, ExampleNorm)
@@ -92,7 +92,7 @@ def _may_be_in_a_pattern(eqn: Any) -> bool:
     return _is_small_helper(call)
 
 
-def _install(flow: Dataflow, span: Span, statistics: list[Value]) -> Finding:
+def _install(flow: Dataflow, span: BatchSpan, statistics: list[Value]) -> Finding:
     equation = span.norm.y.equation
     assert equation
     run = functools.partial(norm_ops.run, span, bool(statistics))
@@ -107,7 +107,7 @@ def _install_example_norm(flow: Dataflow, norm: ExampleNorm) -> Finding:
     return _tried(flow, Candidate("normalisation", norm.y, read))
 
 
-def _provide_statistics(flow: Dataflow, spans: list[Span]) -> None:
+def _provide_statistics(flow: Dataflow, spans: list[BatchSpan]) -> None:
     statistics = [[view.value for view in span.statistics] for span in spans]
     derived = flow.downstream({value for values in statistics for value in values})
     for span, values in zip(spans, statistics, strict=True):
@@ -159,7 +159,7 @@ def _recognised(flow: Dataflow, equation: Equation) -> Callable[[], Op] | None:
         return lambda: Conv.of(equation)
     # A pool of a constant only counts the cells of an average's windows.
     if kind == "pool" and constant(equation.inputs[0]) is None:
-        return lambda: Pool.of(flow, equation)
+        return lambda: FoundPool.of(flow, equation)
     if is_a_resize(equation):
         return lambda: FirstOrder(flow, Resize.of(equation))
     if activation := activation_after_dense(flow, equation):
@@ -169,7 +169,7 @@ def _recognised(flow: Dataflow, equation: Equation) -> Callable[[], Op] | None:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Found:
+class _StaticFindings:
     """Findings as a part of a jitted function's result, so that they are cached with its trace."""
 
     findings: tuple[Finding, ...]
@@ -183,9 +183,9 @@ def _rewritten(program: Any) -> Any:
     key = program if program.consts else program.jaxpr
     original = weakref.ref(key)
 
-    def accelerated(*arguments: Any) -> tuple[list[Any], _Found]:
+    def accelerated(*arguments: Any) -> tuple[list[Any], _StaticFindings]:
         rewrite = Rewrite(closed(original()))
-        return rewrite.run(*arguments), _Found(tuple(rewrite.findings))
+        return rewrite.run(*arguments), _StaticFindings(tuple(rewrite.findings))
 
     return _bodies.setdefault(key, jax.jit(accelerated))
 

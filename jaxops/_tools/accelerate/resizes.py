@@ -26,7 +26,7 @@ def is_a_resize(equation: Equation) -> bool:
     return is_named and len(equation.inputs) == len(equation.outputs) == 1
 
 
-class _Call(NamedTuple):
+class _Request(NamedTuple):
     """A call of `jax.image.resize`, perhaps under vmaps."""
 
     method: ResizeMethod
@@ -39,7 +39,7 @@ class _Call(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Resize:
     equation: Equation
-    call: _Call
+    call: _Request
     axes: range
     """From the first axis that changes to the last."""
 
@@ -84,7 +84,7 @@ class Resize:
         return [typed_as(y.reshape(call.shape).transpose(call.order), result)]
 
 
-def _call_behind(equation: Equation) -> _Call:
+def _call_behind(equation: Equation) -> _Request:
     """Smoothing, which is on by default, does not change an enlargement."""
     x, y, text = equation.inputs[0].aval, equation.outputs[0].aval, str(equation.params["jaxpr"])
     choices = itertools.product((True, False), _asked_shapes(x.shape, y.shape), _METHODS)
@@ -100,7 +100,7 @@ def _call_behind(equation: Equation) -> _Call:
                 axes = np.arange(y.ndim)
                 for move in moves:
                     axes = axes[list(move.params["permutation"])]
-                return _Call(method, traced.out_avals[0].shape, np.argsort(axes).tolist())
+                return _Request(method, traced.out_avals[0].shape, np.argsort(axes).tolist())
     raise Mismatch("it is neither nearest nor bilinear, or states its own precision")
 
 

@@ -4,30 +4,30 @@ import contextlib
 import dataclasses
 from typing import Any
 
-from jaxops._tools.accelerate.activations import Activation, activation_after
+from jaxops._tools.accelerate.activations import FoundActivation, activation_after
 from jaxops._tools.accelerate.convolutions import Conv
 from jaxops._tools.accelerate.dataflow import Dataflow, Value
-from jaxops._tools.accelerate.norms import BatchNorm
-from jaxops._tools.accelerate.pools import Pool
+from jaxops._tools.accelerate.norms import FoundBatchNorm
+from jaxops._tools.accelerate.pools import FoundPool
 from jaxops._tools.accelerate.report import Mismatch
 from jaxops._tools.accelerate.views import Labels, View, holds
 
 
 @dataclasses.dataclass
-class Span:
+class BatchSpan:
     """`pool(activation(norm(conv(x) + conv_bias) + residual))`, where only the norm must be."""
 
-    norm: BatchNorm
+    norm: FoundBatchNorm
     result: Value
     labels: Labels
     """The layout in which the op runs, in terms of the axes of the norm's result."""
     conv: Conv | None = None
     conv_bias: View | None = None
     residual: Value | None = None
-    shortcut: "Span | None" = None
+    shortcut: "BatchSpan | None" = None
     """A convolution and norm that make the residual."""
-    activation: Activation | None = None
-    pool: Pool | None = None
+    activation: FoundActivation | None = None
+    pool: FoundPool | None = None
     forks: bool = False
 
     @property
@@ -56,7 +56,7 @@ class Span:
         return self.norm.statistics + (self.shortcut.statistics if self.shortcut else [])
 
 
-def grown(flow: Dataflow, norms: list[BatchNorm]) -> list[Span]:
+def grown(flow: Dataflow, norms: list[FoundBatchNorm]) -> list[BatchSpan]:
     spans = [_with_convolution(flow, norm) for norm in norms]
     waiting = {span.result: span for span in spans}
     finished = []
@@ -71,17 +71,17 @@ def grown(flow: Dataflow, norms: list[BatchNorm]) -> list[Span]:
     return finished[::-1]
 
 
-def _with_convolution(flow: Dataflow, norm: BatchNorm) -> Span:
+def _with_convolution(flow: Dataflow, norm: FoundBatchNorm) -> BatchSpan:
     x, result = norm.terms.x, norm.y
     rounding = flow.sole_reader(result)
     if rounding and rounding.name == "convert_element_type":
         (rounded,) = rounding.outputs
         if rounded.aval.dtype == x.value.aval.dtype and not rounded.aval.weak_type:
             result = rounded
-    span, bias = Span(norm, result, norm.labels), None
+    span, bias = BatchSpan(norm, result, norm.labels), None
     # The parts of a named axis may each have their own bias, which their joint mean leaves in.
-    is_pooled = norm.batch and norm.batch.names
-    for product, vector in [] if is_pooled else x.either("add"):
+    is_across_parts = norm.batch and norm.batch.names
+    for product, vector in [] if is_across_parts else x.either("add"):
         if product.axes == x.axes and vector.axes <= {norm.channel}:
             x, bias = product, vector
     equation = x.made_by("conv_general_dilated")
@@ -95,7 +95,7 @@ def _with_convolution(flow: Dataflow, norm: BatchNorm) -> Span:
     return span
 
 
-def _add_residual(flow: Dataflow, span: Span, others: dict[Value, Span]) -> None:
+def _add_residual(flow: Dataflow, span: BatchSpan, others: dict[Value, BatchSpan]) -> None:
     equation = flow.sole_reader(span.result)
     if equation is None or equation.name != "add":
         return
@@ -109,10 +109,10 @@ def _add_residual(flow: Dataflow, span: Span, others: dict[Value, Span]) -> None
             span.shortcut = others.pop(other.result)
 
 
-def _add_pool(flow: Dataflow, span: Span) -> None:
+def _add_pool(flow: Dataflow, span: BatchSpan) -> None:
     equation = flow.sole_reader(span.result)
     if equation and equation.name == "reduce_window_max" and span.conv and not span.residual:
         with contextlib.suppress(Mismatch):
-            pool, spatial = Pool.of(flow, equation), span.conv.geometry.layouts[0][2:]
+            pool, spatial = FoundPool.of(flow, equation), span.conv.geometry.layouts[0][2:]
             if span.labels == span.norm.labels and set(pool.axes) <= set(spatial):
                 span.pool, span.result = pool, equation.outputs[0]

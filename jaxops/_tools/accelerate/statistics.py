@@ -8,14 +8,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from jaxops._core.autodiff.collectives import Names
 from jaxops._core.dtypes import compute_dtype
 from jaxops._tools.accelerate.axes import Part, merged, refined, size_of
 from jaxops._tools.accelerate.dataflow import Equation
 from jaxops._tools.accelerate.norm_terms import NormTerms
 from jaxops._tools.accelerate.report import Mismatch
 from jaxops._tools.accelerate.views import At, View, constant
-
-Names = tuple[Hashable, ...]
 
 
 class Statistics(NamedTuple):
@@ -64,7 +63,7 @@ class Population(NamedTuple):
         return own * math.prod(map(lax.axis_size, names))
 
     def mean_over(self, view: View) -> Names | None:
-        """If `view` is the mean, return the named axes that it is pooled over."""
+        """If `view` is the mean, return the named axes that it is averaged over."""
         average = self._average(view)
         return average[1] if average and self._is_x(average[0]) else None
 
@@ -123,12 +122,12 @@ class Population(NamedTuple):
                 terms *= math.prod(shape[i] for i in places)
             else:
                 break
-        pooled = tuple(sorted(set(names), key=str))
-        count = self.count(pooled)
-        if len(pooled) != len(names) or terms != self.count(()) or not isinstance(count, int):
+        distinct = tuple(sorted(set(names), key=str))
+        count = self.count(distinct)
+        if len(distinct) != len(names) or terms != self.count(()) or not isinstance(count, int):
             return None
         is_mean = math.isclose(divisor, count, rel_tol=float(jnp.finfo(dtype).eps))
-        return (view, pooled) if is_mean else None
+        return (view, distinct) if is_mean else None
 
 
 def _runs(parts: list[Part], summed: list[bool]) -> list[Part | int]:

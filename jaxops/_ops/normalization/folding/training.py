@@ -20,7 +20,7 @@ from jax import Array, lax
 from jax.lax import stop_gradient
 from jax.scipy.linalg import block_diag
 
-from jaxops._core.autodiff.collectives import pooled
+from jaxops._core.autodiff.collectives import psum
 from jaxops._core.autodiff.mapping import mapped_with
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.autodiff.tangents import jvp_of_perturbed
@@ -173,10 +173,10 @@ def _gradients(fold: Fold, kept: _FoldResiduals, g: NormOutput) -> tuple[Array, 
         slope, drift = gain * dscale * inv_std / count, None
     else:
         dscale = (weighted + kept.excess * dbias[None]) * inv_std
-        total = pooled(count, fold.mode.axis_name)
-        slope = pooled(gain * dscale, fold.mode.axis_name) * inv_std / total
+        total = psum(count, fold.mode.axis_name)
+        slope = psum(gain * dscale, fold.mode.axis_name) * inv_std / total
         # This device's mean gradient at `x @ w`, which is 0 over all devices.
-        drift = gain * dbias[None] / count - pooled(gain * dbias[None], fold.mode.axis_name) / total
+        drift = gain * dbias[None] / count - psum(gain * dbias[None], fold.mode.axis_name) / total
         drift = fold.spread(drift - kept.excess * slope)
     gains, slopes = fold.spread(gain), fold.spread(slope)
     dw = x_dz * gains - kept.cov_w * (count * slopes)
