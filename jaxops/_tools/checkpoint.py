@@ -1,7 +1,9 @@
 """Saving and loading pytrees of arrays as safetensors files."""
 
+import json
 import os
 import re
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 import jax
@@ -13,11 +15,13 @@ from jaxops._core.tensor_files import TensorFile, file_to_replace, listed, read_
 from jaxops._ops.int8 import Balanced, Calibrated, Int8Weight, Quantized
 from jaxops._ops.normalization.running_stats import RunningStats
 from jaxops._ops.normalization.stand_ins import is_missing
+from jaxops._tools import layer_settings
 
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "jaxops_format"
+_SETTINGS_KEY = "jaxops_settings"
 _KEY_PREFIX = "prng:"
 _DTYPE_PREFIX = "dtype:"
 _TEXT_PREFIX = "text:"
@@ -33,6 +37,7 @@ class LeftOut(NamedTuple):
 
     `unread` are in the file but not in `like`. `missing` are in `like` but not in the file, and
     `other_shape` are in both, with different shapes; these two kinds keep their values from `like`.
+    `other_settings` are the layers' settings that differ, for which `like`'s hold.
 
     >>> print(jaxops.LeftOut(unread=["/step"], missing=[], other_shape=["/head"]))
     only in the file: /step; missing from the file: none; of another shape in the file: /head
@@ -41,12 +46,13 @@ class LeftOut(NamedTuple):
     unread: list[str]
     missing: list[str]
     other_shape: list[str]
+    other_settings: Sequence[str] = ()
 
     def __str__(self) -> str:
         return (
             f"only in the file: {listed(self.unread)}; missing from the file: "
             f"{listed(self.missing)}; of another shape in the file: {listed(self.other_shape)}"
-        )
+        ) + (f"; other settings: {listed(self.other_settings)}" if self.other_settings else "")
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
@@ -66,6 +72,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     """
     target = file_to_replace("save", path)
     tensors, metadata = {}, {_VERSION_KEY: str(FORMAT_VERSION)}
+    metadata[_SETTINGS_KEY] = json.dumps(layer_settings.settings_in(tree), separators=(",", ":"))
     for name, leaf in _named_leaves("save", tree).items():
         if _is_key(leaf):
             metadata[_KEY_PREFIX + name] = str(jax.random.key_impl(leaf))
@@ -94,7 +101,8 @@ def load(path: str | os.PathLike[str], like: Any, *, partial: bool = False) -> A
     name, shape and dtype, and the file must hold no others. Each comes back as the same kind of
     thing as in `like`: a JAX array with its sharding, a NumPy array, a number or a string. Only
     whether a layer's `weight` is in floats or in int8 is for the file to say. A leaf that does
-    not match the file's checksum is refused.
+    not match the file's checksum is refused, and so is a layer of another class or with other
+    settings than the one that was saved.
 
     With `partial=True`, the leaves that have the same name and shape in both are read, and the rest
     of `like` stays as it is. The result is then a pair: the tree, and a `LeftOut` that names what
@@ -121,10 +129,12 @@ def load(path: str | os.PathLike[str], like: Any, *, partial: bool = False) -> A
     unread = sorted([*file.unread, *file.tensors.keys() - leaves.keys()])
     missing = sorted(leaves.keys() - file.tensors.keys())
     stored = {name: _decoded(file, name) for name in file.tensors if name in leaves}
+    saved_settings = json.loads(file.metadata.get(_SETTINGS_KEY, "{}"))
+    other_settings = layer_settings.differences(saved_settings, layer_settings.settings_in(like))
     if partial:
         other_shape = sorted(n for n in stored if np.shape(stored[n]) != np.shape(leaves[n]))
         stored = {name: leaf for name, leaf in stored.items() if name not in other_shape}
-        left = LeftOut(unread, missing, other_shape)
+        left = LeftOut(unread, missing, other_shape, sorted(other_settings))
         _check_part(path, leaves, left)
     elif missing or unread:
         raise ValueError(
@@ -134,6 +144,12 @@ def load(path: str | os.PathLike[str], like: Any, *, partial: bool = False) -> A
         )
     for name, leaf in stored.items():
         leaves[name] = _restored(f"load: leaf {name!r} of {path}", leaf, leaves[name])
+    if other_settings and not partial:
+        told = [f"{name} is {values}" for name, values in other_settings.items()]
+        raise ValueError(
+            f"load: like must have the settings that {path} was saved with, but {listed(told, 3)}. "
+            "To load the weights all the same, pass partial=True"
+        )
     tree = jax.tree.unflatten(jax.tree.structure(like), leaves.values())
     tree = _with_statistics(tree, stored)
     return (tree, left) if partial else tree

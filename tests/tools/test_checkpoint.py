@@ -295,6 +295,7 @@ def test_a_partial_load_takes_what_fits_and_names_the_rest(path):
         "unread": ["/adam/0", "/adam/1"],
         "missing": ["/new"],
         "other_shape": ["/head"],
+        "other_settings": [],
     }
     with pytest.raises(ValueError, match="pass partial=True"):
         jaxops.load(path, like)

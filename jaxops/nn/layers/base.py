@@ -2,24 +2,29 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Hashable, Mapping
 from inspect import Parameter
 from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform
 
 import jax
+import numpy as np
 import wadler_lindig
 from jax import Array
 
 from jaxops.nn.layers import pytree
-from jaxops.nn.layers.calls import tracked
+from jaxops.nn.layers.calls import draws_nothing, tracked
 from jaxops.nn.layers.parts import AnyLayer, States, by_field, is_layer, with_parts
 
 AxisName: TypeAlias = Hashable | None
 """The name of a `vmap` or `shard_map` axis that the batch is split over, or a tuple of names."""
 
 
-def static(default: Any = dataclasses.MISSING) -> Any:
+def static(default: Any = dataclasses.MISSING, *, saved: bool = True) -> Any:
     """Declare a layer's field as a hashable setting that is not a leaf.
+
+    A checkpoint records it, and `load` refuses a layer that has another value. Pass `saved=False`
+    for a setting that predictions do not depend on, such as a rate of dropout.
 
     >>> class Scale(jaxops.nn.Stateless):
     ...     factor: float = jaxops.nn.static(2.0)
@@ -28,7 +33,7 @@ def static(default: Any = dataclasses.MISSING) -> Any:
     >>> print(jax.tree.leaves(Scale()))
     []
     """
-    return dataclasses.field(default=default, metadata={"static": True})
+    return dataclasses.field(default=default, metadata={"static": True, "saved": saved})
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
@@ -50,8 +55,11 @@ class Layer(AnyLayer, abc.ABC):
     may rewrite them. A subclass that defines a method has to set it again."""
 
     def __init_subclass__(cls) -> None:
+        is_made_by_init = hasattr(cls, "init") and "__init__" not in vars(cls)
         # Compared by identity, so that a layer is hashable, as jax.jit(layer) needs.
-        pytree.register(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
+        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+        pytree.register(cls, "_random_place")
+        _check_when_made(cls, is_made_by_init)
         if not hasattr(cls.__call__, "parameters"):
             cls.__call__ = tracked(cls.__call__)  # type: ignore[method-assign]
 
@@ -93,12 +101,24 @@ class Layer(AnyLayer, abc.ABC):
     def _draws(self) -> bool:
         """Whether the layer itself may draw random numbers, which one of yours says with `key`."""
         call: Any = type(self).__call__
-        return "key" in call.parameters and not call.__module__.startswith("jaxops.")
+        return "key" in call.parameters and getattr(call, "may_draw", True)
+
+    def _saved_settings(self) -> dict[str, Any] | None:
+        """Return what a checkpoint records, or `None` if the layer does nothing at inference."""
+        saved = (f.name for f in _fields(self) if f.metadata.get("saved"))
+        return {name: getattr(self, name) for name in saved}
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with other values in some fields."""
-        copy = dataclasses.replace(self, **changes)  # type: ignore[type-var]
-        vars(copy).update({k: v for k, v in vars(self).items() if k in ("_way", "_random_place")})
+        names = [field.name for field in _fields(self)]
+        for name in changes.keys() - names:
+            raise TypeError(
+                f"{type(self).__name__}.replace: got the unknown field {name!r}; the fields are "
+                f"{', '.join(names)}"
+            )
+        kept = {k: v for k, v in vars(self).items() if k in (*names, "_way", "_random_place")}
+        copy = pytree.filled(type(self), kept | changes)
+        copy.__check_init__()
         return copy
 
     def __repr__(self) -> str:
@@ -115,6 +135,37 @@ class Layer(AnyLayer, abc.ABC):
         axis_name: AxisName = None,
         key: Array | None = None,
     ) -> tuple[Any, Any]: ...
+
+
+def _fields(layer: Any) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(layer) if field.init]
+
+
+def _check_when_made(cls: Any, is_made_by_init: bool) -> None:
+    fill, name = cls.__init__, cls.__name__
+    trained = [field.name for field in _fields(cls) if not field.metadata.get("static")]
+
+    @functools.wraps(fill)
+    def make(self: Any, /, *args: Any, **keywords: Any) -> None:
+        first = args[0] if args else keywords.get("weight")
+        if is_made_by_init and type(first) is int and _fields(cls)[0].name in trained:
+            raise TypeError(
+                f"{name}: the class takes the parameters themselves, got the number {first}; to "
+                f"make a layer from its sizes, call {name}.init"
+            )
+        fill(self, *args, **keywords)
+        if type(self) is not cls:  # A subclass that calls this has yet to fill its own fields.
+            return
+        self.__check_init__()
+        for field in trained:
+            for leaf in jax.tree.leaves(getattr(self, field), is_leaf=is_layer):
+                if isinstance(leaf, int | float | np.number):
+                    raise TypeError(
+                        f"{name}: {field} is trained, so it must hold arrays or layers, got the "
+                        f"number {leaf}; declare a setting with nn.static, or pass an array"
+                    )
+
+    cls.__init__ = make
 
 
 def _shape_and_dtype(node: Any) -> wadler_lindig.AbstractDoc | None:
@@ -159,6 +210,7 @@ class Stateless(Layer):
 
         return with_parts(self, opened), None, training
 
+    @draws_nothing
     def __call__(
         self,
         x: Any,

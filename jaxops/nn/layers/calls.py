@@ -23,10 +23,10 @@ from jaxops.nn.layers.parts import path_along, placed
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-class Call:
+class LayerCall:
     """One call of a layer. `step` is the way to it from the layer that calls it."""
 
-    def __init__(self, layer: Any, parent: "Call | None", given_key: Any) -> None:
+    def __init__(self, layer: Any, parent: "LayerCall | None", given_key: Any) -> None:
         self.parent, self.given_key, self.trace = parent, given_key, trace_state()
         self.output: Any = None
         self.counts: collections.Counter[str] = collections.Counter()
@@ -58,13 +58,14 @@ class Call:
         return f"{self.parent.path}.{self.step}".strip(".") if self.parent else ""
 
 
-_current: contextvars.ContextVar[Call | None] = contextvars.ContextVar("call", default=None)
-_log: contextvars.ContextVar[list[Call] | None] = contextvars.ContextVar("log", default=None)
+_current: contextvars.ContextVar[LayerCall | None] = contextvars.ContextVar("call", default=None)
+_log: contextvars.ContextVar[list[LayerCall] | None] = contextvars.ContextVar("log", default=None)
 
 
 def tracked(method: Method) -> Method:
     """Put a layer's method on the stack. It then always accepts `key=` and `axis_name=None`."""
-    parameters = inspect.signature(method).parameters
+    signature = inspect.signature(method)
+    parameters = signature.parameters
     positional = [name for name, p in parameters.items() if p.kind == p.POSITIONAL_OR_KEYWORD][1:]
     position = positional.index("key") if "key" in positional else np.inf
 
@@ -75,7 +76,7 @@ def tracked(method: Method) -> Method:
     @functools.wraps(method)
     def run(self: Any, /, *args: Any, **keywords: Any) -> Any:
         given = args[int(position)] if len(args) > position else keywords.get("key")
-        call = Call(self, _current.get(), given)
+        call = LayerCall(self, _current.get(), given)
         if not takes_axis and keywords.get("axis_name") is None:
             keywords.pop("axis_name", None)
         if "key" not in parameters:
@@ -90,7 +91,18 @@ def tracked(method: Method) -> Method:
         try:
             with jax.named_scope(call.step) if call.step else contextlib.nullcontext():
                 call.output = method(call.layer, *args, **keywords)
+            if method.__name__ == "__call__" and not isinstance(call.output, tuple | list):
+                raise TypeError(
+                    f"{type(self).__name__}: a layer's call must return the pair (y, state), got "
+                    f"one {'array' if hasattr(call.output, 'shape') else 'value'}; return the "
+                    "state too, or subclass nn.Stateless and define apply"
+                )
         except Exception as error:
+            if type(error) is TypeError and (why := _misfit(signature, self, *args, **keywords)):
+                error.args = (
+                    f"{type(self).__name__}: {why}; a layer is called as "
+                    "y, state = layer(x, state, training=...), starting from layer.init_state()",
+                )
             _name_the_layer(error, call)
             raise
         finally:
@@ -101,10 +113,16 @@ def tracked(method: Method) -> Method:
     return cast(Method, run)
 
 
+def draws_nothing(method: Method) -> Method:
+    """Mark a call that takes `key` only for the layers inside, so that alike ones share a trace."""
+    method.may_draw = False  # type: ignore[attr-defined]
+    return method
+
+
 @contextlib.contextmanager
-def logged_calls() -> Iterator[list[Call]]:
+def logged_calls() -> Iterator[list[LayerCall]]:
     """Collect the calls made meanwhile, in the order in which they start."""
-    token = _log.set(log := list[Call]())
+    token = _log.set(log := list[LayerCall]())
     try:
         yield log
     finally:
@@ -117,7 +135,7 @@ def is_logging() -> bool:
 
 def own_key() -> Array:
     """Return the key with which the running layer is to draw."""
-    call = cast(Call, _current.get())
+    call = cast(LayerCall, _current.get())
     name = type(call.layer).__name__
     if call.is_stray and call.key is not None:
         raise ValueError(
@@ -153,7 +171,16 @@ def _is_key(value: Any) -> bool:
     return bool(value.dtype == jnp.uint32 and value.shape in ((2,), (4,)))
 
 
-def _name_the_layer(error: Exception, call: Call) -> None:
+def _misfit(signature: inspect.Signature, /, *args: Any, **keywords: Any) -> str | None:
+    """Python's own message would name the base class that defines the method."""
+    try:
+        signature.bind(*args, **keywords)
+    except TypeError as error:
+        return str(error)
+    return None
+
+
+def _name_the_layer(error: Exception, call: LayerCall) -> None:
     if hasattr(error, "layer_path") or not (path := call.path):
         return
     error.layer_path = path  # type: ignore[attr-defined]

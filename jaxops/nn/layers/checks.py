@@ -1,5 +1,6 @@
 """Checks of a layer's settings and input. Each message names the layer's class."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -91,7 +92,7 @@ def options(cls: type, given: dict[str, Any], known: Any) -> None:
     """`known` is the TypedDict of the keywords that `init` passes on to the layer."""
     for keyword in given.keys() - known.__annotations__.keys():
         fix = f"the settings are {', '.join(known.__annotations__)}"
-        if keyword == "bias" and "weight" in cls.__dataclass_fields__:  # type: ignore[attr-defined]
+        if keyword == "bias" and "weight" in (field.name for field in dataclasses.fields(cls)):
             fix = "pass use_bias"
         raise TypeError(f"{cls.__name__}.init: got the unknown keyword {keyword!r}; {fix}")
 

@@ -11,7 +11,7 @@ from jaxops._ops.normalization.folding.unit import Unit
 from jaxops._ops.normalization.stand_ins import StandIn
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import AxisName, Layer, Stateless
-from jaxops.nn.layers.calls import tracked
+from jaxops.nn.layers.calls import draws_nothing, tracked
 from jaxops.nn.layers.convolution import Conv2d
 from jaxops.nn.layers.normalization import BatchNorm
 from jaxops.nn.layers.plan import Plan, Planned, follows_plan, run
@@ -70,6 +70,7 @@ class ConvNorm(Planned):
             return None
         return Fused(self, state, conv, norm, stats, training)
 
+    @draws_nothing
     def __call__(
         self,
         x: Any,

@@ -48,7 +48,7 @@ class Dense(Stateless):
     weight: Array | Quantized | Balanced
     bias: Array | None = None
     activation: ActivationLike | None = static(None)
-    implementation: Implementation | None = static(None)
+    implementation: Implementation | None = static(None, saved=False)
 
     def __check_init__(self) -> None:
         check.activation(self)

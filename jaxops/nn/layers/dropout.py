@@ -25,13 +25,16 @@ class Dropout(Layer):
     [0. 2.]
     """
 
-    rate: float = static()
+    rate: float = static(saved=False)
 
     def __check_init__(self) -> None:
         check.number(self, "rate", 1)
 
     def _draws(self) -> bool:
         return True
+
+    def _saved_settings(self) -> None:
+        return None
 
     def _mask_shape(self, x: Array) -> tuple[int, ...]:
         return x.shape

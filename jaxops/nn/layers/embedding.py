@@ -2,11 +2,13 @@
 
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.nn.initializers import Initializer
 
 from jaxops._core import checks
+from jaxops._core.dtypes import widen
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers import initial
 from jaxops.nn.layers.base import Stateless, static
@@ -24,7 +26,7 @@ class Embedding(Stateless):
     """
 
     weight: Array
-    dtype: Any = static(None)
+    dtype: Any = static(None, saved=False)
 
     def __check_init__(self) -> None:
         if self.dtype is not None and not jnp.issubdtype(self.dtype, jnp.floating):
@@ -54,5 +56,17 @@ class Embedding(Stateless):
         # A narrow dtype may be unable to hold the number of rows.
         x = x.astype(jnp.int32) if x.dtype.itemsize < 4 else x
         is_known = (x >= 0) & (x < len(weight))
-        rows = jnp.where(is_known[..., None], weight.at[x].get(mode="clip"), jnp.nan)
+        rows = jnp.where(is_known[..., None], _rows(weight, x), jnp.nan)
         return rows.astype(weight.dtype if self.dtype is None else self.dtype)
+
+
+@jax.custom_jvp
+def _rows(weight: Array, ids: Array) -> Array:
+    return weight.at[ids].get(mode="clip")
+
+
+@_rows.defjvp
+def _rows_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The gradient is the transpose of this, so it adds up a row's uses in float32."""
+    weight, ids = primals
+    return _rows(weight, ids), widen(tangents[0]).at[ids].get(mode="clip").astype(weight.dtype)

@@ -9,7 +9,7 @@ from jax import Array, export, lax
 
 from jaxops.nn.layers import pytree
 from jaxops.nn.layers.base import AxisName, Layer, static
-from jaxops.nn.layers.calls import tracked
+from jaxops.nn.layers.calls import draws_nothing, tracked
 
 
 @pytree.register
@@ -61,7 +61,7 @@ class Frozen(Layer):
     def __getattr__(self, name: str) -> Any:
         """Let the layer around this one go on reading its fields."""
         layer = vars(self).get("layer")
-        if name not in getattr(layer, "__dataclass_fields__", ()):
+        if layer is None or name not in (field.name for field in dataclasses.fields(layer)):
             raise AttributeError(f"Frozen has no attribute {name!r}; unfreeze the layer first")
         return getattr(layer, name)
 
@@ -100,6 +100,7 @@ class Frozen(Layer):
             )
         return lax.stop_gradient(layer), inner, False
 
+    @draws_nothing
     def __call__(
         self,
         x: Any,

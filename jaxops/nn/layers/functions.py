@@ -28,13 +28,15 @@ class Activation(Stateless):
     """
 
     name: ActivationLike = static("relu")
+    implementation: Implementation | None = static(None, saved=False)
 
     def __check_init__(self) -> None:
         check.function(self, "name")
         lookup(check.name(self), self.name)
+        check.implementation(self)
 
     def apply(self, x: Array) -> Array:
-        return activated(x, self.name)
+        return activated(x, self.name, self.implementation)
 
 
 class Lambda(Stateless):

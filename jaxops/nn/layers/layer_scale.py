@@ -5,6 +5,7 @@ from typing import Self
 from jax import Array, lax
 from jax.nn.initializers import Initializer
 
+from jaxops._core.dtypes import cast, widen
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers import initial
 from jaxops.nn.layers.base import Stateless
@@ -42,4 +43,5 @@ class LayerScale(Stateless):
                 f"{check.name(self)}: x must have {scale.shape[-1]} channels on its last axis, "
                 f"got shape {x.shape}"
             )
-        return x * lax.broadcast_to_rank(scale, x.ndim)
+        # Widened before it is broadcast, so that its gradient is summed in float32.
+        return cast(widen(x) * lax.broadcast_to_rank(widen(scale), x.ndim), x.dtype)

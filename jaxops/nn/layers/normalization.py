@@ -18,6 +18,7 @@ from jaxops._ops.normalization.stand_ins import MissingStats, StandIn
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers import initial
 from jaxops.nn.layers.base import AxisName, Layer, Stateless, static
+from jaxops.nn.layers.calls import draws_nothing
 from jaxops.nn.layers.functions import activated
 
 
@@ -50,10 +51,10 @@ class BatchNorm(Layer):
     scale: Array
     bias: Array
     activation: ActivationLike | None = static(None)
-    decay: float = static(0.9)
+    decay: float = static(0.9, saved=False)
     eps: float = static(1e-5)
-    unbiased: bool = static(False)
-    implementation: Implementation | None = static(None)
+    unbiased: bool = static(False, saved=False)
+    implementation: Implementation | None = static(None, saved=False)
     pretrained: bool = field(
         default=False, kw_only=True, metadata={"static": True, "exported": False}
     )
@@ -90,6 +91,7 @@ class BatchNorm(Layer):
             return MissingStats(*(initial.full(channels, jnp.nan, dtype) for _ in range(2)))
         return RunningStats(initial.full(channels, 0, dtype), initial.full(channels, 1, dtype))
 
+    @draws_nothing
     def __call__(
         self,
         x: Any,
@@ -121,6 +123,7 @@ class FoldedNorm(Layer):
     def __check_init__(self) -> None:
         check.activation(self)
 
+    @draws_nothing
     def __call__(
         self,
         x: Any,
@@ -180,6 +183,7 @@ class GroupNorm(Stateless):
         options: Any = {"groups": self.groups, "eps": self.eps, "activation": self.activation}
         return group_norm(x, self.scale, self.bias, **options)
 
+    @draws_nothing
     def __call__(
         self,
         x: Any,
@@ -209,9 +213,11 @@ class LayerNorm(Stateless):
     scale: Array
     bias: Array
     eps: float = static(1e-5)
+    implementation: Implementation | None = static(None, saved=False)
 
     def __check_init__(self) -> None:
         check.number(self, "eps")
+        check.implementation(self)
 
     @classmethod
     def init(
@@ -219,14 +225,17 @@ class LayerNorm(Stateless):
         channels: int,
         *,
         eps: float = 1e-5,
+        implementation: Implementation | None = None,
         weight_init: Initializer | None = None,
         key: Array | None = None,
     ) -> Self:
         """Start as `BatchNorm.init` does."""
-        return cls(*_scale_and_bias(cls, channels, weight_init, key), eps)
+        return cls(*_scale_and_bias(cls, channels, weight_init, key), eps, implementation)
 
     def apply(self, x: Array) -> Array:
-        return layer_norm(x, self.scale, self.bias, eps=self.eps)
+        return layer_norm(
+            x, self.scale, self.bias, eps=self.eps, implementation=self.implementation
+        )
 
 
 class RMSNorm(Stateless):
@@ -238,9 +247,11 @@ class RMSNorm(Stateless):
 
     scale: Array
     eps: float = static(1e-6)
+    implementation: Implementation | None = static(None, saved=False)
 
     def __check_init__(self) -> None:
         check.number(self, "eps")
+        check.implementation(self)
 
     @classmethod
     def init(
@@ -248,15 +259,16 @@ class RMSNorm(Stateless):
         channels: int,
         *,
         eps: float = 1e-6,
+        implementation: Implementation | None = None,
         weight_init: Initializer | None = None,
         key: Array | None = None,
     ) -> Self:
         """Start with scale 1 or that of `weight_init`, which may need `key`."""
         check.sizes(cls, channels=channels)
-        return cls(initial.scale(cls, channels, weight_init, key), eps)
+        return cls(initial.scale(cls, channels, weight_init, key), eps, implementation)
 
     def apply(self, x: Array) -> Array:
-        return rms_norm(x, self.scale, eps=self.eps)
+        return rms_norm(x, self.scale, eps=self.eps, implementation=self.implementation)
 
 
 def plus_residual(layer: Layer, x: Array, residual: Array | None) -> Array:

@@ -13,7 +13,7 @@ from jaxops._core.settings import fast_math
 from jaxops._ops.activation_lookup import ActivationLike
 from jaxops._ops.normalization.folding.running import max_pooled, with_shortcut
 from jaxops.nn.layers.base import AxisName, Layer
-from jaxops.nn.layers.calls import is_logging
+from jaxops.nn.layers.calls import draws_nothing, is_logging
 from jaxops.nn.layers.convolution import Conv2d
 from jaxops.nn.layers.functions import activated
 from jaxops.nn.layers.normalization import BatchNorm, FoldedNorm, GroupNorm, plus_residual
@@ -61,6 +61,7 @@ class Planned(Layer):
         made = (link for link in self._plan().path if link._way is None)
         return super()._draws() or any(node._draws() for link in made for _, node in walk(link))
 
+    @draws_nothing
     def __call__(
         self,
         x: Any,

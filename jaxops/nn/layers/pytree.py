@@ -3,9 +3,10 @@
 import ast
 import collections
 import dataclasses
-import functools
 import json
+import operator
 import re
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeVar
 
 import jax
@@ -16,8 +17,6 @@ from jaxops._ops.normalization.running_stats import RunningStats
 
 Class = TypeVar("Class", bound=type)
 
-_PLACE = "_random_place"
-_PLACE_FIELD = {f.name: f for f in dataclasses.fields(dataclasses.make_dataclass("_", [_PLACE]))}
 _definitions: collections.Counter[str] = collections.Counter()
 
 export.register_namedtuple_serialization(RunningStats, serialized_name="jaxops.RunningStats")
@@ -26,64 +25,57 @@ export.register_namedtuple_serialization(Calibrated, serialized_name="jaxops.Cal
 export.register_namedtuple_serialization(Balanced, serialized_name="jaxops.Balanced")
 
 
-def register(cls: Class) -> Class:
-    """Make a dataclass a pytree whose `__check_init__` runs unless JAX is only rebuilding it."""
+def register(cls: Class, *attributes: str) -> Class:
+    """Make a dataclass a pytree, which JAX rebuilds without calling `__init__`.
+
+    Its structure is its static fields and the `attributes`, which are `None` unless they are set.
+    """
     fields = [field for field in dataclasses.fields(cls) if field.init]
-    settings = [field.name for field in fields if field.metadata.get("static")]
-    parts = [field.name for field in fields if field.name not in settings]
-    _check_when_made(cls)
-    _register_with_place(cls, parts, settings)
-    names = [*parts, *settings, _PLACE]
+    settings = [field for field in fields if field.metadata.get("static")]
+    names = [field.name for field in settings]
+    children = [field.name for field in fields if field not in settings]
+    keys = [jax.tree_util.GetAttrKey(name) for name in children]
+    children_of, structure_of = _getter(children), _getter([*names, *attributes])
+
+    def unflatten(structure: Any, values: Any) -> Any:
+        content = dict(zip(children + names, (*values, *structure), strict=False))
+        for name, value in zip(attributes, structure[len(names) :], strict=False):
+            if value is not None:
+                content[name] = value
+        return filled(cls, content)
+
+    def serialize(structure: Any) -> bytes:
+        return json.dumps(dict(zip(names, map(_text_of, structure), strict=False))).encode()
+
+    jax.tree_util.register_pytree_with_keys(
+        cls,
+        lambda node: (list(zip(keys, children_of(node), strict=True)), structure_of(node)),
+        unflatten,
+        lambda node: (children_of(node), structure_of(node)),
+    )
     export.register_pytree_node_serialization(
         cls,
         serialized_name=_serialized_name(cls),
-        serialize_auxdata=lambda options: json.dumps(
-            dict(zip(settings, map(_text_of, options[:-1]), strict=True))
-        ).encode(),
-        deserialize_auxdata=lambda data: _settings_from(json.loads(data), fields, settings),
-        from_children=lambda options, children: cls(
-            **dict(zip(names, (*children, *options, None), strict=True))
-        ),
+        serialize_auxdata=serialize,
+        deserialize_auxdata=lambda data: [_setting(f, json.loads(data)) for f in settings],
     )
     return cls
 
 
-def _check_when_made(cls: Any) -> None:
-    fill, post_init = cls.__init__, getattr(cls, "__post_init__", None)
-    is_made_by_init = hasattr(cls, "init") and cls.__module__.startswith("jaxops.")
-
-    @functools.wraps(fill)
-    def make(self: Any, /, *args: Any, **keywords: Any) -> None:
-        if _PLACE in keywords:
-            if keywords[_PLACE] is None:
-                del keywords[_PLACE]
-            self.__dict__.update(keywords)
-            if post_init:
-                post_init(self)
-            return
-        if is_made_by_init and type(first := args[0] if args else keywords.get("weight")) is int:
-            raise TypeError(
-                f"{cls.__name__}: the class takes the parameters themselves, got the number "
-                f"{first}; to make a layer from its sizes, call {cls.__name__}.init"
-            )
-        fill(self, *args, **keywords)
-        # A subclass that calls this has yet to fill its own fields.
-        if type(self) is cls and hasattr(cls, "__check_init__"):
-            self.__check_init__()
-
-    cls.__init__ = make
+def filled(cls: Any, content: dict[str, Any]) -> Any:
+    """Return an instance with these attributes, which no check has looked at."""
+    node = object.__new__(cls)
+    vars(node).update(content)
+    if hasattr(cls, "__post_init__"):
+        node.__post_init__()
+    return node
 
 
-def _register_with_place(cls: Any, parts: list[str], settings: list[str]) -> None:
-    """`register_dataclass` flattens four times as fast as Python, but rebuilds with `__init__`.
-
-    So it is shown one more setting, the layer's place, which only JAX then passes.
-    """
-    setattr(cls, _PLACE, None)
-    fields = cls.__dataclass_fields__
-    cls.__dataclass_fields__ = fields | _PLACE_FIELD
-    jax.tree_util.register_dataclass(cls, parts, [*settings, _PLACE])
-    cls.__dataclass_fields__ = fields
+def _getter(names: list[str]) -> Callable[[Any], Iterable[Any]]:
+    """`attrgetter` is fast, which every call of a jitted step needs, but gives no short tuples."""
+    if len(names) > 1:
+        return operator.attrgetter(*names)
+    return (lambda node: (getattr(node, names[0]),)) if names else lambda _: ()
 
 
 def _serialized_name(cls: type) -> str:
@@ -100,61 +92,43 @@ def _text_of(setting: Any) -> str:
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(setting))
 
 
-def _settings_from(texts: dict[str, str], fields: list[Any], names: list[str]) -> tuple[Any, ...]:
-    """A setting that the class has gained since the export takes its default."""
-
-    def setting(field: Any) -> Any:
-        value = _setting_from(texts[field.name]) if field.name in texts else field.default
-        return value if field.metadata.get("exported", True) else _Ignored(value)
-
-    return tuple(setting(field) for field in fields if field.name in names)
-
-
-def _setting_from(text: str) -> Any:
+def _setting(field: dataclasses.Field[Any], texts: dict[str, str]) -> Any:
+    """Read a setting of an export. One that the class has gained since takes its default."""
+    if not field.metadata.get("exported", True):  # A flag that changes no exported program.
+        return _ByText(texts.get(field.name, "False"), "False", "True")
+    if field.name not in texts:
+        return field.default
     try:
-        return ast.literal_eval(text)
+        return ast.literal_eval(texts[field.name])
     except (ValueError, SyntaxError):
-        return _KnownByName(text)
+        return _ByText(texts[field.name])
 
 
-class _KnownByName:
-    """Stands for a setting such as a function, so that reading an export runs no code."""
+class _ByText:
+    """A setting of an export, which matches the values that are written as one of `texts`.
+
+    That is all that a file can know of a function, since reading it must run no code.
+    """
 
     __array_ufunc__ = None  # A NumPy number leaves the comparison to this class.
 
-    def __init__(self, text: str) -> None:
-        self.text = text
+    def __init__(self, *texts: str) -> None:
+        self.texts = texts
 
     def __repr__(self) -> str:
-        return self.text
+        return self.texts[0]
+
+    def __bool__(self) -> bool:
+        return repr(self) != "False"
 
     def __eq__(self, other: object) -> bool:
-        return _text_of(other) == self.text
+        return _text_of(other) in self.texts
 
     def __hash__(self) -> int:
-        return hash(self.text)
+        return hash(self.texts[-1])
 
     def __call__(self, *args: Any, **keywords: Any) -> NoReturn:
         raise TypeError(
-            f"an export holds only the name of {self.text}; to call a model that it returned, use "
+            f"an export holds only the name of {self}; to call a model that it returned, use "
             "jax.tree.unflatten(jax.tree.structure(original), jax.tree.leaves(returned))"
         )
-
-
-class _Ignored:
-    """Stands for a flag that cannot change what an exported program computes, so it fits both."""
-
-    def __init__(self, value: bool) -> None:
-        self.value = value
-
-    def __bool__(self) -> bool:
-        return self.value
-
-    def __repr__(self) -> str:
-        return repr(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return True
-
-    def __hash__(self) -> int:
-        return 0

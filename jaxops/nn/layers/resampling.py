@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxops._core import checks
+from jaxops._core.dtypes import cast, widen
 from jaxops._ops.pooling import avg_pool, max_pool
 from jaxops._ops.resampling import ResizeMethod, adaptive_avg_pool, checked_method, resize
 from jaxops._ops.windows.geometry import Padding, Pair, image_channel_axis, per_axis
@@ -138,9 +139,10 @@ class Upsample(Stateless):
             size = [n * scale for n, scale in zip(old, scales, strict=True)]
             if self.method == "nearest":
                 # `resize` misses some pixels as PyTorch does, such as at a scale of 41.
+                y = widen(x)  # So that the gradient is summed in float32.
                 for axis, scale in enumerate(scales, 1):
-                    x = jnp.repeat(x, scale, axis)
-                return x
+                    y = jnp.repeat(y, scale, axis)
+                return cast(y, x.dtype)
         return resize(x, size, method=self.method, align_corners=self.align_corners)
 
 

@@ -10,6 +10,7 @@ from jax import Array
 from jaxops._ops.activation_lookup import ActivationLike
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import AxisName, static
+from jaxops.nn.layers.calls import draws_nothing
 from jaxops.nn.layers.convolution import ConvLayer
 from jaxops.nn.layers.dense import Dense
 from jaxops.nn.layers.normalization import BatchNorm, FoldedNorm, GroupNorm
@@ -69,6 +70,7 @@ class Block(Planned):
                 "activation(z + x), take the activation from the norm and give it to the block"
             )
 
+    @draws_nothing
     def __call__(
         self,
         x: Any,

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.nn.initializers import Initializer
 
+from jaxops._core.dtypes import cast, widen
 from jaxops._ops.activation_lookup import ActivationLike
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import Stateless, static
@@ -64,4 +65,5 @@ class SqueezeExcite(Stateless):
         # These arrays have one pixel, which is too little for a kernel.
         hidden = activated(self.reduce(pixel)[0], self.activation, "xla")
         gate = activated(self.expand(hidden)[0], self.gate, "xla")
-        return x * gate.reshape(*mean.shape[:-1], gate.shape[-1])
+        # Widened before it is broadcast, so that its gradient is summed in float32.
+        return cast(widen(x) * widen(gate).reshape(*mean.shape[:-1], gate.shape[-1]), x.dtype)

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import AxisName
-from jaxops.nn.layers.calls import tracked
+from jaxops.nn.layers.calls import draws_nothing, tracked
 from jaxops.nn.layers.plan import Plan, Planned, links, run
 from jaxops.nn.layers.resampling import GlobalAvgPool
 
@@ -75,6 +75,7 @@ class Classifier(Planned):
         kept = {name: s for name, s in states.items() if name != "head" or jax.tree.leaves(s)}
         return kept | {"stages": stages}
 
+    @draws_nothing
     def __call__(
         self,
         x: Any,

@@ -72,7 +72,7 @@ class ConvNeXtBlock(Block):
     response: Any
     project: Any
     scale: Any
-    drop_path: float = static(0.0)
+    drop_path: float = static(0.0, saved=False)
 
     def __check_init__(self) -> None:
         check.layers(self, "depthwise", "norm", "expand", "response", "project", "scale")

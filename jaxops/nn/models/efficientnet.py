@@ -39,7 +39,7 @@ class InvertedResidual(Block):
     excite: Any
     project: Any
     residual: bool = static(False)
-    drop_path: float = static(0.0)
+    drop_path: float = static(0.0, saved=False)
 
     def __check_init__(self) -> None:
         check.layers(self, "expand", "depthwise", "excite", "project")
@@ -66,8 +66,8 @@ class EfficientNet(Classifier):
     only_calls_parts = True
 
     neck: Any
-    taps: tuple[int, ...] = static((0, 1, 2, 4, 6))
-    dropout: float = static(0.0)
+    taps: tuple[int, ...] = static((0, 1, 2, 4, 6), saved=False)
+    dropout: float = static(0.0, saved=False)
 
     def __check_init__(self) -> None:
         super().__check_init__()

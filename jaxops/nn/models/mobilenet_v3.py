@@ -28,7 +28,7 @@ class MobileNet(Classifier):
     only_calls_parts = True
 
     neck: Any
-    cuts: tuple[int, ...] = static(())
+    cuts: tuple[int, ...] = static((), saved=False)
 
     def __check_init__(self) -> None:
         super().__check_init__()

@@ -1,6 +1,5 @@
 """Saving a model so that both jaxops and timm load it."""
 
-import dataclasses
 import itertools
 import os
 from collections.abc import Iterable
@@ -33,7 +32,6 @@ from jaxops.nn.transforms.freezing import thaw_all
 from jaxops.nn.transforms.rounding import weight_shape
 
 _OP = "save_pretrained"
-_NO_EFFECT = settings.KEPT | {"implementation", "pretrained"}
 
 
 def save_pretrained(
@@ -175,9 +173,8 @@ def _described(model: Layer) -> dict[str, str]:
         facts[path] = type(layer).__name__
         if type(layer) in (Conv2d, Dense):
             facts[f"{path}.weight.shape"] = str(weight_shape(layer))
-        for field in dataclasses.fields(layer):
-            if field.metadata.get("static") and field.name not in _NO_EFFECT:
-                facts[f"{path}.{field.name}"] = repr(getattr(layer, field.name))
+        for name, value in (layer._saved_settings() or {}).items():
+            facts[f"{path}.{name}"] = repr(value)
     return facts
 
 

@@ -9,7 +9,7 @@ from jaxops._core import checks
 from jaxops._ops.int8 import Int8Weight
 from jaxops._ops.normalization.stand_ins import started_anew
 from jaxops.nn.layers.base import Layer
-from jaxops.nn.layers.calls import Call, logged_calls
+from jaxops.nn.layers.calls import LayerCall, logged_calls
 from jaxops.nn.layers.frozen import Frozen, is_absent
 from jaxops.nn.transforms import surgery
 
@@ -53,11 +53,11 @@ def summary(model: Layer, x: Any, *args: Any, depth: int | None = None, **keywor
     return "\n".join([*lines, f"{total:,} parameters, of which {trainable:,} are trainable"])
 
 
-def _level(call: Call) -> int:
+def _level(call: LayerCall) -> int:
     return _level(call.parent) + bool(call.step) if call.parent else 0
 
 
-def _row(call: Call) -> tuple[str, str, str, str]:
+def _row(call: LayerCall) -> tuple[str, str, str, str]:
     kind = type(call.layer._inner).__name__ + isinstance(call.layer, Frozen) * ", frozen"
     # A forked result is one array twice.
     arrays = jax.tree.leaves(call.output[0] if isinstance(call.output, tuple) else call.output)

@@ -59,14 +59,42 @@ class TestBase:
     def test_a_layer_has_only_its_own_fields_and_survives_copying(self):
         layer = jax.tree.map(np.asarray, pointwise("w").replace(stride=2))
         assert vars(layer).keys() == {field.name for field in dataclasses.fields(layer)}
-        for twin in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
-            assert jax.tree.structure(twin) == jax.tree.structure(layer)
+        for copied in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
+            assert jax.tree.structure(copied) == jax.tree.structure(layer)
         with pytest.raises(ValueError, match="stride must be at least 1"):
             dataclasses.replace(layer, stride=0)
 
     def test_a_tree_of_labels_can_be_edited(self):
         labels = jax.tree.map(lambda _: "body", nn.ResNet(norm(), (), nn.Dense(X, X)))
         assert jax.tree.leaves(labels.replace(head="head")) == ["body", "body", "head"]
+
+    def test_a_number_that_would_be_trained_is_refused(self):
+        class Norm(nn.Flatten):
+            eps: float = 1e-6
+            gains: tuple = ()
+
+        with pytest.raises(TypeError, match=r"Norm: eps is trained, .* 1e-06; .* nn\.static"):
+            Norm()
+        with pytest.raises(TypeError, match="Norm: gains is trained"):
+            Norm(X, (X, np.float32(2)))
+        rates = jax.tree.map(lambda _: 1.0, Norm(X, (X,)))
+        assert jax.tree.leaves(rates.replace(eps=0.1)) == [0.1, 1.0]
+
+    def test_a_call_that_returns_no_state_is_refused(self):
+        class Forgetful(nn.Layer):
+            def __call__(self, x, state, **mode):
+                return x
+
+        with pytest.raises(TypeError, match=r"Forgetful: .* \(y, state\).*in layer layers\[0\]"):
+            run(nn.Sequential([Forgetful()]), X[:2])
+
+    def test_a_call_without_its_state_names_the_model(self):
+        with pytest.raises(TypeError, match=r"^Sequential: .*'state'.*init_state"):
+            nn.Sequential([norm()])(X, training=False)
+
+    def test_replace_names_an_unknown_field(self):
+        with pytest.raises(TypeError, match=r"Conv2d.replace: .*'strides'; .* stride,"):
+            pointwise("w").replace(strides=2)
 
     def test_a_traced_setting_works(self):
         layer = norm()

@@ -53,3 +53,33 @@ class TestSmallLayers:
             return layer(x)[0][:, 1:-1, 1:-1].var()
 
         assert 1.7 < jax.jit(gain)(normal("wide", (2, 6, 6, 32))) < 2.3
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("Embedding", marks=[pytest.mark.every_jax, pytest.mark.next_jax]),
+        *["LayerScale", "Upsample", "SqueezeExcite"],
+    ],
+)
+def test_a_half_precision_gradient_sums_a_thousand_uses(name):
+    """In bfloat16, 256 + 1 is 256."""
+    one = np.ones((1, 1, 1, 1), jnp.bfloat16)
+    many = np.ones((1, 25, 40, 1), jnp.bfloat16)
+    function = {
+        "Embedding": lambda a: nn.Embedding(a[0, 0]).apply(np.zeros(1000, np.int32)),
+        "LayerScale": lambda a: nn.LayerScale(a.ravel()).apply(many),
+        "Upsample": nn.Upsample((25, 40)).apply,
+        "SqueezeExcite": lambda a: nn.SqueezeExcite(
+            nn.Conv2d(one), nn.Conv2d(a), gate="relu"
+        ).apply(many),
+    }[name]
+    assert jax.jit(jax.grad(lambda a: function(a).astype(jnp.float32).sum()))(one) == 1000
+
+
+@pytest.mark.parametrize("kind", [nn.LayerNorm, nn.RMSNorm])
+def test_a_norm_hands_its_implementation_to_its_op(kind):
+    with pytest.raises(ValueError, match=f"{kind.__name__}: implementation"):
+        kind.init(4, implementation="palas")
+    with pytest.raises((TypeError, ValueError), match="_norm: .*kernel"):
+        kind.init(4, implementation="interpret").apply(np.ones((2, 4), np.int32))
