@@ -201,7 +201,8 @@ def resnet50(
 
     def init(key: Array) -> Any:
         model = resnet.build(
-            resnet.Row(depths), Maker(key, Options(1000, implementation, zero_init_last=False))
+            resnet.ResNetVariant(depths),
+            Maker(key, Options(1000, implementation, zero_init_last=False)),
         )
         return model, model.init_state()
 

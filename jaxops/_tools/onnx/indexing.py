@@ -12,7 +12,7 @@ from jax.export import is_symbolic_dim
 from jaxops._tools.onnx.graph import Graph, Node, Shape, UnsupportedError, compacted
 
 
-class _Part(NamedTuple):
+class _Placement(NamedTuple):
     """Where each element of a part lies in the whole array."""
 
     shape: Shape
@@ -33,7 +33,7 @@ class _Part(NamedTuple):
         ]
 
 
-def _read(graph: Graph, x: Node, part: _Part) -> Node:
+def _read(graph: Graph, x: Node, part: _Placement) -> Node:
     if (selected := _read_separately(graph, x, part)) is not None:
         return selected
     x, order = graph.view(x, [*part.positions, *part.kept]), [*part.indexed, *part.kept.values()]
@@ -47,7 +47,7 @@ def _read(graph: Graph, x: Node, part: _Part) -> Node:
     return graph.view(y, np.argsort(order).tolist())
 
 
-def _read_separately(graph: Graph, x: Node, part: _Part) -> Node | None:
+def _read_separately(graph: Graph, x: Node, part: _Placement) -> Node | None:
     """Read fixed positions, if those along each axis do not depend on the others."""
     sources, indices = {to: axis for axis, to in part.kept.items()}, {}
     for axis, at in part.positions.items():
@@ -63,7 +63,7 @@ def _read_separately(graph: Graph, x: Node, part: _Part) -> Node | None:
     return graph.expand(y, part.shape)
 
 
-def _write(graph: Graph, x: Node, part: _Part, updates: Node, reduction: str) -> Node:
+def _write(graph: Graph, x: Node, part: _Placement, updates: Node, reduction: str) -> Node:
     if not part.positions:
         operator = {"none": None, "add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}[reduction]
         updates = graph.view(updates, list(part.kept.values()))
@@ -90,8 +90,8 @@ def _clipped(graph: Graph, start: Node, most: Any) -> Node:
 
 def _box(
     graph: Graph, x: Node, shape: Shape, starts: Sequence[Node], steps: Sequence[int]
-) -> _Part:
-    part, f = _Part(shape, {}, {}), graph.elementwise
+) -> _Placement:
+    part, f = _Placement(shape, {}, {}), graph.elementwise
     for axis, (size, start, step) in enumerate(zip(shape, starts, steps, strict=True)):
         if size == x.shape[axis] and step > 0:
             part.kept[axis] = axis
@@ -101,7 +101,7 @@ def _box(
     return part
 
 
-def _moving_box(graph: Graph, x: Node, shape: Shape, starts: Sequence[Node]) -> _Part:
+def _moving_box(graph: Graph, x: Node, shape: Shape, starts: Sequence[Node]) -> _Placement:
     starts = [_clipped(graph, s, n - m) for s, n, m in zip(starts, x.shape, shape, strict=True)]
     return _box(graph, x, shape, starts, [1] * x.ndim)
 
@@ -153,7 +153,7 @@ def _dynamic_update_slice(graph: Graph, out: Any, x: Node, update: Node, *starts
 
 def _indexed(
     graph: Graph, x: Node, indices: Node, shape: Shape, numbers: Any
-) -> tuple[_Part, Node]:
+) -> tuple[_Placement, Node]:
     """Return the part that a gather or a scatter means, and where it lies inside of x."""
     window_axes, collapsed, mapped, batch_of_x, batch_of_indices = numbers
     f, rank, last = graph.elementwise, len(shape), indices.ndim - 1
@@ -161,7 +161,7 @@ def _indexed(
     windowed = [axis for axis in range(x.ndim) if axis not in (*collapsed, *batch_of_x)]
     along = dict(zip(windowed, window_axes, strict=True))
     along |= {a: outer[i] for a, i in zip(batch_of_x, batch_of_indices, strict=True)}
-    part, is_inside = _Part(shape, {}, {}), graph.constant(True)
+    part, is_inside = _Placement(shape, {}, {}), graph.constant(True)
     for axis, length in enumerate(x.shape):
         size, start = shape[along[axis]] if axis in along else 1, graph.size(0)
         if axis in mapped:

@@ -7,7 +7,7 @@ from jax import Array
 from jaxops._core import checks
 from jaxops._ops.int8 import Int8Weight
 from jaxops._ops.normalization.convolved import conv_batch_norm
-from jaxops._ops.normalization.folding.unit import Unit
+from jaxops._ops.normalization.folding.conv_bn import ConvBN
 from jaxops._ops.normalization.stand_ins import StandIn
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import AxisName, Layer, Stateless
@@ -108,8 +108,8 @@ class Fused(NamedTuple):
     def options(self) -> dict[str, Any]:
         return {"training": self.training, **self.conv.options, **self.norm.options}
 
-    def unit(self, x: Array, axis_name: AxisName, fork: bool = False) -> Unit:
-        return _unit(self.layer, self, x, axis_name=axis_name, fork=fork)
+    def conv_bn(self, x: Array, **options: Any) -> ConvBN:
+        return _conv_bn(self.layer, self, x, **options)
 
     def state_after(self, stats: Any) -> Any:
         if not self.training:
@@ -118,8 +118,8 @@ class Fused(NamedTuple):
 
 
 @tracked
-def _unit(layer: Layer, fused: Fused, x: Array, **options: Any) -> Unit:
+def _conv_bn(layer: Layer, fused: Fused, x: Array, **options: Any) -> ConvBN:
     """Check a call of `layer`, so that an error names it, without making the call."""
     check.floats(fused.conv, x)
     weight, scale, bias, stats = fused.arrays
-    return Unit.checked(x, weight, scale, bias, stats, **fused.options, **options)
+    return ConvBN.checked(x, weight, scale, bias, stats, **fused.options, **options)

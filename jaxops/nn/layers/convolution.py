@@ -19,13 +19,13 @@ from jaxops.nn.layers import initial
 from jaxops.nn.layers.base import Stateless, static
 
 
-class _Geometry(TypedDict, total=False):
+class _WindowOptions(TypedDict, total=False):
     stride: Pair
     padding: Padding
     dilation: Pair
 
 
-class ConvOptions(_Geometry, total=False):
+class ConvOptions(_WindowOptions, total=False):
     """`stride`, `padding`, `dilation` and `padding_mode`, which a convolution's `init` passes on.
 
     >>> options = jaxops.nn.ConvOptions(stride=2, padding=1)
@@ -36,7 +36,7 @@ class ConvOptions(_Geometry, total=False):
     padding_mode: PaddingMode
 
 
-class ConvTransposeOptions(_Geometry, total=False):
+class ConvTransposeOptions(_WindowOptions, total=False):
     """`stride`, `padding`, `dilation` and `output_padding`, for a transposed convolution's `init`.
 
     >>> options = jaxops.nn.ConvTransposeOptions(stride=2, output_padding=1)

@@ -138,7 +138,8 @@ class _Runner(NamedTuple):
             only_reader = None if done in taps else following
             keywords = extras if following is None else {}
             if _is_stem_pool(only_reader) and (fused := self._fused(layer)):
-                x, stats = max_pooled(fused.unit(x, self.mode["axis_name"]), STEM_POOL.apply)
+                conv_bn = fused.conv_bn(x, axis_name=self.mode["axis_name"])
+                x, stats = max_pooled(conv_bn, STEM_POOL.apply)
                 self.states.set(layer, fused.state_after(stats))
                 results[done := done + 1] = x
             elif _forks(layer, following):
@@ -158,7 +159,10 @@ class _Runner(NamedTuple):
         (x,), is_end = self.chain(first, x), add == "inside" and activation is None
         if is_end and (main := self._fused(last)) and (side := self._fused(shortcut)):
             axis_name = self.mode["axis_name"]
-            y, *stats = with_shortcut(main.unit(x, axis_name, fork), side.unit(residual, axis_name))
+            y, *stats = with_shortcut(
+                main.conv_bn(x, axis_name=axis_name, fork=fork),
+                side.conv_bn(residual, axis_name=axis_name),
+            )
             self.states.set(last, main.state_after(stats[0]))
             self.states.set(shortcut, side.state_after(stats[1]))
             return y

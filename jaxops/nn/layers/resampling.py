@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 
 from jaxops._core import checks
-from jaxops._core.dtypes import cast, widen
 from jaxops._ops.pooling import avg_pool, max_pool
 from jaxops._ops.resampling import ResizeMethod, adaptive_avg_pool, checked_method, resize
 from jaxops._ops.windows.geometry import Padding, Pair, image_channel_axis, per_axis
@@ -17,7 +16,7 @@ from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import Stateless, static
 
 
-class _Pool(Stateless):
+class _PoolLayer(Stateless):
     window: Pair = static(2)
     stride: Pair | None = static(None)
     padding: Padding = static(0)
@@ -35,7 +34,7 @@ class _Pool(Stateless):
         return {"stride": self.stride, "padding": self.padding, "ceil_mode": self.ceil_mode}
 
 
-class MaxPool(_Pool):
+class MaxPool(_PoolLayer):
     """`max_pool` as a layer: `MaxPool(window=2, stride=None, padding=0, *, ceil_mode=False)`.
 
     Like all the pools, it takes `(N, W, C)`, `(N, H, W, C)` and `(N, D, H, W, C)`.
@@ -48,7 +47,7 @@ class MaxPool(_Pool):
         return max_pool(x, self.window, **self.options)
 
 
-class AvgPool(_Pool):
+class AvgPool(_PoolLayer):
     """`avg_pool` as a layer, with the settings of `MaxPool`.
 
     >>> print(jaxops.nn.AvgPool(2, ceil_mode=True)(jnp.ones((1, 5, 5, 3)))[0].shape)
@@ -139,10 +138,9 @@ class Upsample(Stateless):
             size = [n * scale for n, scale in zip(old, scales, strict=True)]
             if self.method == "nearest":
                 # `resize` misses some pixels as PyTorch does, such as at a scale of 41.
-                y = widen(x)  # So that the gradient is summed in float32.
                 for axis, scale in enumerate(scales, 1):
-                    y = jnp.repeat(y, scale, axis)
-                return cast(y, x.dtype)
+                    x = jnp.repeat(x, scale, axis)
+                return x
         return resize(x, size, method=self.method, align_corners=self.align_corners)
 
 

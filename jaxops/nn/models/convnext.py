@@ -108,7 +108,7 @@ class ConvNeXt(Classifier):
         return Chain([[self.stem, first], *rest], [GlobalAvgPool(), self.norm], self.head)
 
 
-class Row(NamedTuple):
+class ConvNeXtVariant(NamedTuple):
     width: int
     depths: tuple[int, ...]
     dense_as_conv: bool
@@ -116,20 +116,20 @@ class Row(NamedTuple):
 
 
 _SIZES = {
-    "atto": Row(40, (2, 2, 6, 2), True),
-    "femto": Row(48, (2, 2, 6, 2), True),
-    "pico": Row(64, (2, 2, 6, 2), True),
-    "nano": Row(80, (2, 2, 8, 2), True),
-    "tiny": Row(96, (3, 3, 9, 3), False),
-    "small": Row(96, (3, 3, 27, 3), False),
-    "base": Row(128, (3, 3, 27, 3), False),
-    "large": Row(192, (3, 3, 27, 3), False),
+    "atto": ConvNeXtVariant(40, (2, 2, 6, 2), True),
+    "femto": ConvNeXtVariant(48, (2, 2, 6, 2), True),
+    "pico": ConvNeXtVariant(64, (2, 2, 6, 2), True),
+    "nano": ConvNeXtVariant(80, (2, 2, 8, 2), True),
+    "tiny": ConvNeXtVariant(96, (3, 3, 9, 3), False),
+    "small": ConvNeXtVariant(96, (3, 3, 27, 3), False),
+    "base": ConvNeXtVariant(128, (3, 3, 27, 3), False),
+    "large": ConvNeXtVariant(192, (3, 3, 27, 3), False),
 }
 ROWS = {f"convnext_{size}": row for size, row in _SIZES.items()}
 ROWS |= {f"convnextv2_{size}": row._replace(is_v2=True) for size, row in _SIZES.items()}
 
 
-def build(row: Row, make: Maker) -> ConvNeXt:
+def build(row: ConvNeXtVariant, make: Maker) -> ConvNeXt:
     drop_rates = make.drop_rates(sum(row.depths) - 1)
 
     def weights(*shape: int) -> tuple[Array, Array]:

@@ -15,7 +15,7 @@ from jaxops.nn.layers.plan import Plan, links
 from jaxops.nn.layers.resampling import GlobalAvgPool
 from jaxops.nn.layers.residual import Block
 from jaxops.nn.models.classifier import Chain, Classifier
-from jaxops.nn.models.family import Maker, Options, Place, Step, Variant, rounded
+from jaxops.nn.models.family import Maker, Options, Place, Stride, Variant, rounded
 
 _STEM_WIDTH, _NECK_WIDTH = 32, 1280
 
@@ -93,7 +93,7 @@ class _Stage(NamedTuple):
     expansion: int = 6
 
 
-class Row(NamedTuple):
+class Scaling(NamedTuple):
     stages: tuple[_Stage, ...]
     activation: ActivationLike
     excites: bool
@@ -120,14 +120,14 @@ _EFFICIENTNET = (
     _Stage(320, depth=1, window=3, stride=1),
 )
 ROWS = {
-    "mobilenetv2_050": Row(_MOBILENET_V2, "relu6", excites=False, width=0.5),
-    "mobilenetv2_100": Row(_MOBILENET_V2, "relu6", excites=False),
-    "mobilenetv2_140": Row(_MOBILENET_V2, "relu6", excites=False, width=1.4),
-    "efficientnet_b0": Row(_EFFICIENTNET, "silu", excites=True),
-    "efficientnet_b1": Row(_EFFICIENTNET, "silu", excites=True, depth=1.1),
-    "efficientnet_b2": Row(_EFFICIENTNET, "silu", excites=True, width=1.1, depth=1.2),
-    "efficientnet_b3": Row(_EFFICIENTNET, "silu", excites=True, width=1.2, depth=1.4),
-    "efficientnet_b4": Row(_EFFICIENTNET, "silu", excites=True, width=1.4, depth=1.8),
+    "mobilenetv2_050": Scaling(_MOBILENET_V2, "relu6", excites=False, width=0.5),
+    "mobilenetv2_100": Scaling(_MOBILENET_V2, "relu6", excites=False),
+    "mobilenetv2_140": Scaling(_MOBILENET_V2, "relu6", excites=False, width=1.4),
+    "efficientnet_b0": Scaling(_EFFICIENTNET, "silu", excites=True),
+    "efficientnet_b1": Scaling(_EFFICIENTNET, "silu", excites=True, depth=1.1),
+    "efficientnet_b2": Scaling(_EFFICIENTNET, "silu", excites=True, width=1.1, depth=1.2),
+    "efficientnet_b3": Scaling(_EFFICIENTNET, "silu", excites=True, width=1.2, depth=1.4),
+    "efficientnet_b4": Scaling(_EFFICIENTNET, "silu", excites=True, width=1.4, depth=1.8),
 }
 
 
@@ -170,25 +170,25 @@ def efficientnet_b0(
     return build(ROWS["efficientnet_b0"], make).replace(dropout=dropout)
 
 
-def build(row: Row, make: Maker) -> EfficientNet:
-    unit = functools.partial(make.unit, activation=row.activation)
+def build(row: Scaling, make: Maker) -> EfficientNet:
+    conv_norm = functools.partial(make.conv_norm, activation=row.activation)
     depths = [math.ceil(stage.depth * row.depth) for stage in row.stages]
     drop_rates = make.drop_rates(sum(depths))
 
-    def block(inputs: int, outputs: int, stage: _Stage, step: Step) -> InvertedResidual:
+    def block(inputs: int, outputs: int, stage: _Stage, step: Stride) -> InvertedResidual:
         wide, residual = inputs * stage.expansion, step.stride == 1 and inputs == outputs
         drop_rate = next(drop_rates)
         return InvertedResidual(
-            unit(inputs, wide) if stage.expansion > 1 else None,
-            unit(wide, wide, stage.window, step.stride, step.first_dilation, groups=wide),
+            conv_norm(inputs, wide) if stage.expansion > 1 else None,
+            conv_norm(wide, wide, stage.window, step.stride, step.first_dilation, groups=wide),
             make.excite(wide, inputs // 4, activation=row.activation) if row.excites else None,
-            make.unit(wide, outputs),
+            make.conv_norm(wide, outputs),
             residual,
             drop_rate if residual else 0.0,
         )
 
     inputs, stages = rounded(_STEM_WIDTH * row.width), []
-    stem = unit(make.options.in_channels, inputs, 3, 2)
+    stem = conv_norm(make.options.in_channels, inputs, 3, 2)
     steps = make.steps(2, [stage.stride for stage in row.stages])
     for stage, depth, step in zip(row.stages, depths, steps, strict=True):
         width = rounded(stage.width * row.width)
@@ -200,7 +200,7 @@ def build(row: Row, make: Maker) -> EfficientNet:
         inputs = width
     width = rounded(_NECK_WIDTH * max(row.width, 1))
     return EfficientNet(
-        stem, tuple(stages), make.head(width, make.mobile_head), unit(inputs, width)
+        stem, tuple(stages), make.head(width, make.mobile_head), conv_norm(inputs, width)
     )
 
 

@@ -64,15 +64,15 @@ class Options:
             )
 
 
-class Step(NamedTuple):
+class Stride(NamedTuple):
     """A stage's stride, and the dilations of the layer that has it and of the layers after that."""
 
     stride: int = 1
     first_dilation: int = 1
     dilation: int = 1
 
-    def of_block(self, index: int) -> "Step":
-        return Step(1, self.dilation, self.dilation) if index else self
+    def of_block(self, index: int) -> "Stride":
+        return Stride(1, self.dilation, self.dilation) if index else self
 
 
 class Maker:
@@ -100,7 +100,7 @@ class Maker:
         implementation = self.options.implementation
         return BatchNorm(*arrays, activation, unbiased=True, implementation=implementation)
 
-    def unit(
+    def conv_norm(
         self,
         inputs: int,
         outputs: int,
@@ -156,15 +156,15 @@ class Maker:
         """Yield each block's rate: 0, and then rising to reach `drop_path` after `steps` blocks."""
         return (self.options.drop_path * (i / max(steps, 1)) for i in itertools.count())
 
-    def steps(self, reduction: int, strides: Iterable[int]) -> Iterator[Step]:
+    def steps(self, reduction: int, strides: Iterable[int]) -> Iterator[Stride]:
         """The stem shrinks by `reduction`. Strides past `output_stride` turn into dilations."""
         dilation = 1
         for stride in strides:
             if reduction * stride > self.options.output_stride:
-                yield Step(1, dilation, dilation := dilation * stride)
+                yield Stride(1, dilation, dilation := dilation * stride)
             else:
                 reduction *= stride
-                yield Step(stride, dilation, dilation)
+                yield Stride(stride, dilation, dilation)
 
 
 class ShapeMaker(Maker):

@@ -12,7 +12,7 @@ from jaxops.nn.layers.resampling import GlobalAvgPool
 from jaxops.nn.models import efficientnet
 from jaxops.nn.models.classifier import Chain, Classifier
 from jaxops.nn.models.efficientnet import InvertedResidual
-from jaxops.nn.models.family import Maker, Place, Step, Variant, rounded
+from jaxops.nn.models.family import Maker, Place, Stride, Variant, rounded
 
 
 class MobileNet(Classifier):
@@ -49,7 +49,7 @@ def stages_of(
 ) -> tuple[Any, int, tuple[int, ...]]:
     """Return the stages, their last width and the cuts, from a table of runs of alike blocks.
 
-    `block` takes a run, the channels that go in and out, the block's `Step` and the drop rate.
+    `block` takes a run, the channels that go in and out, the block's `Stride` and the drop rate.
     """
     stages = []
     drop_rates = make.drop_rates(sum(run.depth for runs in table for run in runs))
@@ -64,7 +64,7 @@ def stages_of(
     return tuple(stages), inputs, tuple(i for i, runs in enumerate(table) if runs[0].stride > 1)
 
 
-class _Run(NamedTuple):
+class _BNeck(NamedTuple):
     width: int
     expansion: float  # 0 stands for a plain convolution.
     window: int
@@ -74,60 +74,60 @@ class _Run(NamedTuple):
     activation: ActivationLike = "hard_swish"
 
 
-class Row(NamedTuple):
-    table: Sequence[Sequence[_Run]]
+class V3Variant(NamedTuple):
+    table: Sequence[Sequence[_BNeck]]
     neck: int
     width: float
 
 
 _SMALL = (
-    [_Run(16, 1, 3, stride=2, excites=True, activation="relu")],
-    [_Run(24, 4.5, 3, stride=2, activation="relu"), _Run(24, 3.67, 3, activation="relu")],
-    [_Run(40, 4, 5, stride=2, excites=True), _Run(40, 6, 5, depth=2, excites=True)],
-    [_Run(48, 3, 5, depth=2, excites=True)],
-    [_Run(96, 6, 5, stride=2, depth=3, excites=True)],
-    [_Run(576, 0, 1)],
+    [_BNeck(16, 1, 3, stride=2, excites=True, activation="relu")],
+    [_BNeck(24, 4.5, 3, stride=2, activation="relu"), _BNeck(24, 3.67, 3, activation="relu")],
+    [_BNeck(40, 4, 5, stride=2, excites=True), _BNeck(40, 6, 5, depth=2, excites=True)],
+    [_BNeck(48, 3, 5, depth=2, excites=True)],
+    [_BNeck(96, 6, 5, stride=2, depth=3, excites=True)],
+    [_BNeck(576, 0, 1)],
 )
 _LARGE = (
-    [_Run(16, 1, 3, activation="relu")],
-    [_Run(24, 4, 3, stride=2, activation="relu"), _Run(24, 3, 3, activation="relu")],
-    [_Run(40, 3, 5, stride=2, depth=3, excites=True, activation="relu")],
-    [_Run(80, 6, 3, stride=2), _Run(80, 2.5, 3), _Run(80, 2.3, 3, depth=2)],
-    [_Run(112, 6, 3, depth=2, excites=True)],
-    [_Run(160, 6, 5, stride=2, depth=3, excites=True)],
-    [_Run(960, 0, 1)],
+    [_BNeck(16, 1, 3, activation="relu")],
+    [_BNeck(24, 4, 3, stride=2, activation="relu"), _BNeck(24, 3, 3, activation="relu")],
+    [_BNeck(40, 3, 5, stride=2, depth=3, excites=True, activation="relu")],
+    [_BNeck(80, 6, 3, stride=2), _BNeck(80, 2.5, 3), _BNeck(80, 2.3, 3, depth=2)],
+    [_BNeck(112, 6, 3, depth=2, excites=True)],
+    [_BNeck(160, 6, 5, stride=2, depth=3, excites=True)],
+    [_BNeck(960, 0, 1)],
 )
 _DEEPER = [
     [run._replace(depth=depth) for run, depth in zip(runs, depths, strict=True)]
     for runs, depths in zip(_LARGE, [[2], [1, 2], [4], [1, 2, 2], [3], [4], [2]], strict=True)
 ]
 ROWS = {
-    "mobilenetv3_small_050": Row(_SMALL, 1024, width=0.5),
-    "mobilenetv3_small_075": Row(_SMALL, 1024, width=0.75),
-    "mobilenetv3_small_100": Row(_SMALL, 1024, width=1.0),
-    "mobilenetv3_large_075": Row(_LARGE, 1280, width=0.75),
-    "mobilenetv3_large_100": Row(_LARGE, 1280, width=1.0),
-    "mobilenetv3_large_150d": Row(_DEEPER, 1280, width=1.5),
+    "mobilenetv3_small_050": V3Variant(_SMALL, 1024, width=0.5),
+    "mobilenetv3_small_075": V3Variant(_SMALL, 1024, width=0.75),
+    "mobilenetv3_small_100": V3Variant(_SMALL, 1024, width=1.0),
+    "mobilenetv3_large_075": V3Variant(_LARGE, 1280, width=0.75),
+    "mobilenetv3_large_100": V3Variant(_LARGE, 1280, width=1.0),
+    "mobilenetv3_large_150d": V3Variant(_DEEPER, 1280, width=1.5),
 }
 
 
-def build(row: Row, make: Maker) -> MobileNet:
-    def block(run: _Run, inputs: int, outputs: int, step: Step, drop_rate: float) -> Any:
-        unit = functools.partial(make.unit, activation=run.activation)
+def build(row: V3Variant, make: Maker) -> MobileNet:
+    def block(run: _BNeck, inputs: int, outputs: int, step: Stride, drop_rate: float) -> Any:
+        conv_norm = functools.partial(make.conv_norm, activation=run.activation)
         if not run.expansion:
-            return unit(inputs, outputs)
+            return conv_norm(inputs, outputs)
         wide, residual = rounded(inputs * run.expansion), step.stride == 1 and inputs == outputs
         return InvertedResidual(
-            unit(inputs, wide) if run.expansion > 1 else None,
-            unit(wide, wide, run.window, step.stride, step.first_dilation, groups=wide),
+            conv_norm(inputs, wide) if run.expansion > 1 else None,
+            conv_norm(wide, wide, run.window, step.stride, step.first_dilation, groups=wide),
             make.excite(wide, rounded(wide / 4), gate="hard_sigmoid") if run.excites else None,
-            make.unit(wide, outputs),
+            make.conv_norm(wide, outputs),
             residual,
             drop_rate if residual else 0.0,
         )
 
     inputs = rounded(16 * max(row.width, 1))
-    stem = make.unit(make.options.in_channels, inputs, 3, 2, activation="hard_swish")
+    stem = make.conv_norm(make.options.in_channels, inputs, 3, 2, activation="hard_swish")
     stages, outputs, cuts = stages_of(row.table, make, inputs, row.width, block)
     neck = make.dense(make.he_normal((outputs, row.neck)), activation="hard_swish")
     return MobileNet(stem, stages, make.head(row.neck, make.mobile_head), neck, cuts)

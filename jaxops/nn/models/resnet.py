@@ -17,7 +17,7 @@ from jaxops.nn.layers.resampling import AvgPool
 from jaxops.nn.layers.residual import ResidualBlock
 from jaxops.nn.layers.sequential import Sequential
 from jaxops.nn.models.classifier import Chain, Classifier
-from jaxops.nn.models.family import Maker, Options, Place, Step, Variant
+from jaxops.nn.models.family import Maker, Options, Place, Stride, Variant
 
 
 class ResNet(Classifier):
@@ -44,7 +44,7 @@ class UnstridedAvgPool(Stateless):
         return avg_pool(jnp.pad(x, ((0, 0), (0, 1), (0, 1), (0, 0)), "edge"), 2, stride=1)
 
 
-class Row(NamedTuple):
+class ResNetVariant(NamedTuple):
     depths: tuple[int, ...]
     bottleneck: bool = True
     is_d: bool = False  # A stem of three convolutions, and shortcuts that stride in a pool.
@@ -55,36 +55,36 @@ class Row(NamedTuple):
 
 _18, _34, _101, _152 = (2, 2, 2, 2), (3, 4, 6, 3), (3, 4, 23, 3), (3, 8, 36, 3)
 ROWS = {
-    "resnet18": Row(_18, bottleneck=False),
-    "resnet26": Row(_18),
-    "resnet34": Row(_34, bottleneck=False),
-    "resnet50": Row(_34),
-    "resnet101": Row(_101),
-    "resnet152": Row(_152),
-    "resnet18d": Row(_18, bottleneck=False, is_d=True),
-    "resnet26d": Row(_18, is_d=True),
-    "resnet34d": Row(_34, bottleneck=False, is_d=True),
-    "resnet50d": Row(_34, is_d=True),
-    "resnet101d": Row(_101, is_d=True),
-    "resnet152d": Row(_152, is_d=True),
-    "resnext50_32x4d": Row(_34, groups=32, group_width=4),
-    "resnext50d_32x4d": Row(_34, is_d=True, groups=32, group_width=4),
-    "resnext101_32x4d": Row(_101, groups=32, group_width=4),
-    "resnext101_32x8d": Row(_101, groups=32, group_width=8),
-    "resnext101_64x4d": Row(_101, groups=64, group_width=4),
-    "wide_resnet50_2": Row(_34, group_width=128),
-    "wide_resnet101_2": Row(_101, group_width=128),
-    "seresnet18": Row(_18, bottleneck=False, excites=True),
-    "seresnet34": Row(_34, bottleneck=False, excites=True),
-    "seresnet50": Row(_34, excites=True),
-    "seresnet101": Row(_101, excites=True),
-    "seresnet152": Row(_152, excites=True),
-    "seresnet152d": Row(_152, is_d=True, excites=True),
-    "seresnext26d_32x4d": Row(_18, is_d=True, excites=True, groups=32, group_width=4),
-    "seresnext50_32x4d": Row(_34, excites=True, groups=32, group_width=4),
-    "seresnext101_32x4d": Row(_101, excites=True, groups=32, group_width=4),
-    "seresnext101_32x8d": Row(_101, excites=True, groups=32, group_width=8),
-    "seresnext101_64x4d": Row(_101, excites=True, groups=64, group_width=4),
+    "resnet18": ResNetVariant(_18, bottleneck=False),
+    "resnet26": ResNetVariant(_18),
+    "resnet34": ResNetVariant(_34, bottleneck=False),
+    "resnet50": ResNetVariant(_34),
+    "resnet101": ResNetVariant(_101),
+    "resnet152": ResNetVariant(_152),
+    "resnet18d": ResNetVariant(_18, bottleneck=False, is_d=True),
+    "resnet26d": ResNetVariant(_18, is_d=True),
+    "resnet34d": ResNetVariant(_34, bottleneck=False, is_d=True),
+    "resnet50d": ResNetVariant(_34, is_d=True),
+    "resnet101d": ResNetVariant(_101, is_d=True),
+    "resnet152d": ResNetVariant(_152, is_d=True),
+    "resnext50_32x4d": ResNetVariant(_34, groups=32, group_width=4),
+    "resnext50d_32x4d": ResNetVariant(_34, is_d=True, groups=32, group_width=4),
+    "resnext101_32x4d": ResNetVariant(_101, groups=32, group_width=4),
+    "resnext101_32x8d": ResNetVariant(_101, groups=32, group_width=8),
+    "resnext101_64x4d": ResNetVariant(_101, groups=64, group_width=4),
+    "wide_resnet50_2": ResNetVariant(_34, group_width=128),
+    "wide_resnet101_2": ResNetVariant(_101, group_width=128),
+    "seresnet18": ResNetVariant(_18, bottleneck=False, excites=True),
+    "seresnet34": ResNetVariant(_34, bottleneck=False, excites=True),
+    "seresnet50": ResNetVariant(_34, excites=True),
+    "seresnet101": ResNetVariant(_101, excites=True),
+    "seresnet152": ResNetVariant(_152, excites=True),
+    "seresnet152d": ResNetVariant(_152, is_d=True, excites=True),
+    "seresnext26d_32x4d": ResNetVariant(_18, is_d=True, excites=True, groups=32, group_width=4),
+    "seresnext50_32x4d": ResNetVariant(_34, excites=True, groups=32, group_width=4),
+    "seresnext101_32x4d": ResNetVariant(_101, excites=True, groups=32, group_width=4),
+    "seresnext101_32x8d": ResNetVariant(_101, excites=True, groups=32, group_width=8),
+    "seresnext101_64x4d": ResNetVariant(_101, excites=True, groups=64, group_width=4),
 }
 
 
@@ -124,12 +124,12 @@ def resnet50(
     return build(ROWS["resnet50"], Maker(key, Options(num_classes, implementation)))
 
 
-def build(row: Row, make: Maker) -> ResNet:
+def build(row: ResNetVariant, make: Maker) -> ResNet:
     drop_rates = make.drop_rates(sum(row.depths) - 1)
     last_scale = 0 if make.options.zero_init_last else 1
 
-    def unit(*size: int, activation: Any = None, scale: float = 1) -> ConvNorm:
-        return make.unit(*size, activation=activation, scale=scale, counts_groups=False)
+    def conv_norm(*size: int, activation: Any = None, scale: float = 1) -> ConvNorm:
+        return make.conv_norm(*size, activation=activation, scale=scale, counts_groups=False)
 
     def bias(inputs: int, outputs: int) -> Array:
         """timm leaves a ResNet's biases and its head as PyTorch draws them."""
@@ -138,33 +138,33 @@ def build(row: Row, make: Maker) -> ResNet:
     def head(width: int, classes: int) -> Dense:
         return make.dense(make.uniform((width, classes), width**-0.5), bias(width, classes))
 
-    def shortcut(inputs: int, outputs: int, step: Step) -> Any:
+    def shortcut(inputs: int, outputs: int, step: Stride) -> Any:
         if step.stride == 1 and inputs == outputs:
             return None
-        if not row.is_d or step == Step():
-            return unit(inputs, outputs, 1, step.stride)
+        if not row.is_d or step == Stride():
+            return conv_norm(inputs, outputs, 1, step.stride)
         pool = AvgPool(2, ceil_mode=True) if step.stride > 1 else UnstridedAvgPool()
-        return Sequential((pool, unit(inputs, outputs)))
+        return Sequential((pool, conv_norm(inputs, outputs)))
 
-    def block(inputs: int, width: int, outputs: int, step: Step) -> ResidualBlock:
+    def block(inputs: int, width: int, outputs: int, step: Stride) -> ResidualBlock:
         strided = (3, step.stride, step.first_dilation, row.groups)
         sizes: list[Any] = [(inputs, width, *strided), (width, outputs, 3, 1, step.dilation)]
         if row.bottleneck:
             sizes = [(inputs, width), (width, width, *strided), (width, outputs)]
         *first, last = sizes
         side = shortcut(inputs, outputs, step)
-        path = [unit(*size, activation="relu") for size in first]
+        path = [conv_norm(*size, activation="relu") for size in first]
         tail: list[Any] = [make.excite(outputs, max(8, outputs // 16), bias)] if row.excites else []
         tail += [DropPath(rate)] if (rate := next(drop_rates)) else []
         if tail:
             return ResidualBlock(
-                (*path, unit(*last, scale=last_scale), *tail), side, activation="relu"
+                (*path, conv_norm(*last, scale=last_scale), *tail), side, activation="relu"
             )
-        return ResidualBlock((*path, unit(*last, activation="relu", scale=last_scale)), side)
+        return ResidualBlock((*path, conv_norm(*last, activation="relu", scale=last_scale)), side)
 
     inputs, stages = make.options.in_channels, []
     sizes = [(inputs, 32, 3, 2), (32, 32, 3), (32, 64, 3)] if row.is_d else [(inputs, 64, 7, 2)]
-    stem, inputs = tuple(unit(*size, activation="relu") for size in sizes), 64
+    stem, inputs = tuple(conv_norm(*size, activation="relu") for size in sizes), 64
     for i, step in enumerate(make.steps(4, [1, *[2] * (len(row.depths) - 1)])):
         width, outputs = row.groups * row.group_width << i, (256 if row.bottleneck else 64) << i
         blocks = range(row.depths[i])
@@ -175,7 +175,7 @@ def build(row: Row, make: Maker) -> ResNet:
     return ResNet(stem if row.is_d else stem[0], tuple(stages), make.head(inputs, head))
 
 
-def _timm_name(row: Row, place: Place) -> str:
+def _timm_name(row: ResNetVariant, place: Place) -> str:
     is_norm = place[-1] == "norm"
     kind = "bn" if is_norm else "conv"
     match place:

@@ -26,7 +26,13 @@ from jaxops.nn.pretrained import folder as folders
 from jaxops.nn.pretrained import settings
 from jaxops.nn.pretrained.config import make_config
 from jaxops.nn.pretrained.preprocess import Preprocess
-from jaxops.nn.pretrained.tensors import name_at, stored_shapes, template, units, write_unit
+from jaxops.nn.pretrained.tensors import (
+    name_at,
+    stored_shapes,
+    template,
+    weighted_layers,
+    write_layer,
+)
 from jaxops.nn.transforms import surgery
 from jaxops.nn.transforms.freezing import thaw_all
 from jaxops.nn.transforms.rounding import weight_shape
@@ -179,17 +185,17 @@ def _described(model: Layer) -> dict[str, str]:
 
 
 def _stored(name: str, model: Any, state: Any, like: Any) -> tuple[Tensors, dict[str, str]]:
-    likes, shapes, metadata = units(like), stored_shapes(name, like), {"format": "pt"}
+    likes, shapes, metadata = weighted_layers(like), stored_shapes(name, like), {"format": "pt"}
     # In the copy, a layer that stood at two places is two objects.
     model = jax.tree.map(lambda leaf: leaf, model)
     state_of = {id(layer): read for _, layer, read in surgery.located(_OP, model, state)}
     tensors: Tensors = {}
-    for place, unit in units(model).items():
-        where, norm = "/".join(place), getattr(unit, "norm", unit)
+    for place, layer in weighted_layers(model).items():
+        where, norm = "/".join(place), getattr(layer, "norm", layer)
         stats = state_of[id(norm)]() if isinstance(norm, BatchNorm) else None
         if isinstance(norm, BatchNorm) and not isinstance(stats, RunningStats):
             raise ValueError(f"{_OP}: state must be this model's, got no statistics for {where}")
-        arrays, notes = write_unit(unit, stats, likes[place], name_at(name, place))
+        arrays, notes = write_layer(layer, stats, likes[place], name_at(name, place))
         for key, array in arrays.items():
             if (shape := shapes.get(key, ())) not in (array.shape, (*array.shape, 1, 1)):
                 wanted = f"have shape {shape}" if shape else "be absent"

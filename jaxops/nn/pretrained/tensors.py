@@ -30,7 +30,7 @@ from jaxops.nn.models.family import Options, Place, ShapeMaker
 from jaxops.nn.transforms.surgery import carry_state
 
 Name = Callable[..., str]
-"""Gives timm's name for a unit, or with the name of a field for that part of it."""
+"""Gives timm's name for a layer, or with the name of a field for that part of it."""
 
 _FOLDED, _SCALES = "jaxops_folded:", "jaxops_int8_scales:"
 _RANGES, _INPUT_SCALES = "jaxops_int8_ranges:", "jaxops_int8_input_scales:"
@@ -46,15 +46,15 @@ def template(variant: str, options: Options) -> Any:
     return VARIANTS[variant].build(ShapeMaker(options))
 
 
-def units(model: Any) -> dict[Place, Any]:
+def weighted_layers(model: Any) -> dict[Place, Any]:
     """Return what is stored by itself: a layer of a type known here, or any other one's array."""
     return {
-        tuple(jax.tree_util.keystr(path, simple=True, separator=" ").split()): unit
-        for path, unit in jax.tree.leaves_with_path(model, is_leaf=_is_unit)
+        tuple(jax.tree_util.keystr(path, simple=True, separator=" ").split()): layer
+        for path, layer in jax.tree.leaves_with_path(model, is_leaf=_is_weighted)
     }
 
 
-def _is_unit(node: Any) -> bool:
+def _is_weighted(node: Any) -> bool:
     is_foldable = isinstance(node, ConvNorm) and isinstance(node.norm, BatchNorm | FoldedNorm)
     return is_foldable or isinstance(node, _LINEAR | _NORMS)
 
@@ -69,7 +69,7 @@ def name_at(variant: str, place: Place) -> Name:
 
 def end_names(variant: str, like: Any) -> tuple[str, str]:
     """Return timm's names for the first convolution and for the head."""
-    place, first = next(iter(units(like).items()))
+    place, first = next(iter(weighted_layers(like).items()))
     part = ["conv"] if isinstance(first, ConvNorm) else []
     return name_at(variant, place)(*part), name_at(variant, ("head",))()
 
@@ -77,9 +77,9 @@ def end_names(variant: str, like: Any) -> tuple[str, str]:
 def stored_shapes(variant: str, like: Any) -> dict[str, tuple[int, ...]]:
     """Return the shape of each tensor that timm has for a model."""
     shapes = {}
-    for place, unit in units(like).items():
+    for place, layer in weighted_layers(like).items():
         as_conv = VARIANTS[variant].dense_as_conv and place != ("head",)
-        for key, shape in _shapes(unit, name_at(variant, place)).items():
+        for key, shape in _shapes(layer, name_at(variant, place)).items():
             shapes[key] = (*shape, 1, 1) if as_conv and len(shape) == 2 else shape
     return shapes
 
@@ -151,20 +151,22 @@ def read_model(file: TensorFile, variant: str, like: Any) -> tuple[Any, Any]:
             return like.replace(weight=weight, bias=bias)
         return _floats(file.tensors[name()])
 
-    layers = [read(unit, name_at(variant, place)) for place, unit in units(like).items()]
-    model = jax.tree.unflatten(jax.tree.structure(like, is_leaf=_is_unit), layers)
+    layers = [
+        read(layer, name_at(variant, place)) for place, layer in weighted_layers(like).items()
+    ]
+    model = jax.tree.unflatten(jax.tree.structure(like, is_leaf=_is_weighted), layers)
     return jax.device_put((model, carry_state(model, *statistics)))
 
 
-def write_unit(unit: Any, stats: Any, like: Any, name: Name) -> tuple[Tensors, dict[str, str]]:
-    """Return the tensors and the metadata. `stats` are those of a batch norm in the unit."""
-    unit, stats = jax.device_get((unit, stats))
-    if isinstance(unit, _NORMS):
-        return _norm_tensors(name(), unit.scale, unit.bias, *(stats or ())), {}
-    if not _is_unit(unit):
-        return {name(): _floats(unit)}, {}
-    has_norm = isinstance(unit, ConvNorm)
-    linear, module = (unit.conv, name("conv")) if has_norm else (unit, name())
+def write_layer(layer: Any, stats: Any, like: Any, name: Name) -> tuple[Tensors, dict[str, str]]:
+    """Return the tensors and the metadata. `stats` are those of a batch norm in the layer."""
+    layer, stats = jax.device_get((layer, stats))
+    if isinstance(layer, _NORMS):
+        return _norm_tensors(name(), layer.scale, layer.bias, *(stats or ())), {}
+    if not _is_weighted(layer):
+        return {name(): _floats(layer)}, {}
+    has_norm = isinstance(layer, ConvNorm)
+    linear, module = (layer.conv, name("conv")) if has_norm else (layer, name())
     weight: Any = linear.weight
     scale, tensors, metadata = None, {}, {}
     if isinstance(weight, Calibrated):
@@ -178,13 +180,13 @@ def write_unit(unit: Any, stats: Any, like: Any, name: Name) -> tuple[Tensors, d
     bias = zeros if linear.bias is None else _floats(linear.bias)
     has_bias = (like.conv if has_norm else like).bias is not None
 
-    if has_norm and isinstance(unit.norm, FoldedNorm):
+    if has_norm and isinstance(layer.norm, FoldedNorm):
         metadata[_FOLDED + module] = "true"
         gain, var = zeros + 1 if scale is None else scale.ravel(), zeros + 1 - like.norm.eps
         tensors, bias = _norm_tensors(name("norm"), gain, bias, zeros, var), zeros
     elif has_norm:
         mean, bias = (stats.mean, bias) if has_bias else (stats.mean - bias, zeros)
-        tensors = _norm_tensors(name("norm"), unit.norm.scale, unit.norm.bias, mean, stats.var)
+        tensors = _norm_tensors(name("norm"), layer.norm.scale, layer.norm.bias, mean, stats.var)
         weight = weight if scale is None else weight * scale
     elif scale is not None:
         metadata[_SCALES + module] = json.dumps(scale.ravel().tolist())

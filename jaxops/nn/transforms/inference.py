@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, overload
 
 from jaxops._core import checks
 from jaxops._ops.int8 import Calibrated, Int8Weight, Quantized
@@ -13,13 +13,11 @@ from jaxops.nn.layers.dense import Dense
 from jaxops.nn.layers.normalization import BatchNorm, FoldedNorm
 from jaxops.nn.layers.parts import parts, walk
 from jaxops.nn.transforms import int8_rules, reports, surgery
-from jaxops.nn.transforms.freezing import thaw_all
+from jaxops.nn.transforms.freezing import Model, thaw_all
 from jaxops.nn.transforms.int8_search import Examples, by_measure
 from jaxops.nn.transforms.norm_folding import fold_all
 from jaxops.nn.transforms.reports import InferenceReport, Int8Report
 from jaxops.nn.transforms.rounding import weight_shape
-
-Model = TypeVar("Model", bound=Layer)
 
 _OP = "for_inference"
 _LEFT_OUT = "left out"

@@ -81,7 +81,7 @@ def raw_readers(model: Layer) -> dict[str, str]:
 
 
 def input_means(model: Layer, state: Any) -> dict[str, Any]:
-    """Predict the mean input of each 1 x 1 unit that follows another unit in a block.
+    """Predict the mean input of each 1 x 1 `ConvNorm` that follows another in a block.
 
     Rounding these causes most of the error in the MobileNets and EfficientNets.
     """
@@ -95,10 +95,10 @@ def input_means(model: Layer, state: Any) -> dict[str, Any]:
             if gates and not excite and all(map(is_pointwise, gates)):
                 excite = layer
                 continue
-            is_unit = (
+            is_conv_norm = (
                 layer in paths and type(layer) is ConvNorm and can_fold(layer.conv, layer.norm)
             )
-            if before and is_unit and is_pointwise(layer.conv):
+            if before and is_conv_norm and is_pointwise(layer.conv):
                 means[paths[layer.conv]] = mean_after(before.norm, state_of[before](), excite)
-            before, excite = layer if is_unit else None, None
+            before, excite = layer if is_conv_norm else None, None
     return means

@@ -56,7 +56,7 @@ def recalibrate(model: Layer, state: Any, batches: Iterable[Any]) -> Any:
     [1.] [3.]
     """
     surgery.check_model("recalibrate", model)
-    inputs = _Inputs(model, batches)
+    inputs = _Batches(model, batches)
     slotted = jax.tree.map_with_path(
         lambda path, node: (
             _Slot(jax.tree_util.keystr(path), node, node)
@@ -73,8 +73,8 @@ def recalibrate(model: Layer, state: Any, batches: Iterable[Any]) -> Any:
             tallied = _with_tallies(link_state)
             by_batch = [jax.device_get(_run(link, tallied, *x)[1]) for x in inputs]
             for slot, *tallies in zip(slots, *by_batch, strict=True):
-                slot.stats = _pooled(slot.stats, tallies, unbiased=0)
-                slot.result = _pooled(slot.result, tallies, tallies[0].unbiased)
+                slot.stats = _combined(slot.stats, tallies, unbiased=0)
+                slot.result = _combined(slot.result, tallies, tallies[0].unbiased)
                 slot.is_measured = any(tally.spread.n_values.any() for tally in tallies)
         for slot in slots:
             if not np.isfinite(np.asarray(slot.stats)).all():
@@ -97,7 +97,7 @@ def recalibrate(model: Layer, state: Any, batches: Iterable[Any]) -> Any:
     return jax.tree.map(lambda leaf: leaf.result if isinstance(leaf, _Slot) else leaf, slotted)
 
 
-class _Inputs:
+class _Batches:
     """The batches as they leave the links settled so far. Those that fit are kept on the way."""
 
     def __init__(self, model: Layer, batches: Iterable[Any]) -> None:
@@ -180,7 +180,7 @@ def _run(link: Layer, state: Any, x: Any, *inputs: Any) -> tuple[Any, list[Tally
     return y, _tallies(new_state)
 
 
-def _pooled(old: RunningStats, tallies: Sequence[Tally], unbiased: Any) -> RunningStats:
+def _combined(old: RunningStats, tallies: Sequence[Tally], unbiased: Any) -> RunningStats:
     """A channel with too few values, as in a branch that only training runs, stays as it was."""
     spreads = (Spread(*np.asarray(tally.spread, np.float64)) for tally in tallies)
     n_values, mean, squares = functools.reduce(Spread.joined, spreads)

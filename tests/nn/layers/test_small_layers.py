@@ -59,7 +59,8 @@ class TestSmallLayers:
     "name",
     [
         pytest.param("Embedding", marks=[pytest.mark.every_jax, pytest.mark.next_jax]),
-        *["LayerScale", "Upsample", "SqueezeExcite"],
+        "LayerScale",
+        "SqueezeExcite",
     ],
 )
 def test_a_half_precision_gradient_sums_a_thousand_uses(name):
@@ -69,7 +70,6 @@ def test_a_half_precision_gradient_sums_a_thousand_uses(name):
     function = {
         "Embedding": lambda a: nn.Embedding(a[0, 0]).apply(np.zeros(1000, np.int32)),
         "LayerScale": lambda a: nn.LayerScale(a.ravel()).apply(many),
-        "Upsample": nn.Upsample((25, 40)).apply,
         "SqueezeExcite": lambda a: nn.SqueezeExcite(
             nn.Conv2d(one), nn.Conv2d(a), gate="relu"
         ).apply(many),
@@ -81,5 +81,6 @@ def test_a_half_precision_gradient_sums_a_thousand_uses(name):
 def test_a_norm_hands_its_implementation_to_its_op(kind):
     with pytest.raises(ValueError, match=f"{kind.__name__}: implementation"):
         kind.init(4, implementation="palas")
-    with pytest.raises((TypeError, ValueError), match="_norm: .*kernel"):
-        kind.init(4, implementation="interpret").apply(np.ones((2, 4), np.int32))
+    kind.init(128)(x := np.ones((8, 128), np.float32))
+    with pytest.raises(Exception, match=r"_norm: .*GPU"):
+        kind.init(128, implementation="pallas")(x)

@@ -89,12 +89,15 @@ def test_a_resnets_blocks_can_start_switched_on():
 
 
 _V3, _V4 = mobilenet_v3.ROWS["mobilenetv3_small_050"], mobilenet_v4.ROWS["mobilenetv4_conv_small"]
-_V4_TABLE = [mobilenet_v4._EDGE, [mobilenet_v4._Run(16, 3, 3, 2, stride=2, depth=2)]]
+_V4_TABLE = [mobilenet_v4._EDGE, [mobilenet_v4._UIB(16, 3, 3, 2, stride=2, depth=2)]]
 # A real variant's name, for its timm names, and a row with one block or two of each kind.
 SMALL = {
-    "convnextv2_atto": (convnext, convnext.Row(8, (1, 1), True, is_v2=True)),
-    "convnext_tiny": (convnext, convnext.Row(8, (1, 1), False)),
-    "seresnext26d_32x4d": (resnet, resnet.Row((1, 1), True, True, True, groups=2, group_width=4)),
+    "convnextv2_atto": (convnext, convnext.ConvNeXtVariant(8, (1, 1), True, is_v2=True)),
+    "convnext_tiny": (convnext, convnext.ConvNeXtVariant(8, (1, 1), False)),
+    "seresnext26d_32x4d": (
+        resnet,
+        resnet.ResNetVariant((1, 1), True, True, True, groups=2, group_width=4),
+    ),
     "mobilenetv3_small_050": (mobilenet_v3, _V3._replace(table=_V3.table[::3], neck=16)),
     "mobilenetv4_conv_blur_medium": (
         mobilenet_v4,
