@@ -140,16 +140,3 @@ def checked_mask(op: str, mask: ArrayLike | None, x: Shaped) -> Array | None:
         raise TypeError(f"{op}: mask must be boolean, got {mask.dtype}")
     checks.broadcasts_to(op, "mask", mask, x.shape)
     return mask
-
-
-class Norm(NormArguments):
-    """The old form of `NormArguments.checked`, until its one caller has moved."""
-
-    @classmethod
-    def checked(cls, x: Shaped, mode: Mode, *args: Any) -> Any:  # type: ignore[override]
-        scale, bias, stats, decay, eps, unbiased = args
-        options: Any = {"training": False, "channel_axis": mode.channel_axis}
-        norm = NormArguments.checked(
-            mode.sweep.op, x, scale, bias, stats, decay=decay, eps=eps, unbiased=unbiased, **options
-        )
-        return cls(*norm._replace(mode=mode))

@@ -1,0 +1,1 @@
+"""`python -m benchmarks gpu`: its rows, the processes that run them, and its tables."""
