@@ -58,6 +58,7 @@ from jaxops._ops.int8 import (
 )
 from jaxops._ops.int8_convolution import hybrid_conv2d
 from jaxops._ops.linalg import matmul, transpose
+from jaxops._ops.losses.cross_entropy import cross_entropy, linear_cross_entropy
 from jaxops._ops.normalization.batch import (
     BatchNormSaved,
     batch_norm,
@@ -128,6 +129,7 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "cross_entropy",
     "default_implementation",
     "dequantize",
     "differentiable",
@@ -149,6 +151,7 @@ __all__ = [
     "keep_freed_memory",
     "layer_norm",
     "leaky_relu",
+    "linear_cross_entropy",
     "load",
     "log",
     "matmul",

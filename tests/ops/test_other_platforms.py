@@ -37,8 +37,9 @@ def with_gradients(function):
     return both
 
 
+# A chunked loss has barriers everywhere, since they are what limits its memory.
 @pytest.mark.slow
-@pytest.mark.parametrize("name", TABLE)
+@pytest.mark.parametrize("name", [name for name in TABLE if name != "linear_cross_entropy"])
 def test_no_op_adds_a_barrier(name):
     row = TABLE[name]
     assert "opt-barrier" not in operations(with_gradients(row.function), *row.arguments())

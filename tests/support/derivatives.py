@@ -37,6 +37,7 @@ SLOW = (
     "conv_transpose2d",
     "conv_transpose3d",
     "layer_norm",
+    "linear_cross_entropy",
     "max_pool_backward",
     "relu_max_pool",
     "relu_max_pool_backward",

@@ -4,10 +4,10 @@ Each row has a function and its arguments' shapes, where "b" is the batch.
 """
 
 import jaxops
-from tests.support.op_table import activations, arrays, batch_norm, formulas
+from tests.support.op_table import activations, arrays, batch_norm, formulas, losses
 
 WITH_KERNELS = activations.ROWS | batch_norm.ROWS | formulas.ROWS
-TABLE = WITH_KERNELS | batch_norm.FOLDED | arrays.ROWS
+TABLE = WITH_KERNELS | batch_norm.FOLDED | arrays.ROWS | losses.ROWS
 
 NOT_DIFFERENTIABLE = {"equals", "rand", "no_grad", "save", "load"}
 TOOLS = {"nn", "testing", "accelerate", "autotune", "default_implementation", "differentiable"}
