@@ -1,0 +1,1 @@
+"""Attention: its checks and choice of route, the two routes, and rotary positions."""
