@@ -35,6 +35,8 @@ from jaxops._ops.arithmetic import (
     scalar_mul,
     subtract,
 )
+from jaxops._ops.attention.dot_product import attention
+from jaxops._ops.attention.rotary import rotary
 from jaxops._ops.convolution import (
     conv1d,
     conv2d,
@@ -109,6 +111,7 @@ __all__ = [
     "accelerate",
     "adaptive_avg_pool",
     "add",
+    "attention",
     "autotune",
     "avg_pool",
     "avg_pool_backward",
@@ -172,6 +175,7 @@ __all__ = [
     "relu_max_pool_backward",
     "resize",
     "rms_norm",
+    "rotary",
     "save",
     "scalar_mul",
     "sigmoid",
