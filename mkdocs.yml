@@ -31,6 +31,7 @@ nav:
   - Measurements:
       - numerics.md
       - performance.md
+      - timings.md
       - cpu.md
   - Internals:
       - architecture.md

@@ -78,6 +78,21 @@ def batch_norm(shape: Shape, dtype: Any, implementation: Any, residual: bool = F
     return norm_work(function, shape, dtype, residual)
 
 
+def block_end(shape: Shape, dtype: Any, training: bool) -> Work:
+    """Return the last convolution and norm of a ResNet-50 block whose output has `shape`."""
+    channels, inputs = shape[-1], shape[-1] // 4
+
+    def function(x: Array, w: Array, scale: Array, bias: Array, residual: Array) -> Array:
+        stats = jaxops.RunningStats.init(channels)
+        return jaxops.conv_batch_norm(
+            x, w, scale, bias, stats, training=training, activation="relu", residual=residual
+        )[0]
+
+    x, y = ShapeDtypeStruct((*shape[:-1], inputs), dtype), ShapeDtypeStruct(shape, dtype)
+    w, vector = (ShapeDtypeStruct(s, "float32") for s in [(1, 1, inputs, channels), (channels,)])
+    return Work(forward_and_backward(function), (y, x, w, vector, vector, y))
+
+
 GROUPS, NORM_EPS = 32, 1e-5
 
 
@@ -209,9 +224,11 @@ def resnet50(
     return init, apply_model
 
 
-def step_work(init: Function, apply: Function, batch: int = 256, side: int = 224) -> Work:
+def step_work(
+    init: Function, apply: Function, batch: int = 256, side: int = 224, dtype: Any = jnp.bfloat16
+) -> Work:
     params, state = jax.eval_shape(init, jax.random.key(0))
-    images = ShapeDtypeStruct((batch, side, side, 3), jnp.bfloat16)
+    images = ShapeDtypeStruct((batch, side, side, 3), dtype)
     labels = ShapeDtypeStruct((batch,), jnp.int32)
     return Work(
         training_step(apply), (params, state, jax.eval_shape(SGD.init, params), images, labels)

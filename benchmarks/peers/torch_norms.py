@@ -1,4 +1,4 @@
-"""The per-example norms in PyTorch, with the arguments of those in `workloads.NORMS`."""
+"""The norms in PyTorch, with the arguments of those in `workloads`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,6 @@ import jax
 import torch
 from torch.nn import functional
 
-from benchmarks.measuring.timing import copies_to_defeat_cache, rotating
 from benchmarks.workloads import GROUPS, NORM_EPS, Function, Work
 
 
@@ -24,7 +23,14 @@ def _add_and_layer_norm(x: Any, scale: Any, bias: Any, skip: Any) -> tuple[Any, 
     return total, _layer_norm(total, scale, bias)
 
 
+def _batch_norm_relu(x: Any, scale: Any, bias: Any, *residual: Any) -> Any:
+    y = functional.batch_norm(x.movedim(-1, 1), None, None, scale, bias, training=True)
+    return functional.relu(sum(residual, y.movedim(1, -1)))
+
+
 NORMS: dict[str, Function] = {
+    "batch norm + ReLU": _batch_norm_relu,
+    "batch norm + add + ReLU": _batch_norm_relu,
     "layer norm": _layer_norm,
     "RMS norm": lambda x, scale: functional.rms_norm(x, x.shape[-1:], scale, NORM_EPS),
     "add + layer norm": _add_and_layer_norm,
@@ -35,28 +41,19 @@ NORMS: dict[str, Function] = {
 }
 
 
-def runner(
-    name: str, work: Work, device: str, *, compiled: bool = False, cold: bool = False
-) -> Callable[[], Any]:
+def runner(name: str, work: Work, device: str, *, compiled: bool = False) -> Callable[[], Any]:
     """Return a call that does `work`, forward and backward, as `timing.runner` does.
 
     Every array has x's dtype, since PyTorch's fused norms need that.
     """
-    function: Any = NORMS[name]
-    if compiled:
-        torch.compiler.reset()  # Past eight shapes, PyTorch would quietly stop compiling.
-        function = torch.compile(function, dynamic=False)
+    function: Any = torch.compile(NORMS[name], dynamic=False) if compiled else NORMS[name]
     g_types, *types = work.args
     options = {"device": device, "dtype": getattr(torch, types[0].dtype.name)}
+    g = [torch.randn(like.shape, **options) for like in jax.tree.leaves(g_types)]
+    args = [torch.randn(like.shape, requires_grad=True, **options) for like in types]
 
-    def draw() -> tuple[list[Any], list[Any]]:
-        g = [torch.randn(like.shape, **options) for like in jax.tree.leaves(g_types)]
-        return g, [torch.randn(like.shape, requires_grad=True, **options) for like in types]
-
-    def call(g: list[Any], args: list[Any]) -> Any:
+    def call() -> Any:
         results = function(*args)
         return results, torch.autograd.grad(results, args, g)
 
-    first = draw()
-    more = copies_to_defeat_cache(2 * first[0][0].nbytes) - 1 if cold else 0
-    return rotating(call, [first, *(draw() for _ in range(more))])
+    return call

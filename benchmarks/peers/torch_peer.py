@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.measuring.timing import copies_to_defeat_cache, rotating
 from benchmarks.peers import timm_onnx
 from benchmarks.workloads import Shape
 
@@ -23,31 +22,23 @@ def wait(_: Any) -> None:
         torch.cuda.synchronize()
 
 
-def _batch_norm_relu(x: Any, mean: Any, var: Any, scale: Any, bias: Any) -> Any:
-    return functional.relu(functional.batch_norm(x, mean, var, scale, bias, training=True))
+def warmed_up(call: Callable[[], Any]) -> Callable[[], Any]:
+    """Run `call` once, which is when PyTorch compiles, and give its scratch memory back."""
+    wait(call())
+    torch.cuda.empty_cache()
+    return call
 
 
-def batch_norm(shape: Shape, device: str, compiled: bool) -> Callable[[], Any]:
-    """Return a call that runs batch norm and ReLU, forward and backward, in half precision."""
-    # PyTorch gives cuDNN float16 but not bfloat16. The bytes are the same.
-    dtype = torch.bfloat16 if compiled else torch.float16
-    function: Any = _batch_norm_relu
-    if compiled:
-        torch.compiler.reset()  # Past eight shapes, PyTorch would quietly stop compiling.
-        function = torch.compile(function, dynamic=False)
-    mean, var = torch.rand(2, shape[-1], device=device).unbind()
-    scale, bias = (torch.randn(shape[-1], device=device, requires_grad=True) for _ in range(2))
-
-    def call(x: Any, g: Any) -> Any:
-        return torch.autograd.grad(function(x, mean, var, scale, bias), (x, scale, bias), g)
-
-    def draw() -> tuple[Any, Any]:
-        x, g = (_images(shape, device=device, dtype=dtype) for _ in range(2))
-        return x.requires_grad_(), g
-
-    first = draw()
-    more = copies_to_defeat_cache(2 * first[0].nbytes) - 1
-    return rotating(call, [first, *(draw() for _ in range(more))])
+def as_one_graph(calls: Sequence[Callable[[], Any]]) -> Callable[[], Any]:
+    """Return a call that starts all of `calls` with no Python between their launches."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        wait([call() for call in calls])
+    with torch.cuda.graph(graph, stream=stream):
+        results = [call() for call in calls]
+    # The graph reads and writes the memory of these, so the call keeps them alive.
+    return lambda kept=(calls, results): graph.replay()  # type: ignore[misc]
 
 
 def small_network_step(

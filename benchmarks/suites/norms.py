@@ -5,6 +5,7 @@ python -m benchmarks norms count    passes over memory on an H100; needs no GPU
 """
 
 import argparse
+import functools
 import importlib.util
 import math
 from typing import Any
@@ -40,7 +41,7 @@ def _timed(name: str, shape: Shape, dtype: str) -> list[Any]:
     works = rivals(name, shape, dtype)
     args = workloads.random_arguments(works["op"].args)
     programs = {who: jax.jit(w.function).lower(*args).compile() for who, w in works.items()}
-    seconds = timing.race({w: timing.rotating(p, [args]) for w, p in programs.items()}, REPEATS)
+    seconds = timing.race({w: functools.partial(p, *args) for w, p in programs.items()}, REPEATS)
     in_torch = ""
     if importlib.util.find_spec("torch"):
         from benchmarks.peers import torch_norms

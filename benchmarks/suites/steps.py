@@ -57,8 +57,7 @@ def work_of(network: str, job: str, peer: bool, dtype: Any) -> Work:
         def apply(model: jaxops.nn.Layer, state: Any, images: jax.Array) -> Any:
             return model(images, state, training=training)
 
-    step, (params, state, moments, images, labels) = workloads.step_work(init, apply)
-    images = images.update(dtype=dtype)
+    step, (params, state, moments, images, labels) = workloads.step_work(init, apply, dtype=dtype)
     if job == "inference":
         return Work(lambda *args: apply(*args)[0], (params, state, images))
     return Work(step, (params, state, moments, images, labels))

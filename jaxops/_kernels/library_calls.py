@@ -1,4 +1,4 @@
-"""Calls of a library's kernel, such as cuDNN's attention, which `autotune` checks as it does ours."""
+"""Calls of a library's kernel, such as cuDNN's attention, for `autotune` to check."""
 
 import abc
 from collections.abc import Callable

@@ -24,14 +24,10 @@ _ROUNDINGS = 4
 _VARIANCE_TOLERANCE = 0.002  # In any one channel, beyond what the two ops' rounding leaves.
 
 
-def differences(site: Site, device: jax.Device) -> dict[str, float]:
-    """Return how far each of the fold's results is from that of the two ops, as a share of it."""
-    with jax.set_mesh(jax.sharding.Mesh(np.array([device]), ("device",))):
-        return jax.device_get(jax.jit(functools.partial(_differences, site))(np.uint32(0)))
-
-
 def fault_in_fold(site: Site, device: jax.Device) -> str | None:
-    return fault_among(differences(site, device), site)
+    with jax.set_mesh(jax.sharding.Mesh(np.array([device]), ("device",))):
+        errors = jax.jit(functools.partial(differences, site))(np.uint32(0))
+    return fault_among(jax.device_get(errors), site)
 
 
 def fault_among(errors: dict[str, float], site: Site) -> str | None:
@@ -48,7 +44,8 @@ def fault_among(errors: dict[str, float], site: Site) -> str | None:
     return "; ".join(faults) or None
 
 
-def _differences(site: Site, seed: Array) -> dict[str, Array]:
+def differences(site: Site, seed: Array) -> dict[str, Array]:
+    """Return how far each of the fold's results is from that of the two ops, as a share of it."""
     arrays, g = lax.optimization_barrier(_arguments(site, seed))
     if site.activation:
         # Rounding decides on which side of a kink an element falls, and one can outweigh the rest.

@@ -8,6 +8,7 @@ from jax import Array, export
 
 from jaxops._core.dtypes import compute_dtype, is_float
 from jaxops._core.settings import current_default
+from jaxops._kernels import recorded
 from jaxops._kernels.formulas.activation_table import ACTIVATIONS
 from jaxops._ops.normalization.clips import CLIPS
 from jaxops._ops.normalization.folding.conv_bn import ConvBN
@@ -35,6 +36,11 @@ def folds(*layers: ConvBN, residual: Array | None = None) -> bool:
     if residual is not None and (residual.dtype != first.x.dtype or _splits_examples(residual)):
         return False
     return setting == "always" or _pays(layers)
+
+
+def fold_name(training: bool) -> str:
+    """Return what the recorded runs call the fold."""
+    return "fold in training" if training else "fold with fixed statistics"
 
 
 def pools_first(layer: ConvBN) -> bool:
@@ -89,8 +95,6 @@ def _pays(layers: tuple[ConvBN, ...]) -> bool:
 
 def _compute_capability() -> float:
     """Return that of the NVIDIA GPU which will probably run the program, or else 0."""
-    device = jax.config.jax_default_device
-    if device is None or isinstance(device, str):
-        device = jax.local_devices(backend=device)[0]
+    device = recorded.default_device()
     capability = device.compute_capability if device.platform == "gpu" else "0"
     return float(capability) if capability[0].isdigit() else 0  # AMD's cards give a name.
