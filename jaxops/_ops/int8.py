@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxops._core import checks
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.dtypes import cast, widen
+from jaxops._core.settings import is_plain
 from jaxops._kernels.choice import Implementation, choose
 from jaxops._kernels.sweeper import Sweeper
 from jaxops._ops.activation_lookup import ActivationLike, lookup
@@ -44,8 +45,9 @@ class Calibrated(NamedTuple):
     """An int8 filter for `hybrid_conv2d`, with fixed ranges `(low, high)` for what it multiplies.
 
     The input is rounded to 256 levels between the ends of `input_range`, one of which is exactly 0.
-    Values beyond an end count as that end, and a NaN as some finite value. The result is rounded
-    likewise if there is an `output_range`. `sums` has the sum of each output channel's `values`.
+    Values beyond an end count as that end, and an example that is not finite gives NaNs. The result
+    is rounded likewise if there is an `output_range`. `sums` has the sum of each output channel's
+    `values`.
 
     >>> w = jaxops.Calibrated.of(jaxops.quantize(jnp.ones((1, 1, 1, 1))), jnp.array([0.0, 255.0]))
     >>> y = jaxops.hybrid_conv2d(jnp.array([3.2, 300.0]).reshape(1, 1, 2, 1), w)
@@ -227,9 +229,10 @@ def _divide_exactly(a: Array, b: Array) -> Array:
 
 def _scale_and_values(x: Array, *, axes: tuple[int, ...]) -> tuple[Array, Array]:
     x = widen(x)
-    scale = _divide_exactly(
-        jnp.abs(x).max(axes, keepdims=True, initial=0), jnp.array(_LIMIT, x.dtype)
-    )
+    largest = jnp.abs(x).max(axes, keepdims=True, initial=0)
+    if is_plain():  # Another runtime's maximum may ignore a NaN.
+        largest = jnp.where(jnp.isnan(x).any(axes, keepdims=True), jnp.nan, largest)
+    scale = _divide_exactly(largest, jnp.array(_LIMIT, x.dtype))
     rounded = jnp.round(_divide_exactly(x, jnp.where(scale == 0, 1, scale)))
     return scale, jnp.clip(rounded, -_LIMIT, _LIMIT).astype(jnp.int8)
 

@@ -10,10 +10,10 @@ from jax import Array, lax
 from jax.export import is_symbolic_dim
 from jax.typing import ArrayLike
 
-from jaxops._core import checks
+from jaxops._core import checks, compat
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.barriers import barrier
-from jaxops._core.dtypes import cast, compute_dtype, widen
+from jaxops._core.dtypes import cast, compute_dtype, is_float, widen
 from jaxops._core.platforms import by_platform
 from jaxops._core.settings import is_plain
 from jaxops._kernels.choice import Implementation, choose
@@ -29,7 +29,6 @@ from jaxops._ops.windows.native import Plain
 
 _OP = "hybrid_conv2d"
 MAX_TERMS = (2**31 - 1) // (128 * 128)  # A longer sum could overflow int32.
-_FIRST_FAST_JAX = (0, 11, 1)  # An older XLA's CPU code is far slower in int8 than in floats.
 
 
 def hybrid_conv2d(
@@ -61,6 +60,41 @@ def hybrid_conv2d(
     [381.5]
     """
     x = checks.floats(_OP, "x", x)
+    geometry = stride, padding, padding_mode, dilation, groups
+    y = _hybrid_conv2d(x, w, bias, *geometry, channel_axis, implementation)
+    return with_nans_of(x, y) if isinstance(w, Calibrated) else y
+
+
+def with_nans_of(inputs: Any, results: Any) -> Any:
+    """Give NaN for each example whose input is not finite, which a fixed range would hide."""
+
+    def is_floats(array: Any) -> bool:
+        return hasattr(array, "dtype") and is_float(array.dtype)
+
+    arrays = [jnp.atleast_1d(x) for x in jax.tree.leaves(inputs) if is_floats(x)]
+    flags = [jnp.isfinite(widen(x).sum(range(1, x.ndim))) for x in arrays]
+
+    def marked(y: Any) -> Any:
+        for is_finite in flags if is_floats(y) else ():
+            is_finite = is_finite if is_finite.shape == y.shape[:1] else is_finite.all()
+            y = jnp.where(jnp.expand_dims(is_finite, range(is_finite.ndim, y.ndim)), y, jnp.nan)
+        return y
+
+    return jax.tree.map(marked, results)
+
+
+def _hybrid_conv2d(
+    x: Array,
+    w: Any,
+    bias: ArrayLike | None,
+    stride: Pair,
+    padding: Padding,
+    padding_mode: PaddingMode = "zeros",
+    dilation: Pair = 1,
+    groups: int = 1,
+    channel_axis: int = -1,
+    implementation: Implementation | None = None,
+) -> Array:
     values, scale, sums, input_range, output_range = _checked_filter(w)
     geometry = (stride, padding, dilation, groups)
     given = Convolution.checked(_OP, x.shape, values.shape, *geometry, channel_axis, None)
@@ -83,10 +117,13 @@ def hybrid_conv2d(
 
 
 def calibrated_conv2d(x: Array, w: Calibrated, bias: Array | None, **options: Any) -> Array:
-    """Give `hybrid_conv2d`'s values, through floats wherever int8 products would not pay."""
+    """Give `hybrid_conv2d`'s values, through floats wherever int8 products would not pay.
+
+    It does not look for NaNs, since a model does that once for all of its layers.
+    """
 
     def in_int8(x: Array) -> Array:
-        return hybrid_conv2d(x, w, bias, **options)
+        return _hybrid_conv2d(x, w, bias, **options)
 
     def through_floats(x: Array) -> Array:
         weight = cast(dequantize(Quantized(w.values, w.scale)), x.dtype)
@@ -94,8 +131,6 @@ def calibrated_conv2d(x: Array, w: Calibrated, bias: Array | None, **options: An
         y = conv2d(rounded_within(x, w.input_range), weight, offset, **options)
         return y if w.output_range is None else rounded_within(y, w.output_range)
 
-    if is_plain():  # The form that converters know.
-        return through_floats(x)
     # On a GPU, a window's weights move fewer bytes than in float16, and the sums move more: cuDNN
     # scales them itself only if all channels share one constant scale.
     sizes = (x.size + math.prod(jax.eval_shape(in_int8, x).shape)) * x.dtype.itemsize
@@ -103,7 +138,7 @@ def calibrated_conv2d(x: Array, w: Calibrated, bias: Array | None, **options: An
     is_lighter = is_windowed and not is_symbolic_dim(sizes) and w.values.size >= sizes
     return by_platform(
         x,
-        cpu=in_int8 if jax.__version_info__ >= _FIRST_FAST_JAX else through_floats,
+        cpu=in_int8 if compat.cpu_is_fast_in_int8() else through_floats,
         cuda=in_int8 if is_lighter else through_floats,
         default=through_floats,
     )
@@ -176,12 +211,15 @@ class _Integers(Plain):
 
     def sums(self, x: Array, w: Array, zero: Array) -> Array:
         """The padding holds `zero`."""
-        slides = self.windows.slides
+        slides, pixels = self.windows.slides, x.shape[1] * x.shape[2]
         x = lax.pad(
             x,
             zero,
             self.windows.arranged((0, 0, 0), *[(s.before, s.after, 0) for s in slides], (0, 0, 0)),
         )
+        if is_symbolic_dim(pixels) or pixels < self.windows.cells:
+            # XLA would swap a filter with a smaller map, and its CPU code for that fails in int8.
+            x = by_platform(x, cpu=barrier, default=lambda x: x)
         if self.groups == 1 and not is_plain():
             if self.windows.cells == 1:
                 x = x[:, :: slides[0].stride, :: slides[1].stride]

@@ -107,3 +107,11 @@ def test_every_weight_learns_through_fake_quantize():
     y, pullback = jax.vjp(lambda w: jaxops.fake_quantize(w, (0, 1, 2)), w)
     assert_close(y, rounded(w, (0, 1, 2)))
     np.testing.assert_array_equal(pullback(jnp.asarray(g))[0], g)
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize("size", [(1, 1), (2, 2)])
+def test_a_map_may_be_smaller_than_the_window(size):
+    x, w = np.asarray(normal("x", (2, *size, 64))), np.asarray(normal("w", (3, 3, 64, 64)))
+    got = jax.jit(lambda x, w: jaxops.hybrid_conv2d(x, w, padding=1))(x, w)
+    assert_close(got, convolved(rounded(x, (1, 2, 3)), rounded(w, (0, 1, 2)), padding=1))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core import checks
@@ -18,7 +19,7 @@ from jaxops._tools.onnx.graph import Node, widened
 from jaxops._tools.onnx.integers import use_integers
 from jaxops._tools.onnx.merging import merge_constants
 from jaxops._tools.onnx.patterns import use_standard_nodes
-from jaxops._tools.onnx.sizes import FreeSizes
+from jaxops._tools.onnx.sizes import trace_freely, trials
 from jaxops._tools.onnx.tails import keep_small_values
 from jaxops._tools.onnx.tracing import Tracer
 
@@ -44,9 +45,10 @@ def export_onnx(
     Half precision becomes float32. int8 weights stay int8, and so do the values between
     `Calibrated` convolutions. A value that lies just between two levels may go to either.
 
-    The file is run once in ONNX Runtime, and then written whole or not at all. An operation that
-    cannot be exported raises a `ValueError` with its name and its layer, and so does code that
-    branches on a free size. It needs `pip install "jaxops[onnx]"`.
+    Before the file is written, ONNX Runtime's results for random inputs are compared with JAX's: at
+    the example's sizes, and at 1, 2 and one other value of each free size. A difference raises a
+    `ValueError`, and so does an operation that cannot be exported, with its name and its layer.
+    It needs `pip install "jaxops[onnx]"`.
 
     Args:
         path: A file that is there is replaced, if it is an ONNX file.
@@ -55,8 +57,8 @@ def export_onnx(
         x: A batch, or a `jax.ShapeDtypeStruct`. Only its shape and dtype matter.
         further_inputs: Each is a scalar, a batch of as many examples as `x`, or a pytree of those.
         any_size: Leave the axes between the batch and the channels free as well, or else the axes
-            that are listed. A further input shares them if it has the rank of `x` and its sizes
-            there, as a mask does.
+            that are listed. A further input shares them if the model needs that, as for a mask.
+            Otherwise its positions get free sizes of their own, as a context's do.
         multiple_of: The file takes only multiples of this along those axes, as most U-Nets need.
         preprocess: An `nn.Preprocess`, whose settings become the metadata `preprocess`, as JSON.
         class_names: One for each logit. They become the metadata `class_names`, as JSON.
@@ -72,29 +74,30 @@ def export_onnx(
     if missing := [name for name in ("onnx", "onnxruntime") if not importlib.util.find_spec(name)]:
         raise ImportError(f'{_OP}: it needs {" and ".join(missing)}; pip install "jaxops[onnx]"')
     from jaxops._tools.onnx.file import File
-    from jaxops._tools.onnx.runtime import check_runs
+    from jaxops._tools.onnx.runtime import check_against_jax
     from jaxops._tools.onnx.writing import write
 
     target, examples = _checked_target(path), _checked_examples(x, further_inputs)
     if not callable(model):
         raise TypeError(f"{_OP}: model must be a layer, got {type(model).__name__}")
     first = examples["input"]
-    sizes = FreeSizes(
-        list(examples.values()), _free_axes(first, any_size, multiple_of), multiple_of
-    )
+    axes = _free_axes(first, any_size, multiple_of)
     metadata = {} if preprocess is None else {"preprocess": _settings(preprocess, first)}
 
     def evaluate(x: jax.Array, *leaves: jax.Array) -> Any:
         further = jax.tree.unflatten(jax.tree.structure(further_inputs), leaves)
         return model(x, state, *further, training=False)[0]
 
-    program, like = sizes.trace(evaluate)
+    canonical = jax.dtypes.canonicalize_dtype
+    types = [jax.ShapeDtypeStruct(x.shape, canonical(x.dtype)) for x in examples.values()]
+    program, like, sizes = trace_freely(evaluate, types, axes, multiple_of)
     inputs = [
-        Node("input", (), kind.shape, widened(kind.dtype), {"name": name}, "")
-        for name, kind in zip(examples, program.in_avals, strict=True)
+        Node("input", (), free.shape, widened(example.dtype), {"name": name}, "")
+        for (name, example), free in zip(examples.items(), program.in_avals, strict=True)
     ]
     tracer = Tracer()
-    results = _named("output", tracer.add(program, like, inputs))
+    narrowed = [tracer.graph.cast(x, t.dtype) for x, t in zip(inputs, types, strict=True)]
+    results = _named("output", tracer.add(program, like, narrowed))
     if not results:
         raise ValueError(f"{_OP}: the model must return arrays, got none")
     nodes = list(results.values())
@@ -106,9 +109,8 @@ def export_onnx(
     use_integers(tracer.graph, nodes)
     write(file := File(inputs), results)
     data = file.serialized(metadata)
-    trials = (zip(examples, sizes.types(batch, sizes.counts), strict=True) for batch in (1, 2))
-    zeros = ({name: np.zeros(t.shape, widened(t.dtype)) for name, t in trial} for trial in trials)
-    check_runs(data, zeros, file.origins)
+    with jax.default_matmul_precision("highest"):  # A GPU's default is too coarse to compare with.
+        check_against_jax(data, inputs, trials(evaluate, types, sizes), file.origins)
     if not dry_run:
         with replacing(target) as draft:
             draft.write_bytes(data)
@@ -144,7 +146,7 @@ def _checked_examples(x: Any, further: Sequence[Any]) -> dict[str, jax.ShapeDtyp
         raise TypeError(f"{_OP}: x must be one array, with the batch as its first axis, got {got}")
     examples = {}
     for name, leaf in ({"input": x} | _named("input", dict(enumerate(further, 1)))).items():
-        leaf = np.asarray(leaf) if isinstance(leaf, int | float) else leaf
+        leaf = jnp.asarray(leaf) if isinstance(leaf, int | float) else leaf
         dtype = getattr(leaf, "dtype", None)
         if not isinstance(dtype, np.dtype) or widened(dtype).kind not in "biuf":
             got = type(leaf).__name__ if dtype is None else dtype
@@ -154,7 +156,9 @@ def _checked_examples(x: Any, further: Sequence[Any]) -> dict[str, jax.ShapeDtyp
                 f"{_OP}: {name} must be a scalar, or have the {x.shape[0]} examples of x along its "
                 f"first axis, got shape {leaf.shape}; keep what all examples share in the model"
             )
-        examples[name] = jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(dtype))
+        # Programs that feed ONNX Runtime have their ids in int64, and their floats in float32.
+        dtype = dtype if dtype.kind in "iu" else jax.dtypes.canonicalize_dtype(dtype)
+        examples[name] = jax.ShapeDtypeStruct(leaf.shape, dtype)
     return examples
 
 

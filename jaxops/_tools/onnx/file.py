@@ -11,7 +11,7 @@ from jax.export import is_symbolic_dim
 from onnx import helper, numpy_helper
 
 from jaxops._core.version import VERSION
-from jaxops._tools.onnx.graph import Node, Shape, UnsupportedError
+from jaxops._tools.onnx.graph import Node, Sizes, UnsupportedError
 
 OPSET = 21
 _IR_VERSION = 10  # The first with this opset. Runtimes refuse any that is newer than they are.
@@ -21,11 +21,11 @@ _OPERATORS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Pow: "Pow"}
 
 class File:
     def __init__(self, inputs: Sequence[Node]) -> None:
-        """The first input has every free size, alone or times a number."""
+        """Each free size is the size of some input's axis, alone or times a number."""
         self.layer = ""
         self.origins: dict[str, tuple[str, str]] = {}
         """The operator and the layer of each node, by its name."""
-        self._first = inputs[0]
+        self._inputs = inputs
         self._bytes = 0
         described = [_described(x.options["name"], x) for x in inputs]
         self._graph = helper.make_graph([], "jaxops", described, [])
@@ -99,18 +99,25 @@ class File:
         raise UnsupportedError(f"an array of size {ast.unparse(formula)}")
 
     def _free_size(self, name: str) -> str:
-        terms = [str(size).rpartition("*") for size in self._first.shape]
-        axis = [term[2] for term in terms].index(name)
-        size = self.add("Shape", self._first.options["name"], start=axis, end=axis + 1)
-        return self.add("Div", size, self.sizes([int(unit)])) if (unit := terms[axis][0]) else size
+        x, axis, unit = self._source_of(name)
+        size = self.add("Shape", x.options["name"], start=axis, end=axis + 1)
+        return self.add("Div", size, self.sizes([int(unit)])) if unit else size
+
+    def _source_of(self, name: str) -> tuple[Node, int, str]:
+        """Return the first input that has a free size, its axis, and the number before it."""
+        places = (
+            (x, i, str(n).rpartition("*")) for x in self._inputs for i, n in enumerate(x.shape)
+        )
+        return next((x, axis, term[0]) for x, axis, term in places if term[2] == name)
 
     def input(self, x: Node) -> str:
         """Return an input, after a step that fails unless its free sizes are as declared."""
         name = x.options["name"]
-        is_plain = all(str(size).isidentifier() for size in x.shape if is_symbolic_dim(size))
-        return name if is_plain else self.add("Reshape", name, self.sizes(x.shape))
+        free = [str(size) for size in x.shape[1:] if is_symbolic_dim(size)]
+        takes_any = all(size.isidentifier() and self._source_of(size)[0] is x for size in free)
+        return name if takes_any else self.add("Reshape", name, self.sizes(x.shape))
 
-    def reshape(self, name: str, old: Shape, new: Shape) -> str:
+    def reshape(self, name: str, old: Sizes, new: Sizes) -> str:
         if old == new:
             return name
         if any(max_dim(size, 1) != size for size in new):  # It may be empty.

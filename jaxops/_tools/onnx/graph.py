@@ -14,8 +14,8 @@ import jax
 import numpy as np
 from jax.export import is_symbolic_dim
 
-Shape = tuple[Any, ...]
-Axes = Sequence[int | None]
+Sizes = tuple[Any, ...]
+AxisOrder = Sequence[int | None]
 
 _LARGEST_COMPARED = 1 << 18
 _SYMMETRIC = ("Add", "Mul", "Max", "Min")
@@ -54,7 +54,7 @@ class UnsupportedError(Exception):
 class Node:
     op: str
     inputs: tuple["Node", ...]
-    shape: Shape
+    shape: Sizes
     dtype: Any
     options: dict[str, Any]
     layer: str
@@ -117,7 +117,7 @@ def compacted(array: np.ndarray) -> np.ndarray:
     return array
 
 
-def viewed(array: np.ndarray, axes: Axes) -> np.ndarray:
+def viewed(array: np.ndarray, axes: AxisOrder) -> np.ndarray:
     """`Graph.view`, in NumPy."""
     kept = [axis for axis in axes if axis is not None]
     moved = array.transpose(kept + [axis for axis in range(array.ndim) if axis not in kept])
@@ -151,14 +151,14 @@ class Graph:
         self._nodes: dict[Any, Node] = {}
 
     def node(
-        self, op: str, inputs: Sequence[Node], shape: Shape, dtype: Any, **options: Any
+        self, op: str, inputs: Sequence[Node], shape: Sizes, dtype: Any, **options: Any
     ) -> Node:
         new = Node(op, tuple(inputs), tuple(shape), dtype, options, self.layer)
         key = (op, new.inputs, new.shape, dtype, *map(_hashable, options.items()))
         return self._nodes.setdefault(key, new)
 
     def standard(
-        self, kind: str, inputs: Sequence[Node], shape: Shape, dtype: Any, **options: Any
+        self, kind: str, inputs: Sequence[Node], shape: Sizes, dtype: Any, **options: Any
     ) -> Node:
         """An ONNX operator that takes its operands' axes in the order in which they are here."""
         return self.node("standard", inputs, shape, dtype, kind=kind, **options)
@@ -229,7 +229,7 @@ class Graph:
                 np.asarray(_IN_NUMPY[op](*(x.value for x in inputs))).astype(dtype)
             )
 
-    def expand(self, x: Node, shape: Shape) -> Node:
+    def expand(self, x: Node, shape: Sizes) -> Node:
         """Broadcast a scalar, or an array that has the rank of `shape`."""
         if x.shape == (shape := tuple(shape)):
             return x
@@ -238,7 +238,7 @@ class Graph:
             return self.view(x, [None] * len(shape))
         return self.node("expand", [x], shape, x.dtype)
 
-    def view(self, x: Node, axes: Axes) -> Node:
+    def view(self, x: Node, axes: AxisOrder) -> Node:
         """Take x's axes in this order. `None` adds one of size 1, and any left out has size 1."""
         axes = tuple(None if a is None or x.shape[a] == 1 else int(a) for a in axes)
         shape = tuple(1 if a is None else x.shape[a] for a in axes)
@@ -255,7 +255,7 @@ class Graph:
             return self.view(x.inputs[0], [a if a is None else x.options["axes"][a] for a in axes])
         return self.node("view", [x], shape, x.dtype, axes=axes)
 
-    def reshape(self, x: Node, shape: Shape) -> Node:
+    def reshape(self, x: Node, shape: Sizes) -> Node:
         if math.prod(x.shape) != math.prod(shape):  # JAX checks it once the sizes are known.
             raise UnsupportedError(
                 f"from {x.shape} to {shape}, which fits only one batch size or image size"
@@ -326,7 +326,7 @@ def _selection(x: Node) -> tuple[Node, dict[int, np.ndarray]]:
     return (x.inputs[0], dict(x.options["indices"])) if x.op == "select" else (x, {})
 
 
-def _broadcast(nodes: Sequence[Node]) -> Shape:
+def _broadcast(nodes: Sequence[Node]) -> Sizes:
     columns = zip(*(x.shape for x in nodes if x.ndim), strict=True)
     return tuple(next((size for size in sizes if size != 1), 1) for sizes in columns)
 

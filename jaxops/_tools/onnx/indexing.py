@@ -9,13 +9,13 @@ import numpy as np
 from jax import lax
 from jax.export import is_symbolic_dim
 
-from jaxops._tools.onnx.graph import Graph, Node, Shape, UnsupportedError, compacted
+from jaxops._tools.onnx.graph import Graph, Node, Sizes, UnsupportedError, compacted
 
 
 class _Placement(NamedTuple):
     """Where each element of a part lies in the whole array."""
 
-    shape: Shape
+    shape: Sizes
     positions: dict[int, Node]
     """For some axes of the whole, indices that broadcast to `shape`."""
     kept: dict[int, int]
@@ -89,7 +89,7 @@ def _clipped(graph: Graph, start: Node, most: Any) -> Node:
 
 
 def _box(
-    graph: Graph, x: Node, shape: Shape, starts: Sequence[Node], steps: Sequence[int]
+    graph: Graph, x: Node, shape: Sizes, starts: Sequence[Node], steps: Sequence[int]
 ) -> _Placement:
     part, f = _Placement(shape, {}, {}), graph.elementwise
     for axis, (size, start, step) in enumerate(zip(shape, starts, steps, strict=True)):
@@ -101,13 +101,13 @@ def _box(
     return part
 
 
-def _moving_box(graph: Graph, x: Node, shape: Shape, starts: Sequence[Node]) -> _Placement:
+def _moving_box(graph: Graph, x: Node, shape: Sizes, starts: Sequence[Node]) -> _Placement:
     starts = [_clipped(graph, s, n - m) for s, n, m in zip(starts, x.shape, shape, strict=True)]
     return _box(graph, x, shape, starts, [1] * x.ndim)
 
 
 def sliced(
-    graph: Graph, x: Node, shape: Shape, starts: Sequence[Any], steps: Sequence[Any] | None = None
+    graph: Graph, x: Node, shape: Sizes, starts: Sequence[Any], steps: Sequence[Any] | None = None
 ) -> Node:
     walks = zip(x.shape, shape, starts, steps or [1] * x.ndim, strict=True)
     for axis, (old, new, start, step) in enumerate(walks):
@@ -152,7 +152,7 @@ def _dynamic_update_slice(graph: Graph, out: Any, x: Node, update: Node, *starts
 
 
 def _indexed(
-    graph: Graph, x: Node, indices: Node, shape: Shape, numbers: Any
+    graph: Graph, x: Node, indices: Node, shape: Sizes, numbers: Any
 ) -> tuple[_Placement, Node]:
     """Return the part that a gather or a scatter means, and where it lies inside of x."""
     window_axes, collapsed, mapped, batch_of_x, batch_of_indices = numbers

@@ -21,13 +21,13 @@ from jaxops._ops.normalization.per_example import group_norm, layer_norm
 from jaxops._ops.resampling import resize
 from jaxops._tools.onnx.graph import Graph, Node, in_order
 from jaxops._tools.onnx.integers import Grid
-from jaxops._tools.onnx.tracing import Call, Tracer
+from jaxops._tools.onnx.tracing import InlinedCall, Tracer
 
 # ONNX Runtime finds a resized pixel's place in float32, which is too coarse for a long sequence.
 _LONGEST = 4096
 
 Builder = Callable[..., Node | None]
-Candidate = tuple[Callable[[jax.Array], jax.Array], Node]
+Equivalent = tuple[Callable[[jax.Array], jax.Array], Node]
 """A function of a call's first operand, and the node that computes the same."""
 
 
@@ -108,7 +108,7 @@ def _matches(pattern: Node, node: Node, bound: dict[Node, Node]) -> bool:
     )
 
 
-def _match_call(tracer: Tracer, call: Call) -> tuple[Node, Node] | None:
+def _match_call(tracer: Tracer, call: InlinedCall) -> tuple[Node, Node] | None:
     """Trace each candidate on the call's own operand: the right one adds no node to the graph."""
     candidates = _CANDIDATES.get(call.name)
     if not candidates or not call.operands or len(call.results) != 1:
@@ -126,7 +126,7 @@ def _match_call(tracer: Tracer, call: Call) -> tuple[Node, Node] | None:
 
 def _layer_norms(
     graph: Graph, inside: Any, x: Node, y: Node, *settings: Any
-) -> Iterator[Candidate]:
+) -> Iterator[Equivalent]:
     if x.ndim and [a.size for a in settings] == [x.shape[-1], x.shape[-1], 1]:
         scale, bias, eps = settings[0].ravel(), settings[1].ravel(), settings[2].item()
         operands = [x, *(graph.constant(a, x.dtype) for a in (scale, bias))]
@@ -138,7 +138,7 @@ def _layer_norms(
 
 def _group_norms(
     graph: Graph, inside: Any, x: Node, y: Node, *settings: Any
-) -> Iterator[Candidate]:
+) -> Iterator[Equivalent]:
     if len(settings) != 3 or settings[0].shape != settings[1].shape or settings[2].size != 1:
         return
     scale, bias, eps = settings[0].ravel(), settings[1].ravel(), settings[2].item()
@@ -169,7 +169,7 @@ def _group_norm(graph: Graph, x: Node, scale: Any, bias: Any, groups: int, eps: 
     return graph.elementwise("Add", graph.elementwise("Mul", y, gain), offset)
 
 
-def _resizes(graph: Graph, inside: Any, x: Node, y: Node, *settings: Any) -> Iterator[Candidate]:
+def _resizes(graph: Graph, inside: Any, x: Node, y: Node, *settings: Any) -> Iterator[Equivalent]:
     """Nearest neighbours are fixed positions, which `writing` knows."""
     for axis, method, corners in itertools.product(
         (x.ndim - 1, 1), ("bilinear", "bicubic"), (False, True)
@@ -204,7 +204,7 @@ def _resize(graph: Graph, x: Node, sizes: list[int], method: str, corners: bool)
     return graph.reshape(y, shape)
 
 
-def _roundings(graph: Graph, inside: Any, x: Node, y: Node, *settings: Any) -> Iterator[Candidate]:
+def _roundings(graph: Graph, inside: Any, x: Node, y: Node, *settings: Any) -> Iterator[Equivalent]:
     if [a.shape for a in settings] == [(2,)] and np.isfinite(ends := settings[0]).all():
         step, zero = map(float, grid(ends, x.dtype))
         on_bytes = Grid(np.float32(step), np.uint8(zero + 128))
@@ -219,7 +219,7 @@ def _channels_first(graph: Graph, x: Node, axis: int, build: Any, *args: Any) ->
     return graph.view(build(graph, graph.view(x, order), *args), np.argsort(order).tolist())
 
 
-_CANDIDATES: dict[str, Callable[..., Iterator[Candidate]]] = {
+_CANDIDATES: dict[str, Callable[..., Iterator[Equivalent]]] = {
     "layer_norm": _layer_norms,
     "group_norm": _group_norms,
     "resize": _resizes,

@@ -1,31 +1,115 @@
-"""Trying a file in ONNX Runtime before it is written.
+"""Running a file in ONNX Runtime and comparing it with JAX, before it is written.
 
-Its operators lack some types, and its optimiser rewrites the graph, so a valid file may still fail.
+The runtime's operators lack some types, and its optimiser rewrites the graph, so a valid file may
+still fail. And JAX answers `n == 1` with no for a free size n, so a file holds one such branch.
 """
 
+import contextlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import onnx
 import onnxruntime
 
-from jaxops._tools.onnx.graph import where
+from jaxops._core.dtypes import is_float
+from jaxops._core.jaxprs import equations_in
+from jaxops._tools.onnx.graph import Node, where
 
 _ONLY_FATAL = 4
+# The error that is always allowed, and how far an input moves to show what rounding does.
+_IN_FLOAT32, _IN_FEWER_BITS = (3e-3, 2**-11), (0.05, 2**-7)
+_NUDGES = 4
 
 
-def check_runs(
-    data: bytes, trials: Iterable[dict[str, np.ndarray]], origins: Mapping[str, tuple[str, str]]
+def check_against_jax(
+    data: bytes,
+    inputs: Sequence[Node],
+    trials: Iterable[tuple[Any, Sequence[jax.ShapeDtypeStruct]]],
+    origins: Mapping[str, tuple[str, str]],
 ) -> None:
-    options = onnxruntime.SessionOptions()
+    options, rng = onnxruntime.SessionOptions(), np.random.default_rng(0)
     options.log_severity_level = _ONLY_FATAL
-    try:
+    with _naming_the_operation(origins):
         onnx.checker.check_model(data, full_check=True)
         session = onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"])
-        for inputs in trials:
-            session.run(None, inputs)
+    for program, types in trials:
+        reference = _Reference(program, types, rng)
+        pairs = zip(inputs, reference.inputs, strict=True)
+        with _naming_the_operation(origins):
+            results = session.run(None, {x.options["name"]: a.astype(x.dtype) for x, a in pairs})
+        if difference := reference.difference(results, [y.name for y in session.get_outputs()]):
+            raise ValueError(
+                f"export_onnx: the file must compute what JAX does, but for random inputs of shape "
+                f"{', '.join(str(t.shape) for t in types)}, {difference}. Most often the model "
+                "asks about a size, as in `if x.shape[0] == 1`; a file holds only one branch"
+            )
+
+
+class _Reference:
+    """Random inputs, and what JAX gives for them."""
+
+    def __init__(self, program: Any, types: Sequence[Any], rng: np.random.Generator) -> None:
+        dtypes = {getattr(v.aval, "dtype", None) for e in equations_in(program) for v in e.outvars}
+        self._is_coarse = bool(dtypes & {*map(np.dtype, (jnp.bfloat16, np.float16, np.int8))})
+        self._rng, self._weights = rng, program.consts
+        self._run = jax.jit(lambda *a: jax.core.eval_jaxpr(program.jaxpr, *a))
+        # Positive ones are for a model that takes a root or a logarithm of its input.
+        for draw in rng.standard_normal, rng.random:
+            self.inputs = [
+                np.asarray(draw(t.shape) if is_float(t.dtype) else rng.integers(2, size=t.shape))
+                for t in types
+            ]
+            self.inputs = [a.astype(t.dtype) for a, t in zip(self.inputs, types, strict=True)]
+            self._results = self._results_for(self.inputs)
+            if all(np.isfinite(y).all() for y in self._results):
+                break
+
+    def difference(self, results: Sequence[np.ndarray], names: Sequence[str]) -> str | None:
+        """Describe a result that is further from JAX's than rounding explains."""
+        if len(results) != len(self._results):
+            return f"it gives {len(results)} results and JAX {len(self._results)}"
+        allowed, nudge = _IN_FEWER_BITS if self._is_coarse else _IN_FLOAT32
+        for i, (name, got, want) in enumerate(zip(names, results, self._results, strict=True)):
+            if got.shape != want.shape:
+                return f"its {name} has shape {got.shape} and JAX's {want.shape}"
+            error = _relative_error(got, want)
+            if error <= allowed or (self._is_coarse and got.dtype.kind != "f"):
+                continue  # In few bits, near ties for an argmax are common.
+            nudged = (self._results_for(self._nudged(nudge))[i] for _ in range(_NUDGES))
+            if not any(error <= 4 * _relative_error(y, want) for y in nudged):
+                return f"its {name} is {error:.1%} off"
+        return None
+
+    def _results_for(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [np.asarray(y, np.float64) for y in self._run(self._weights, *inputs)]
+
+    def _nudged(self, share: float) -> list[np.ndarray]:
+        return [
+            np.asarray(a * self._rng.uniform(1 - share, 1 + share, a.shape)).astype(a.dtype)
+            if is_float(a.dtype)
+            else a
+            for a in self.inputs
+        ]
+
+
+def _relative_error(got: np.ndarray, want: np.ndarray) -> float:
+    """Only JAX's finite values count, since the runtime's maximum may ignore a NaN."""
+    is_finite = np.isfinite(want)
+    change, size = (np.linalg.norm(a) for a in (got[is_finite] - want[is_finite], want[is_finite]))
+    # Beside inputs of size 1, a result that is all but 0 is what is left of a cancellation.
+    return float(np.nan_to_num(change / max(size, 1e-3 * want.size**0.5, 1e-3), nan=np.inf))
+
+
+@contextlib.contextmanager
+def _naming_the_operation(origins: Mapping[str, tuple[str, str]]) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # The runtime's errors have no other base class.
+        # Only its message says at which of our nodes the runtime stopped.
         named = [name for name in origins if re.search(rf"{re.escape(name)}(?!\d)", str(error))]
         op, layer = origins[max(named, key=len)] if named else ("", "")
         what = f"the operation {op}, in {where(layer)}" if op else "the model"

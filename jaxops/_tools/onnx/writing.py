@@ -14,12 +14,20 @@ import numpy as np
 from jax.export import is_symbolic_dim
 
 from jaxops._tools.onnx.file import File
-from jaxops._tools.onnx.graph import Axes, Node, Shape, UnsupportedError, in_order, viewed, where
+from jaxops._tools.onnx.graph import (
+    AxisOrder,
+    Node,
+    Sizes,
+    UnsupportedError,
+    in_order,
+    viewed,
+    where,
+)
 
 
 class _Stored(NamedTuple):
     name: str
-    order: Axes
+    order: AxisOrder
     """For each stored axis, the node's axis. It is `None` for any of size 1."""
 
 
@@ -36,15 +44,15 @@ def write(file: File, results: Mapping[str, Node]) -> None:
         file.output(name, writer.as_it_is(node), node)
 
 
-def _sizes(x: Node, order: Axes) -> Shape:
+def _sizes(x: Node, order: AxisOrder) -> Sizes:
     return tuple(1 if axis is None or not x.ndim else x.shape[axis] for axis in order)
 
 
-def _normal(x: Node, order: Axes) -> Axes:
+def _normal(x: Node, order: AxisOrder) -> AxisOrder:
     return [axis if size != 1 else None for axis, size in zip(order, _sizes(x, order), strict=True)]
 
 
-def _present(order: Axes) -> list[int]:
+def _present(order: AxisOrder) -> list[int]:
     return [axis for axis in order if axis is not None]
 
 
@@ -68,7 +76,7 @@ class _Writer:
     def as_it_is(self, x: Node) -> str:
         return self._arranged(x, range(x.ndim))
 
-    def _arranged(self, x: Node, order: Axes) -> str:
+    def _arranged(self, x: Node, order: AxisOrder) -> str:
         file, wanted = self.file, _normal(x, order)
         if x.is_constant:
             data, scale = x.options["data"], x.options["scale"]
@@ -128,7 +136,7 @@ class _Writer:
             return _Stored(self.file.cast(names[0], node.dtype), order)
         return _Stored(self.file.add(node.op, *names, **options), order)
 
-    def _view(self, node: Node, x: Node, *, axes: Axes) -> _Stored:
+    def _view(self, node: Node, x: Node, *, axes: AxisOrder) -> _Stored:
         name, order = self._stored[x]
         return _Stored(name, [None if axis is None else axes.index(axis) for axis in order])
 
@@ -142,7 +150,7 @@ class _Writer:
         stored = self._order(x, [x])
         runs = sorted(_runs(x, node), key=lambda run: stored.index(run[0][0]))
         old, new = ([axis for run in runs for axis in run[side]] for side in (0, 1))
-        source: Axes = stored if _present(stored) == old else old
+        source: AxisOrder = stored if _present(stored) == old else old
         name = self.file.reshape(self._arranged(x, source), _sizes(x, source), _sizes(node, new))
         return _Stored(name, new)
 
@@ -157,7 +165,7 @@ class _Writer:
         operands = self._arranged(x, order), self.file.sizes(amounts), self.as_it_is(value)
         return _Stored(self.file.add("Pad", *operands), order)
 
-    def _slice(self, node: Node, x: Node, *, axis: int, bounds: Shape, step: Any) -> _Stored:
+    def _slice(self, node: Node, x: Node, *, axis: int, bounds: Sizes, step: Any) -> _Stored:
         order = self._order(x, [x], [axis])
         numbers = (self.file.sizes([n]) for n in (*bounds, order.index(axis), step))
         return _Stored(self.file.add("Slice", self._arranged(x, order), *numbers), order)

@@ -18,6 +18,8 @@ import numpy as np
 from jax import Array
 
 from jaxops._core.compat import trace_state
+from jaxops._ops.int8 import Calibrated
+from jaxops._ops.int8_convolution import with_nans_of
 from jaxops.nn.layers.parts import path_along, placed
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -107,6 +109,10 @@ def tracked(method: Method) -> Method:
             raise
         finally:
             _current.reset(token)
+        if not is_in_a_call() and _has_fixed_ranges(self):
+            # The state is no input. A check in each layer would cost a pass over every map.
+            inputs = args[:1], args[2:], {k: v for k, v in keywords.items() if k != "state"}
+            return with_nans_of(inputs, call.output[0]), *call.output[1:]
         return call.output
 
     run.parameters = parameters  # type: ignore[attr-defined]
@@ -133,6 +139,11 @@ def is_logging() -> bool:
     return _log.get() is not None
 
 
+def is_in_a_call() -> bool:
+    """A call outside this trace does not count, since JAX may reuse the trace without it."""
+    return (call := _current.get()) is not None and call.trace == trace_state()
+
+
 def own_key() -> Array:
     """Return the key with which the running layer is to draw."""
     call = cast(LayerCall, _current.get())
@@ -155,6 +166,11 @@ def own_key() -> Array:
             "runs several times, give each run jax.random.fold_in(key, i)"
         )
     raise ValueError(f"{name}: training needs one PRNG key, got {got!r}; {fix}")
+
+
+def _has_fixed_ranges(layer: Any) -> bool:
+    nodes = jax.tree.leaves(layer, is_leaf=lambda node: isinstance(node, Calibrated))
+    return any(isinstance(node, Calibrated) for node in nodes)
 
 
 def _step_to(layer: Any) -> str:

@@ -11,12 +11,13 @@ from jax.nn.initializers import Initializer
 from jaxops._core import checks
 from jaxops._ops import convolution
 from jaxops._ops.int8 import Calibrated, Quantized
-from jaxops._ops.int8_convolution import calibrated_conv2d, rounded_within
+from jaxops._ops.int8_convolution import calibrated_conv2d, rounded_within, with_nans_of
 from jaxops._ops.windows.borders import PaddingMode, checked_mode
 from jaxops._ops.windows.geometry import Padding, Pair, Windows, per_axis
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers import initial
 from jaxops.nn.layers.base import Stateless, static
+from jaxops.nn.layers.calls import is_in_a_call
 
 
 class _WindowOptions(TypedDict, total=False):
@@ -149,9 +150,9 @@ class Conv2d(_Correlation):
     def apply(self, x: Array) -> Array:
         if not isinstance(self.weight, Calibrated):
             return super().apply(x)
-        return calibrated_conv2d(
-            checks.floats(check.name(self), "x", x), self.weight, self.bias, **self.options
-        )
+        x = checks.floats(check.name(self), "x", x)
+        y = calibrated_conv2d(x, self.weight, self.bias, **self.options)
+        return y if is_in_a_call() else with_nans_of(x, y)
 
 
 class Conv1d(_Correlation):

@@ -84,7 +84,8 @@ def for_inference(
         examples: A batch of inputs, a tuple `(x, t)` for a model with further inputs, or a function
             `(model, state) -> results`. Each layer then multiplies in int8, keeps only its weights
             in int8, or stays in floats, whichever is fastest within the tolerance. An `Int8Report`
-            is a third result. Measuring takes up to three passes over them for each layer.
+            is a third result. Constant examples are refused. Measuring takes up to three passes
+            over them for each layer.
         tolerance: The largest error to accept on `examples`, 0.02 by default.
         report: Return an `InferenceReport` as a third result, in place of any warning.
 
@@ -108,7 +109,7 @@ def for_inference(
         tolerance = 0.02 if tolerance is None else tolerance
         tried = Examples(examples, result, state)
         result, error, by_layer = by_measure(result, reasons, tried, tolerance)
-        reasons = dict.fromkeys(by_layer, "int8 would exceed the tolerance") | reasons
+        reasons = dict.fromkeys(by_layer, tried.reason_for_floats) | reasons
         found = _described(result, reasons, int8)
         return result, state, Int8Report(found.forms, found.reasons, error, by_layer)
     if int8:

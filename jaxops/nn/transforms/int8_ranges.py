@@ -23,11 +23,15 @@ class Seen:
     counts: list[np.ndarray] = dataclasses.field(default_factory=list)
     sums: Any = 0.0
     rows: int = 0
+    lowest: Any = np.inf
+    highest: Any = -np.inf
 
     def add(self, x: np.ndarray) -> None:
         rows = np.asarray(x, np.float32).reshape(-1, x.shape[-1])
         self.sums, self.rows = self.sums + rows.sum(0, np.float64), self.rows + len(rows)
-        ends = np.float64([rows.min(initial=0), rows.max(initial=0)])
+        low, high = rows.min(0, initial=np.inf), rows.max(0, initial=-np.inf)
+        self.lowest, self.highest = np.minimum(self.lowest, low), np.maximum(self.highest, high)
+        ends = np.float64([low.min(initial=0), high.max(initial=0)])
         if np.isfinite(ends).all() and ends.any():
             stride = rows.size // _MOST_VALUES + 1
             values = rows[::stride]
@@ -38,6 +42,11 @@ class Seen:
     @property
     def mean(self) -> np.ndarray:
         return self.sums / max(self.rows, 1)
+
+    @property
+    def varies(self) -> bool:
+        """Whether some channel had more than one value, beyond the noise of rounding."""
+        return bool(np.any(self.highest - self.lowest > 1e-5 * np.abs(self.highest)))
 
     def best_range(self) -> np.ndarray:
         """Return the range with the least squared error: a narrower one rounds less but clips."""
@@ -58,10 +67,13 @@ class Record:
 
     stack: tuple[int, ...]
     keeps_outputs: bool
-    products: int = 0
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()  # JAX cannot order callbacks on several devices.
+        self.clear()
+
+    def clear(self) -> None:
+        self.products = 0
         self.inputs, self.outputs = ([Seen() for _ in np.ndindex(self.stack)] for _ in range(2))
 
     def stacked(self, values: Any) -> np.ndarray:
@@ -85,14 +97,14 @@ class StandInLayer(Stateless):
         return self.layer._axes
 
 
-class Watched(StandInLayer):
+class Recorder(StandInLayer):
     """A callback reaches the values also under a scan, a vmap or a condition."""
 
     index: Any
     record: Record = static()
 
     @classmethod
-    def of(cls, layer: Any, keeps_outputs: bool) -> "Watched":
+    def of(cls, layer: Any, keeps_outputs: bool) -> "Recorder":
         stack = layer.weight.shape[: -2 - getattr(layer, "_axes", 0)]
         index = np.arange(np.prod(stack, dtype=int)).reshape(stack)
         return cls(layer, index, Record(stack, keeps_outputs))

@@ -15,18 +15,23 @@ from jax import Array
 from jaxops._ops.int8 import Calibrated, Int8Weight, fake_quantize, in_floats, library_for
 from jaxops._ops.int8_convolution import MAX_TERMS, rounded_within
 from jaxops.nn.layers.base import Layer
-from jaxops.nn.layers.convolution import Conv2d
+from jaxops.nn.layers.convolution import Conv2d, ConvLayer
 from jaxops.nn.layers.dense import Dense
 from jaxops.nn.layers.dropout import Dropout
 from jaxops.nn.layers.normalization import FoldedNorm
 from jaxops.nn.layers.parts import path_along, placed, walk
 from jaxops.nn.layers.plan import follows_plan, links
 from jaxops.nn.transforms import surgery
-from jaxops.nn.transforms.int8_ranges import Record, StandInLayer, Watched
+from jaxops.nn.transforms.int8_errors import ErrorMeasure
+from jaxops.nn.transforms.int8_ranges import Recorder, StandInLayer
 from jaxops.nn.transforms.int8_rules import candidates
 from jaxops.nn.transforms.rounding import in_int8
 
 _OP = "for_inference"
+_CONSTANT = (
+    f"{_OP}: examples must vary as real inputs do, since the ranges of int8 are measured on them, "
+    "got constant ones"
+)
 
 
 class Examples:
@@ -34,38 +39,49 @@ class Examples:
 
     def __init__(self, examples: Any, model: Layer, state: Any) -> None:
         if callable(examples):
-            self._run = functools.partial(jax.jit(lambda s, model: examples(model, s)), state)
+            self.run = functools.partial(jax.jit(lambda s, model: examples(model, s)), state)
         else:
             predict = jax.jit(lambda s, x, model: model(x[0], s, *x[1:], training=False)[0])
             inputs = jax.device_put(surgery.inputs_of(model, examples))
-            self._run = functools.partial(predict, state, inputs)
-        self._exact: list[np.ndarray] = []
+            if library_for(inputs) is np and all(map(_is_blank, jax.tree.leaves(inputs[0]))):
+                raise ValueError(_CONSTANT)
+            self.run = functools.partial(predict, state, inputs)
+        self._measures: list[ErrorMeasure] = []
 
     def watch(self, model: Layer) -> None:
-        self._exact = exact = self._results(model)
-        jax.effects_barrier()
+        exact = self.results(model)
         if not all(np.isfinite(y).all() for y in exact) or not any(y.any() for y in exact):
             raise ValueError(
                 f"{_OP}: the results on examples must be finite and not all 0, or no error can be "
                 "measured; look at what the model gives for them"
             )
+        self._measures = [ErrorMeasure(y) for y in exact]
 
     def error(self, model: Layer) -> float:
-        return max(map(_relative_error, self._results(model), self._exact))
+        return max(error(y) for error, y in zip(self._measures, self.results(model), strict=True))
 
-    def _results(self, model: Layer) -> list[np.ndarray]:
-        arrays = jax.tree.leaves(self._run(model))
+    @property
+    def reason_for_floats(self) -> str:
+        count = sum(len(measure.small_channels) for measure in self._measures)
+        also = f", which also holds for {count} output channels with scales of their own"
+        return "int8 would exceed the tolerance" + also * bool(count)
+
+    def results(self, model: Layer) -> list[np.ndarray]:
+        arrays = jax.tree.leaves(self.run(model))
         if library_for(arrays) is not np:
             raise TypeError(f"{_OP}: examples must be measured outside jit, got traced results")
-        return [np.asarray(y, np.float64) for y in arrays]
+        results = [np.asarray(y, np.float64) for y in arrays]
+        jax.effects_barrier()
+        return results
 
 
-def _relative_error(got: np.ndarray, exact: np.ndarray) -> float:
-    change, size = float(np.linalg.norm(got - exact)), float(np.linalg.norm(exact))
-    return 0.0 if change == 0 else change / size if size and math.isfinite(change) else math.inf
+def _is_blank(x: Array) -> bool:
+    """Whether each example is one colour throughout."""
+    pixels = np.asarray(x).reshape(len(x), -1, x.shape[-1]) if x.ndim > 2 else None
+    return pixels is not None and pixels.shape[1] > 1 and bool((pixels == pixels[:, :1]).all())
 
 
-class _Form(NamedTuple):
+class _LayerForm(NamedTuple):
     """One way to run a layer. `cost` is its share of the model's float products and weights."""
 
     layer: Any
@@ -81,12 +97,16 @@ def by_measure(
     Returns the model, its error, and that of each layer's fastest form by itself.
     """
     summed = set(_summed(model))
-    watched = {path: Watched.of(c, path in summed) for path, c in candidates(model, left).items()}
+    watched = {path: Recorder.of(c, path in summed) for path, c in candidates(model, left).items()}
+    raw = _raw_readers(model, watched, examples)
     examples.watch(surgery.replaced(model, watched))
+    inputs = [seen for w in watched.values() for seen in w.record.inputs]
+    if not raw and any(seen.rows > 1 and not seen.varies for seen in inputs):
+        raise ValueError(_CONSTANT)
     products = sum(w.record.products for w in watched.values())
     weights = sum(w.layer.weight.size for w in watched.values())
     forms = {
-        path: _forms(w.layer, w.record, w.record.products / products, w.layer.weight.size / weights)
+        path: _forms(w, path in raw, w.record.products / products, w.layer.weight.size / weights)
         for path, w in watched.items()
         if w.record.products
     }
@@ -117,8 +137,27 @@ def by_measure(
     return *best, dict(sorted(by_layer.items(), key=lambda pair: -pair[1]))
 
 
+def _raw_readers(model: Layer, watched: dict[str, Recorder], examples: Examples) -> set[str]:
+    """Return the layers that the input reaches without passing a convolution or a dense layer.
+
+    They are those whose input still varies when all such layers give zeros.
+    """
+
+    def is_linear(node: Any) -> bool:
+        return isinstance(node, ConvLayer | Dense)
+
+    def silent(node: Any) -> Any:
+        return jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), node) if is_linear(node) else node
+
+    examples.results(jax.tree.map(silent, surgery.replaced(model, watched), is_leaf=is_linear))
+    raw = {path for path, w in watched.items() if any(seen.varies for seen in w.record.inputs)}
+    for w in watched.values():
+        w.record.clear()
+    return raw
+
+
 def _steps_back(
-    forms: dict[str, list[_Form]], by_layer: dict[str, float], tried: Any, tolerance: float
+    forms: dict[str, list[_LayerForm]], by_layer: dict[str, float], tried: Any, tolerance: float
 ) -> list[str]:
     """Return the order in which to move layers on to their next forms."""
     steps = []
@@ -133,13 +172,17 @@ def _steps_back(
     return [path for _, path in sorted(steps, key=lambda step: step[0], reverse=True)]
 
 
-def _forms(layer: Any, record: Record, time: float, space: float) -> list[_Form]:
-    """Return the layer's forms, from the fastest to the one in floats."""
+def _forms(watched: Recorder, is_raw: bool, time: float, space: float) -> list[_LayerForm]:
+    """Return the layer's forms, from the fastest to the one in floats.
+
+    The raw input gets no fixed range, since new inputs leave it far sooner than any later one.
+    """
+    layer, record = watched.layer, watched.record
     rounded = in_int8(layer, record.stacked(seen.mean for seen in record.inputs))
-    fastest = None
+    fastest, has_range = None, not is_raw and all(seen.varies for seen in record.inputs)
     if type(layer) is Dense:
         fastest, rounded = rounded, layer.quantized()
-    elif type(layer) is Conv2d and _has_fast_products(layer):
+    elif type(layer) is Conv2d and _has_fast_products(layer) and has_range:
         inputs, outputs = (
             record.stacked(seen.best_range() for seen in side)
             for side in (record.inputs, record.outputs)
@@ -153,14 +196,14 @@ def _forms(layer: Any, record: Record, time: float, space: float) -> list[_Form]
         else (None, None)
     )
 
-    def form(own: Any, cost: float) -> _Form:
+    def form(own: Any, cost: float) -> _LayerForm:
         weight = own.weight
         if isinstance(weight, Int8Weight):
             weight = in_floats(jax.device_get(weight)).astype(layer.weight.dtype)
         bias = None if own.bias is None else np.asarray(own.bias, layer.bias.dtype)
         switch = None if fastest is None else np.full(record.stack, own is fastest)
         trial = _Trial(own.replace(weight=weight, bias=bias), switch, *ranges)
-        return _Form(own, jax.device_put(trial), cost)
+        return _LayerForm(own, jax.device_put(trial), cost)
 
     slow = [form(rounded, time), form(layer, time + space)]
     return slow if fastest is None else [form(fastest, 0), *slow]

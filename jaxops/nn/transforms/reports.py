@@ -36,8 +36,8 @@ class InferenceReport:
 class Int8Report(InferenceReport):
     """An `InferenceReport` with what `for_inference` measured on the examples.
 
-    An error is the norm of the change in the model's result over the norm of that result, or the
-    largest such ratio if there are several results.
+    An error is the norm of the change in the model's result over the norm of that result. It is the
+    largest such ratio if there are several results, or output channels with scales of their own.
 
     Attributes:
         error: That of the model that was returned, with its int8 products.

@@ -175,13 +175,13 @@ class TestChoosing:
         assert error(predict(*small, X), np.asarray(predict(*pair, X))) <= loose.error / 3 + 1e-6
 
     def test_examples_that_show_no_error_are_refused(self):
-        for x in (X * np.nan, X * 0):
+        for layer, x in (dense(), X * np.nan), (nn.Dense(np.zeros((4, 4), np.float32)), X):
             with pytest.raises(ValueError, match="examples must be finite and not all 0"):
-                nn.for_inference(dense(), None, int8=True, examples=x)
+                nn.for_inference(layer, None, int8=True, examples=x)
 
     def test_a_function_gives_further_inputs_to_a_stack_of_layers(self):
         def results(model, state):
-            return model(X, state, 0.5, training=False)[0]
+            return model(X, state, 0.5, training=False)[0].ravel()
 
         model = Scanned(nn.Dense(normal("stack", (3, 4, 4))))
         small, state, report = nn.for_inference(model, None, True, examples=results, tolerance=1)

@@ -6,7 +6,9 @@ import pytest
 
 import jaxops
 from jaxops import nn
-from jaxops._ops import int8_convolution
+from jaxops._core import compat
+from jaxops._core.jaxprs import equations_in
+from jaxops.nn.transforms.int8_errors import ErrorMeasure
 from tests.support.basics import assert_close, normal
 from tests.support.models import KEY, assert_same_bits, predict
 
@@ -40,10 +42,10 @@ def small(pair):
     return nn.for_inference(*pair, int8=True, examples=X, tolerance=0.1)
 
 
-def test_all_but_the_depthwise_layer_multiply_in_int8(pair, small):
+def test_all_but_the_first_and_the_depthwise_layer_multiply_in_int8(pair, small):
     *small, report = small
     slow = {p: form for p, form in report.forms.items() if form not in ("int8 products", "folded")}
-    assert slow == {"layers[2].path[0].conv": "int8 weights"}
+    assert slow == {"layers[0].conv": "int8 weights", "layers[2].path[0].conv": "int8 weights"}
     lines = predict.lower(*small, X).as_text().splitlines()
     products = [line for line in lines if "dot_general" in line or ".convolution" in line]
     assert sum("xi8>) ->" in line and line.endswith("xi32>") for line in products) >= 3
@@ -51,10 +53,79 @@ def test_all_but_the_depthwise_layer_multiply_in_int8(pair, small):
     assert 0.005 < error(predict(*small, UNSEEN), predict(*pair, UNSEEN)) < 0.05
 
 
-def test_one_example_never_affects_another(small):
+def test_a_nan_reaches_its_own_example_and_no_other(small):
     x = X.copy()
-    x[0], x[1] = np.nan, 1e6
-    np.testing.assert_array_equal(predict(*small[:2], x)[2:], predict(*small[:2], X)[2:])
+    x[0, 1, 2, 3], x[1, 0, 0, 0], x[2] = np.nan, -np.inf, 1e6
+    y = np.asarray(predict(*small[:2], x))
+    assert np.isnan(y[:2]).all() and np.isfinite(y[2]).all()
+    np.testing.assert_array_equal(y[3:], predict(*small[:2], X)[3:])
+    checks = [
+        e
+        for e in equations_in(predict.trace(*small[:2], x).jaxpr)
+        if e.primitive is jax.lax.is_finite_p
+    ]
+    assert len(checks) == 1
+
+
+def test_a_part_that_runs_by_itself_looks_for_nans_too(small):
+    class Outer(nn.Stateless):
+        conv: nn.Layer
+
+        def apply(self, x):
+            return shared(self.conv, x)
+
+    conv, x = small[0][1].path[0].conv, X.copy()
+    x[0, 0, 0, 0], shared = np.nan, jax.jit(lambda conv, x: conv.apply(x))
+    # JAX reuses the trace that it made inside a model that had checked already.
+    for y in Outer(conv)(x)[0], shared(conv, x), jaxops.hybrid_conv2d(x, conv.weight):
+        assert np.isnan(y).all((1, 2, 3)).tolist() == [True] + [False] * 15
+
+
+def test_only_layers_that_the_raw_input_reaches_get_no_range():
+    class Skipping(nn.Stateless):
+        only_calls_parts = True
+        convs: list
+
+        def apply(self, x):
+            first, second, last = (conv.apply for conv in self.convs)
+            return last(second(first(jaxops.avg_pool(x / 255, 1))) + x)
+
+    model = Skipping([unit(seed, 1).conv for seed in range(3)])
+    forms = nn.for_inference(model, None, True, examples=X, tolerance=0.1)[2].forms
+    assert list(forms.values()) == ["int8 weights", "int8 products", "int8 weights"]
+
+
+@pytest.mark.parametrize("x", [0 * X, X[:, :1, :1] + 0 * X], ids=["zeros", "flat colours"])
+def test_constant_examples_are_refused(pair, x):
+    with pytest.raises(ValueError, match="examples must vary"):
+        nn.for_inference(*pair, int8=True, examples=x)
+
+
+def test_constant_examples_inside_a_function_are_refused():
+    model = nn.Sequential([unit(0, 3).conv, unit(1, 3).conv])
+    with pytest.raises(ValueError, match="examples must vary"):
+        nn.for_inference(model, (None,) * 2, True, examples=lambda *pair: predict(*pair, 0 * X + 1))
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_scores_beside_coordinates_are_each_within_the_tolerance(offset):
+    sizes = np.float32([1] * 4 + [600] * 12)
+    head = nn.Conv2d(unit(1, 1).conv.weight * sizes[None, None, None] / 8, offset * sizes)
+    # The sum makes the head round its result, within one range for all channels.
+    block = nn.ResidualBlock([head], unit(2, 1).conv.replace(weight=head.weight / 4))
+    pair = (model := nn.Sequential([unit(0, 1).conv, block])), model.init_state()
+    *small, report = nn.for_inference(*pair, int8=True, examples=X)
+    got, want = (np.asarray(predict(*p, X)).reshape(-1, 16).T for p in (small, pair))
+    assert max(map(error, got[:4], want[:4])) <= report.error + 1e-6 <= 0.02
+
+
+def test_logits_that_are_small_by_chance_have_no_scale_of_their_own():
+    rng = np.random.default_rng(0)
+    shapes = [(1, 10), (4, 10), (32, 2), (2, 1000), (10, 1000)] * 20
+    flagged = [ErrorMeasure(rng.normal(size=shape)).small_channels.size > 0 for shape in shapes]
+    assert np.mean(flagged) < 0.05
+    units = np.logspace(0, 3, 16) * rng.normal(1, 0.1, (16, 16))
+    assert ErrorMeasure(units).small_channels.tolist() == list(range(10))
 
 
 def test_floats_give_the_same_where_int8_products_would_not_pay(small, monkeypatch):
@@ -62,7 +133,7 @@ def test_floats_give_the_same_where_int8_products_would_not_pay(small, monkeypat
         return jax.jit(lambda conv: conv(X)[0])(small[0][1].path[0].conv)
 
     want = run()
-    monkeypatch.setattr(int8_convolution, "_FIRST_FAST_JAX", (99,))
+    monkeypatch.setattr(compat, "cpu_is_fast_in_int8", lambda: False)
     assert_close(run(), want)
 
 
@@ -77,14 +148,17 @@ def test_layers_go_back_until_the_tolerance_holds(pair, tolerance):
 def test_each_layer_of_a_scan_gets_its_own_range():
     class Scanned(nn.Stateless):
         only_calls_parts = True
+        stem: nn.Layer
         stack: nn.Layer
         unused: nn.Layer
 
         def apply(self, x):
-            return jax.lax.scan(lambda x, layer: (layer(x)[0], None), x, self.stack)[0]
+            return jax.lax.scan(lambda x, layer: (layer(x)[0], None), self.stem(x)[0], self.stack)[
+                0
+            ]
 
     tenfold = np.tile(10 * np.eye(16, dtype=np.float32), (3, 1, 1, 1, 1))
-    model = Scanned(nn.Conv2d(tenfold), nn.Conv2d(tenfold[0]))
+    model = Scanned(nn.Conv2d(tenfold[0]), nn.Conv2d(tenfold), nn.Conv2d(tenfold[0]))
     small, _, report = nn.for_inference(model, None, int8=True, examples=X, tolerance=0.1)
     ranges = np.asarray(small.stack.weight.input_range)
     np.testing.assert_allclose(ranges[1:], 10 * ranges[:-1], rtol=1e-3)
@@ -92,12 +166,15 @@ def test_each_layer_of_a_scan_gets_its_own_range():
 
 
 def test_a_model_and_examples_on_several_devices_get_the_same_ranges():
-    mesh, conv = jax.sharding.Mesh(jax.devices()[:2], "batch"), unit(0, 1).conv
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "batch")
+    conv = nn.Sequential([unit(0, 1).conv] * 2)
     spread = jax.device_put(
         (conv, X), tuple(jax.NamedSharding(mesh, jax.P(a)) for a in (None, "batch"))
     )
     got, want = (
-        nn.for_inference(model, None, int8=True, examples=x, tolerance=0.1)[0].weight.input_range
+        nn.for_inference(model, (None,) * 2, True, examples=x, tolerance=0.1)[0][
+            1
+        ].weight.input_range
         for model, x in (spread, (conv, X))
     )
     np.testing.assert_array_equal(got, want)

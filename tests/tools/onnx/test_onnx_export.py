@@ -112,6 +112,7 @@ class UNet(nn.Layer):
 
 
 @pytest.mark.every_jax
+@pytest.mark.next_jax
 def test_a_u_net_is_transposed_only_on_its_way_in(tmp_path):
     model, state = disturbed(
         lambda: UNet(

@@ -110,8 +110,20 @@ def test_the_int8_ops_give_jaxs_values(tmp_path, function):
     exported(tmp_path, as_model(function), None, X)
 
 
+@pytest.mark.parametrize(
+    "layer", [reader((-3, 3)), nn.Dense(jaxops.quantize(normal(8, 4), 0))], ids=["conv", "dense"]
+)
+def test_a_nan_reaches_its_examples_result(tmp_path, layer):
+    nn.export_onnx(path := tmp_path / "model.onnx", layer, None, X)
+    for channel in 0, 3, 7:
+        x = X.copy()
+        x[1, 2, 2, channel] = np.nan
+        y = run(path, x)[0]
+        assert np.isnan(y[1, 2, 2]).all() and np.isfinite(y[::2]).all()
+
+
 @pytest.mark.slow
-def test_a_resnet_runs_on_integers_from_its_stem_to_its_last_sum(tmp_path):
+def test_a_resnet_runs_on_integers_from_after_its_stem_to_its_last_sum(tmp_path):
     def unit(inputs, window, stride=1, activation="relu"):
         conv = nn.Conv2d.init(KEY, inputs, 16, window, stride=stride, padding=window // 2)
         return nn.ConvNorm(conv, nn.BatchNorm.init(16, activation=activation))
@@ -132,5 +144,5 @@ def test_a_resnet_runs_on_integers_from_its_stem_to_its_last_sum(tmp_path):
     onnxruntime.InferenceSession(path, options)
     nodes = onnx.load(options.optimized_model_filepath).graph.node
     counts = collections.Counter(node.op_type for node in nodes)
-    assert (counts["QLinearConv"], counts["QLinearAdd"], counts["QuantizeLinear"]) == (6, 1, 1)
+    assert (counts["QLinearConv"], counts["QLinearAdd"], counts["QuantizeLinear"]) == (5, 1, 1)
     assert "If" not in counts

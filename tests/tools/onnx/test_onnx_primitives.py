@@ -125,7 +125,10 @@ def control(x):
 @pytest.mark.parametrize(
     "function",
     [arithmetic, reductions, shapes, products, windows]
-    + [pytest.param(f, marks=pytest.mark.every_jax) for f in (indexing, control)],
+    + [
+        pytest.param(f, marks=[pytest.mark.every_jax, pytest.mark.next_jax])
+        for f in (indexing, control)
+    ],
 )
 def test_onnx_runtime_computes_what_jax_does(tmp_path, function):
     def both(x):

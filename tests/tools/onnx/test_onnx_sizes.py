@@ -1,7 +1,5 @@
 """A file is right at every size that it takes, or the model is refused."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,43 +20,46 @@ def path(tmp_path):
     return tmp_path / "model.onnx"
 
 
-def caught(x):
-    with contextlib.suppress(ValueError):
-        x = x if x.shape[0] != 1 else -x
-    return x
-
-
-@pytest.mark.every_jax
 @pytest.mark.parametrize(
     "function",
     [
+        pytest.param(lambda x: x * {1: 2.0}.get(x.shape[0], 1.0), marks=pytest.mark.every_jax),
         lambda x: x if x.shape[0] == 1 else x - x.mean(0, keepdims=True),
         lambda x: x * (2 if x.shape == (64, 4) else 3),
-        lambda x: x if np.int64(7) != x.shape[0] else -x,
         lambda x: x if x.shape[0] in {1, 2} else -x,
         lambda x: x if x.shape[0] % 2 else -x,
-        lambda x: x if x.size == 8 else -x,
+        lambda x: x if x.size == 8 else 1.01 * x,
+        lambda x: x.astype(jnp.bfloat16) * (1 if x.size == 8 else 1.2),
         jax.jit(lambda x: x if 1 in x.shape else -x),
         lambda x: x if jnp.pad(x, 1)[::2].shape[0] == 3 else -x,
-        lambda x: x if jnp.concatenate([x, x])[:5].shape[0] == 4 else -x,
-        lambda x: x if any(divmod(x.shape[0], 3)) else -x,
-        caught,
+        lambda x: jnp.log(x) * (1 + (x.shape[0] == 1)),
+        lambda x: x[0] if x.shape[0] == 1 else x,
+        lambda x: x.argmax(1) + (x.shape[0] == 2),
     ],
 )
 def test_a_branch_on_the_batch_size_is_refused(path, function):
-    model = nn.Sequential([nn.Lambda(function)])
-    with pytest.raises(ValueError, match=r"any batch size.*test_onnx_sizes\.py asks whether"):
-        nn.export_onnx(path, model, model.init_state(), normal(2, 4))
+    with pytest.raises(ValueError, match="must compute what JAX does"):
+        nn.export_onnx(path, as_model(function), None, normal(64, 4))
     assert not path.exists()
 
 
-@pytest.mark.every_jax
-def test_a_free_size_is_a_weak_integer_and_jaxs_own_sizes_are_left_alone(path):
-    (other,) = jax.export.symbolic_shape("other")
-    methods = dict(vars(type(other)))
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x if x.shape[1] == x.shape[2] else -x, lambda x: x if x.shape[2] == 1 else -x],
+)
+def test_a_branch_on_another_free_size_is_refused(path, function):
+    with pytest.raises(ValueError, match="must compute what JAX does"):
+        nn.export_onnx(path, as_model(function), None, IMAGE, any_size=True)
 
+
+def test_len_of_the_batch_is_refused_with_its_remedy(path):
+    with pytest.raises(ValueError, match=r"x\.shape\[0\] in place of len\(x\)"):
+        nn.export_onnx(path, as_model(lambda x: x.reshape(len(x), -1)), None, IMAGE)
+
+
+@pytest.mark.every_jax
+def test_a_free_size_is_a_weak_integer(path):
     def function(x):
-        assert dict(vars(type(other))) == methods and other != 1
         n = x.shape[0]
         scaled = jax.jit(lambda x, n: x * n)(x, n + 1)
         return scaled / n + jnp.maximum(x, n - 1), x.astype(jnp.int8) * n, jnp.full(n, n)
@@ -140,7 +141,6 @@ def test_a_model_with_a_smallest_size_takes_all_from_there_on(path):
         lambda x: nn.Flatten().apply(x) @ normal(288, 2),
         lambda x: x + normal(1, 8, 12, 3),
         lambda x: x if x.shape[1] > 4 else -x,
-        lambda x: x if x.shape[1] == x.shape[2] else -x,
     ],
 )
 def test_a_model_for_some_sizes_only_is_refused_for_that_reason(path, function):
@@ -166,8 +166,23 @@ def test_further_inputs_share_the_batch_and_the_size(path):
 
 def test_the_free_axes_can_be_listed(path):
     model = as_model(lambda tokens: jnp.asarray(normal(9, 3))[tokens].mean(1))
-    nn.export_onnx(path, model, None, np.zeros((1, 4), "i4"), any_size=[1])
-    assert_same(path, model, None, np.arange(10, dtype="i4").reshape(2, 5) % 9)
+    for dtype in "i4", "i8":
+        nn.export_onnx(path, model, None, np.zeros((1, 4), dtype), any_size=[1])
+        assert_same(path, model, None, np.arange(10, dtype=dtype).reshape(2, 5) % 9)
+
+
+@pytest.mark.parametrize("length", [3, 4])
+def test_a_context_takes_any_length_whatever_the_examples(path, length):
+    def function(x, context, is_kept, fixed):
+        mean = jnp.where(is_kept[..., None], context, 0).mean(1, keepdims=True)
+        return x * mean + (fixed * normal(1, 5, 2)).sum(1, keepdims=True)
+
+    def inputs(n, own, other):
+        return normal(n, own, 2), normal(n, other, 2), normal(n, other) > 0, normal(n, 5, 2)
+
+    nn.export_onnx(path, as_model(function), None, *inputs(1, 4, length), any_size=True)
+    other = inputs(2, 3, 7)
+    np.testing.assert_allclose(run(path, *other)[0], function(*other), atol=1e-6)
 
 
 @pytest.mark.parametrize(
