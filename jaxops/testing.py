@@ -82,11 +82,14 @@ def assert_op(
     """Assert that an op's gradient is right, and that it holds under JAX's transformations.
 
     The gradient for each float array among the arguments is compared with finite differences in
-    float64. The op must then agree with that with and without `jit`, in forward mode, to second
-    order, under `scan` and `jax.checkpoint`, and under `vmap` over each argument and over all.
+    float64, and so is that for each Python float that the op lets JAX trace. It is the gradient of
+    a sum of the results, with weights between 0.5 and 1. The op must then agree with that with and
+    without `jit`, in forward mode, to second order, under `scan` and `jax.checkpoint`, and under
+    `vmap` over each argument and over all.
 
-    Use small arrays, away from the op's kinks. Half precision is checked as float32. The op must
-    take float64, so pass its float arrays as arguments and do not close over them.
+    Use small arrays, away from the op's kinks. Arrays in half precision go through those checks as
+    float32, and the result and gradients in their own dtype are compared with float64 too. The op
+    must take float64, so pass its float arrays as arguments and do not close over them.
 
     If the op runs a kernel, the float64 reference runs through XLA, and the kernel must agree with
     it. Under the interpreter, that takes a second or two for each transformation.
@@ -103,7 +106,7 @@ def assert_op(
     AssertionError: grad against finite differences: the gradient for args[0] is off by 0.54, ...
     """
     checks.flag("assert_op", "finite_differences", finite_differences)
-    floats, names = _floats(args, kwargs)
+    floats, names = _floats(*_with_traced_floats(op, args, kwargs))
     arrays = [widen(jnp.asarray(array)) for array in floats.arrays]
 
     def results(*arrays: Any) -> Any:
@@ -111,7 +114,7 @@ def assert_op(
         leaves = [leaf for leaf in jax.tree.leaves(op(*args, **kwargs)) if _is_float_array(leaf)]
         if not arrays or not leaves:
             raise ValueError("assert_op: op must take and return at least one float array")
-        return jnp.concatenate([jnp.ravel(leaf) for leaf in leaves])
+        return jnp.concatenate([jnp.ravel(widen(leaf)) for leaf in leaves])
 
     size = largest(results(*arrays)) or 1.0
     if not np.isfinite(size):
@@ -135,14 +138,34 @@ def assert_op(
         exact = InFloat64(function, arrays)
         fine, exact.step = (3e-3, 1e-3) if exact.rounds else (1e-5, 1e-6)
         others = [a * rng.uniform(0.95, 1, a.shape).astype(a.dtype) for a in arrays]
-        check = OpCheck(function, arrays, others, exact, Tolerance(max(2 * fine, 5e-4)), names)
+        tolerance = Tolerance(max(2 * fine, 5e-4), unit=size)
+        check = OpCheck(function, arrays, others, exact, tolerance, names)
         for position, array in enumerate(arrays if finite_differences else ()):
-            check.gradient(position, directions(array), Tolerance(fine))
+            check.gradient(position, directions(array), Tolerance(fine, unit=size))
+        check.in_half_precision(results, floats.arrays)
         check.jit_and_nested_vmap()
         check.vmaps([*np.eye(len(arrays), dtype=bool).tolist(), [True] * len(arrays)])
         is_small = sum(array.size for array in arrays) <= _MOST_ONE_BY_ONE
         derivatives = check.derivatives if finite_differences else check.derivatives_of_any_rule
         derivatives([*map(direction, arrays)], dense=is_small)
+
+
+def _with_traced_floats(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Make an array of each Python float, except those that are settings and cannot be traced."""
+    numbers = Leaves.of((args, kwargs), float)
+
+    def as_argument(i: int, number: Any) -> Any:
+        def call(traced: Any) -> None:
+            args, kwargs = numbers.filled([*numbers.arrays[:i], traced, *numbers.arrays[i + 1 :]])
+            op(*args, **kwargs)
+
+        try:
+            jax.eval_shape(call, number)
+        except (TypeError, ValueError):
+            return number
+        return jnp.asarray(float(number))
+
+    return numbers.filled([as_argument(*pair) for pair in enumerate(numbers.arrays)])
 
 
 def _rounding(dtype: Any) -> float:

@@ -162,6 +162,31 @@ def test_a_large_argument_is_checked_along_random_directions():
 
 def test_nothing_passes_for_lack_of_numbers():
     with pytest.raises(ValueError, match="at least one float array"):
-        assert_op(jnp.sin, 1.0)
+        assert_op(jnp.sin, 1)
     with pytest.raises(ValueError, match="must be finite"):
         assert_op(jnp.log, -X)
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_python_floats_gradient_is_checked(by_name):
+    args, kwargs = ((), {"b": 1.5}) if by_name else ((1.5,), {})
+    with pytest.raises(AssertionError, match=r"the gradient for (args\[1\]|kwargs\['b'\])"):
+        assert_op(lambda a, b: product(2.0)(a, b), X[0], *args, **kwargs)
+
+
+def test_an_overflow_in_half_precision_is_caught():
+    def length(x, dtype):
+        wide = x.astype(jnp.promote_types(x.dtype, dtype))
+        return jnp.sqrt((wide * wide).sum()).astype(x.dtype)
+
+    x = np.float16([300, 400])
+    with pytest.raises(AssertionError, match="a call in float16: the result is off by inf"):
+        assert_op(lambda x: length(x, x.dtype), x)
+    # A float that the op cannot trace is a setting.
+    assert_op(lambda x, p, gain: length(x, jnp.float32) * gain if p > 0 else x, x, 0.5, 2.0)
+
+
+def test_a_message_has_the_gradients_true_size():
+    cube = jaxops.differentiable(lambda x: x**3, lambda saved, g: (2 * g * saved[0] ** 2,))
+    with pytest.raises(AssertionError, match=r"off by 5\.4e-09, where its values reach 1\.62e-08"):
+        assert_op(cube, np.float32([1e-4]))

@@ -16,6 +16,8 @@ class Tolerance(NamedTuple):
     relative: float
     absolute: float | None = None
     """`None` stands for `relative` times the size of the array."""
+    unit: float = 1.0
+    """What the op's result was divided by. A message gives the sizes from before that."""
 
     def check(self, what: str, got: Any, want: Any, size: float | None = None) -> None:
         """`size` is that of the terms that `want` is a sum of, if they are larger than it."""
@@ -29,10 +31,12 @@ class Tolerance(NamedTuple):
         try:
             chex.assert_trees_all_close(got, want, rtol=self.relative, atol=absolute)
         except AssertionError:
-            error = np.abs(got - want).max()
+            error, reach, allowed = self.unit * np.float64(
+                [np.abs(got - want).max(), largest(want), absolute]
+            )
             raise AssertionError(
-                f"{what} is off by {error:.3g}, where its values reach {largest(want):.3g}; "
-                f"about {absolute:.1g} is allowed"
+                f"{what} is off by {error:.3g}, where its values reach {reach:.3g}; "
+                f"about {allowed:.1g} is allowed"
             ) from None
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxops._kernels.choice import only_xla
 from jaxops._kernels.kernel import launches_in
-from jaxops._tools.verification.comparison import Tolerance, largest, named, roundings
+from jaxops._tools.verification.comparison import Tolerance, eps, largest, named, roundings
 from jaxops._tools.verification.routes import (
     Function,
     Routes,
@@ -25,7 +25,9 @@ from jaxops._tools.verification.routes import (
     with_grad,
 )
 
-Arrays = Sequence[Any]
+Arguments = Sequence[Any]
+
+_LARGEST_GRADIENT = 2**10
 
 
 def x64() -> Any:
@@ -34,14 +36,14 @@ def x64() -> Any:
     return module.enable_x64(True)
 
 
-def dot(a: Arrays, b: Arrays) -> Any:
+def dot(a: Arguments, b: Arguments) -> Any:
     return sum(np.vdot(p, q) for p, q in zip(a, b, strict=True))
 
 
 class InFloat64:
     """A function's result and gradients. It compiles once, so a call costs next to nothing."""
 
-    def __init__(self, function: Function, args: Arrays) -> None:
+    def __init__(self, function: Function, args: Arguments) -> None:
         with x64(), only_xla(True), named("grad in float64"):
             traced = jax.jit(with_grad(function)).trace(*self._wide(args))
             self.lowered = traced.lower()
@@ -54,14 +56,14 @@ class InFloat64:
         return any(True for _ in roundings(self._jaxpr))
 
     @staticmethod
-    def _wide(args: Arrays) -> list[np.ndarray]:
+    def _wide(args: Arguments) -> list[np.ndarray]:
         return [np.asarray(a, np.float64) for a in args]
 
     def __call__(self, *args: Any) -> Any:
         with x64():
             return jax.tree.map(np.asarray, self._compile()(*self._wide(args)))
 
-    def differences(self, args: Arrays, direction: Arrays) -> tuple[Any, tuple[Any, ...]]:
+    def differences(self, args: Arguments, direction: Arguments) -> tuple[Any, tuple[Any, ...]]:
         """Return the slopes of the loss and of the gradients, by central differences."""
         (y, grads), (other_y, other_grads) = (
             self(*(a + h * t for a, t in zip(self._wide(args), self._wide(direction), strict=True)))
@@ -75,8 +77,8 @@ class InFloat64:
 class OpCheck:
     function: Function
     """Takes float arrays, and returns one."""
-    args: Arrays
-    others: Arrays
+    args: Arguments
+    others: Arguments
     """A second set of arguments, for vmap to put beside the first."""
     exact: InFloat64
     tolerance: Tolerance
@@ -97,7 +99,7 @@ class OpCheck:
         effect = max(largest(g) * (largest(a) or 1) for g, a in zip(grads, self.args, strict=True))
         tolerance.check(what, slopes[0], slopes[1], effect / (longest or 1) / 100)
 
-    def derivatives(self, tangents: Arrays, *, smooth: bool = True, dense: bool = True) -> None:
+    def derivatives(self, tangents: Arguments, *, smooth: bool = True, dense: bool = True) -> None:
         """Check both modes and both orders, and the gradient under scan and checkpoint.
 
         Unless the op is `smooth`, its second derivatives need only agree with each other. The
@@ -119,7 +121,7 @@ class OpCheck:
             what = f"hessian: the second derivative for {self._name(0)}"
             self.tolerance.check(what, value, want[0], largest(want) / 100)
 
-    def derivatives_of_any_rule(self, tangents: Arrays, *, dense: bool) -> None:
+    def derivatives_of_any_rule(self, tangents: Arguments, *, dense: bool) -> None:
         """Check what must hold even for a rule that is not the true gradient.
 
         Its second derivatives need not be symmetric, so they only have to run. And forward mode
@@ -146,18 +148,20 @@ class OpCheck:
             routes["gradient"]["grad of checkpoint"] = through_xla["grad of checkpoint"]
         return routes
 
-    def _results(self, routes: dict[str, Routes], tangents: Arrays) -> dict[str, Any]:
+    def _results(self, routes: dict[str, Routes], tangents: Arguments) -> dict[str, Any]:
         flat = {name: route for group in routes.values() for name, route in group.items()}
         return _run(flat, tuple(self.args), tuple(tangents))
 
-    def _first_order(self, routes: dict[str, Routes], got: Any, tangents: Arrays) -> None:
+    def _first_order(self, routes: dict[str, Routes], got: Any, tangents: Arguments) -> None:
         gradient = self.exact(*self.args)[1]
         for name in routes["gradient"]:
             self._each(f"{name}: the gradient", got[name], gradient)
         for name in routes["slope"]:
             self._along(tangents, name, "slope", got[name], gradient)
 
-    def _along(self, tangents: Arrays, name: str, kind: str, value: Any, terms: Arrays) -> None:
+    def _along(
+        self, tangents: Arguments, name: str, kind: str, value: Any, terms: Arguments
+    ) -> None:
         size = dot([*map(np.abs, terms)], [*map(np.abs, tangents)])
         what = f"{name}: the {kind} along {', '.join(map(self._name, range(len(terms))))}"
         self.tolerance.check(what, value, dot(terms, tangents), size)
@@ -166,10 +170,10 @@ class OpCheck:
         """Compare with a loop of calls, over examples that differ in the mapped arguments."""
         stacked = [np.stack(pair, axis=-1) for pair in zip(self.args, self.others, strict=True)]
 
-        def chosen(subset: Sequence[bool], mapped: Arrays, shared: Arrays) -> list[Any]:
+        def chosen(subset: Sequence[bool], mapped: Arguments, shared: Arguments) -> list[Any]:
             return [a if on else b for a, b, on in zip(mapped, shared, subset, strict=True)]
 
-        def both(subset: Sequence[bool], stacked: Arrays, shared: Arrays) -> Any:
+        def both(subset: Sequence[bool], stacked: Arguments, shared: Arguments) -> Any:
             axes, args = [-1 if on else None for on in subset], chosen(subset, stacked, shared)
             inside = jax.vmap(with_grad(self.function), axes, -1)(*args)
             return inside, grad_of(jax.vmap(self.function, axes, -1))(*args)
@@ -187,7 +191,7 @@ class OpCheck:
             self._each(f"grad of {name}: the gradient", got[name][1], summed)
 
     def jit_and_nested_vmap(self) -> None:
-        def corner(args: Arrays, others: Arrays) -> Any:
+        def corner(args: Arguments, others: Arguments) -> Any:
             return with_grad(nested(self.function, others))(*args)
 
         with named("a call without jit"):
@@ -196,12 +200,31 @@ class OpCheck:
         for name, value in (got | _run(routes, self.args, self.others)).items():
             self.agrees(name, value, self.exact(*self.args))
 
+    def in_half_precision(self, unscaled: Function, given: Arguments) -> None:
+        """Compare the result and gradients for the arguments as they were given, if any is narrow.
+
+        `unscaled` is the function before its result was divided by the tolerance's unit.
+        """
+        narrowest = max((a.dtype for a in given), key=eps)
+        if narrowest.itemsize >= 4:
+            return
+        y, grads = self.exact(*self.args)
+        # A loss scale, which keeps the true gradients within float16's range.
+        unit = self.tolerance.unit
+        scale = min(unit, _LARGEST_GRADIENT / (largest(grads) or 1))
+        with named(route := f"a call in {narrowest}"):
+            result, pullback = jax.vjp(unscaled, *given)
+            got = pullback(np.asarray(np.cos(y) * scale / unit, result.dtype))
+        coarse = dataclasses.replace(self, tolerance=Tolerance(16 * eps(narrowest), unit=unit))
+        wide = [np.asarray(a, np.float64) for a in (result, *got)]
+        coarse.agrees(route, (wide[0] / unit, [g / scale for g in wide[1:]]), (y, grads))
+
     def agrees(self, route: str, got: Any, want: Any) -> None:
         """Compare two pairs of a result and gradients."""
         self.tolerance.check(f"{route}: the result", got[0], want[0])
         self._each(f"{route}: the gradient", got[1], want[1])
 
-    def _each(self, what: str, got: Arrays, want: Arrays) -> None:
+    def _each(self, what: str, got: Arguments, want: Arguments) -> None:
         # A gradient that is 0 in theory holds the rounding errors of the others.
         for i, (a, b) in enumerate(zip(got, want, strict=True)):
             self.tolerance.check(f"{what} for {self._name(i)}", a, b, largest(want) / 100)

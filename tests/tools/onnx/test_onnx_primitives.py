@@ -125,16 +125,28 @@ def control(x):
 @pytest.mark.parametrize(
     "function",
     [arithmetic, reductions, shapes, products, windows]
-    + [
-        pytest.param(f, marks=[pytest.mark.every_jax, pytest.mark.next_jax])
-        for f in (indexing, control)
-    ],
+    + [pytest.param(f, marks=pytest.mark.every_jax) for f in (indexing, control)],
 )
 def test_onnx_runtime_computes_what_jax_does(tmp_path, function):
     def both(x):
         return function(x), function(jaxops.conv2d(x, np.eye(6, dtype=np.float32)[None, None]))
 
     exported(tmp_path, as_model(both), None, X, 1e-5)
+
+
+@pytest.mark.next_jax
+def test_calls_of_every_kind_are_opened(tmp_path):
+    """The scan runs forward, since JAX 0.12.2 ignores `reverse` under `jax_scan3`."""
+    dense = jaxops.nn.Dense(MIX[0, 0], MIX[0, 0, 0], "relu")
+
+    def step(carry, row):
+        y = jax.checkpoint(dense.apply)(carry[0] + jax.nn.softplus(row))
+        return (y, lax.cond(y.sum() > 0, jnp.sin, jnp.cos, carry[1])), y
+
+    def function(x):
+        return lax.scan(step, (x[:, 0], x[:, 1]), x.swapaxes(0, 1))
+
+    assert exported(tmp_path, as_model(function), None, X)["Relu"] == X.shape[1]
 
 
 def test_integers_at_their_limits_are_jaxs(tmp_path):
