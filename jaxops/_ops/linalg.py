@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxops._core import checks
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.dtypes import cast, is_float
-from jaxops._core.settings import is_plain
+from jaxops._core.platforms import by_platform
 from jaxops._core.sharding import explicit_sharding
 from jaxops._ops.wide_product import wide_product
 from jaxops._ops.windows.cpu import dense
@@ -103,8 +103,8 @@ def matmul_gradients(saved: Any, g: Array, *, precision: Any, **_: Any) -> tuple
         return gradient(g, b, of_b, a, of_a)
 
     da = gradient(g, a, of_a, b, of_b)
-    if dense.pays(a, b, g) and not is_plain():
-        return da, lax.platform_dependent(a, g, cpu=dense.weight_gradient, default=at_once)
+    if dense.pays(a, b, g):
+        return da, by_platform(a, g, cpu=dense.weight_gradient, default=at_once)
     return da, at_once(a, g)
 
 

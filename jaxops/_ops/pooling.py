@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxops._core import checks
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.dtypes import cast, float_result_type
+from jaxops._core.platforms import by_platform
 from jaxops._ops.windows.averages import averages, shares
 from jaxops._ops.windows.geometry import Padding, Pair, Windows, image_channel_axis
 from jaxops._ops.windows.maxima import maxima, maxima_alone, searches_again
@@ -218,7 +219,7 @@ def _max_backward(found: _Found, g: Array, *, windows: Windows, **_: Any) -> tup
 
     if found.x is None:
         return (saved(found, g),)
-    return (lax.platform_dependent(found, g, cpu=saved, cuda=saved, default=native),)
+    return (by_platform(found, g, cpu=saved, cuda=saved, plain=saved, default=native),)
 
 
 def _search_forward(x: Array, **options: Any) -> tuple[tuple[Array, Array], _Found]:

@@ -89,6 +89,7 @@ def checked_mode(
     axis_name: Hashable | None = None,
     implementation: Implementation | None = None,
     fork: bool = False,
+    _zero_on_overflow: bool = False,
     **unknown: Any,
 ) -> Mode:
     refuse_keywords(op, unknown)
@@ -107,7 +108,8 @@ def checked_mode(
     # With a residual, kernels keep the gate in bits, and so move fewer bytes than XLA.
     saves_passes = has_residual and axis == x.ndim - 1 and row is not None and row.gate is not None
     choice = choose(op, implementation, x, activation=row, saves_passes=saves_passes)
-    return Mode(Sweeper(op, choice, axis), training, axis_name, row, checks.flag(op, "fork", fork))
+    fork = checks.flag(op, "fork", fork)
+    return Mode(Sweeper(op, choice, axis), training, axis_name, row, fork, _zero_on_overflow)
 
 
 def refuse_keywords(op: str, names: Iterable[str]) -> None:

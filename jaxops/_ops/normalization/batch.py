@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxops._core import checks
 from jaxops._core.compat import varying_axes
 from jaxops._core.dtypes import cast, compute_dtype, float_result_type
-from jaxops._core.settings import is_plain
+from jaxops._core.platforms import by_platform
 from jaxops._kernels.choice import Implementation
 from jaxops._ops.activation_lookup import ActivationLike
 from jaxops._ops.normalization.arguments import (
@@ -67,7 +67,7 @@ def batch_norm(
     axis_name: Hashable | None = None,
     implementation: Implementation | None = None,
     fork: bool = False,
-) -> tuple[Any, RunningStats]:
+) -> tuple[Array, RunningStats]:
     """`y = activation(scale * x_hat + bias + residual)`.
 
     Here `x_hat = (x - mean) / sqrt(var + eps)`, with the mean and variance of each channel.
@@ -118,6 +118,7 @@ def batch_norm(
         implementation=implementation,
         fork=fork,
     )
+    y: Any  # With `fork` it is a pair, which unpacks and indexes as an `Array` does.
     y, moments = norm.apply(x, checked_residual(op, residual, x), checked_mask(op, mask, x))
     return y, norm.stats_after(moments)
 
@@ -165,7 +166,9 @@ def batch_norm_forward(
 def _rounded(x: Array) -> Array:
     """Round `x` to its own dtype, so that XLA cannot simplify a sum's rounding error to zero."""
     info = jnp.finfo(x.dtype)
-    return x if is_plain() else lax.reduce_precision(x, info.nexp, info.nmant)
+    return by_platform(
+        x, plain=lambda x: x, default=lambda x: lax.reduce_precision(x, info.nexp, info.nmant)
+    )
 
 
 def batch_norm_backward(

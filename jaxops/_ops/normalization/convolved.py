@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._ops.normalization.arguments import checked_mask, checked_residual
@@ -21,7 +22,7 @@ def conv_batch_norm(
     residual: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     **options: Any,
-) -> tuple[Any, RunningStats]:
+) -> tuple[Array, RunningStats]:
     """`batch_norm(conv2d(x, w.astype(x.dtype)), ...)`, with the keywords and shapes of both.
 
     The `options` are all of `batch_norm`'s, and `stride`, `padding`, `dilation`, `groups` and
@@ -42,4 +43,5 @@ def conv_batch_norm(
     """
     layer = ConvBN.checked(x, w, scale, bias, stats, training=training, **options)
     y = layer.output_type
-    return running.apply(layer, checked_residual(OP, residual, y), checked_mask(OP, mask, y))
+    result: Any = running.apply(layer, checked_residual(OP, residual, y), checked_mask(OP, mask, y))
+    return result

@@ -17,7 +17,7 @@ from jax.lax import stop_gradient
 
 from jaxops._core.autodiff.collectives import pmax, psum
 from jaxops._core.dtypes import compute_dtype, widen
-from jaxops._core.settings import is_plain
+from jaxops._core.platforms import by_platform
 from jaxops._kernels.formulas.batch_norm import centred, masked, statistics
 from jaxops._kernels.sweeper import Sweeper, along
 
@@ -50,7 +50,7 @@ class Estimate(NamedTuple):
 
 
 def batch_moments(
-    x: Array, mask: Array | None, sweep: Sweeper, axis_name: Hashable | None
+    x: Array, mask: Array | None, sweep: Sweeper, axis_name: Hashable | None, keep_inf: bool
 ) -> Moments:
     assert sweep.channel_axis is not None
     local_count = count_values(x, mask, sweep.channel_axis)
@@ -64,6 +64,8 @@ def batch_moments(
         for total in statistics(sweep, x, shift, mask)
     )
     variance = sound_variance(second - first * first)
+    if keep_inf:
+        variance = jnp.where(jnp.isinf(second), second, variance)
     if mask is not None:
         variance = jnp.where(count == 0, 1, variance)  # With eps = 0 it would be divided by.
     return Moments(shift, first, variance, count)
@@ -118,7 +120,7 @@ def estimate_mean(x: Array, mask: Array | None, channel_axis: int, places: int =
 
 
 def _total_and_extremes(sample: Array) -> tuple[Array, Array, Array]:
-    if is_plain():
+    def apart(sample: Array) -> tuple[Array, Array, Array]:
         return sample.sum(0), sample.min(0), sample.max(0)
 
     def merged(a: Any, b: Any) -> tuple[Array, Array, Array]:
@@ -126,7 +128,9 @@ def _total_and_extremes(sample: Array) -> tuple[Array, Array, Array]:
 
     # As one reduction, or XLA compiles and launches two kernels for them on a GPU.
     starts = tuple(map(sample.dtype.type, (0, np.inf, -np.inf)))
-    return lax.reduce((sample,) * 3, starts, merged, (0,))
+    return by_platform(
+        sample, plain=apart, default=lambda a: lax.reduce((a,) * 3, starts, merged, (0,))
+    )
 
 
 def _over_devices(estimate: Estimate, share: Array, axis_name: Hashable) -> Estimate:

@@ -14,7 +14,7 @@ from jaxops._core.autodiff.mapping import mapped_with
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.autodiff.tangents import jvp_of_perturbed
 from jaxops._core.dtypes import cast, compute_dtype, widen
-from jaxops._core.settings import is_plain
+from jaxops._core.platforms import by_platform
 from jaxops._kernels.formula import Gate
 from jaxops._kernels.formulas import batch_norm as kernels
 from jaxops._kernels.formulas.activation_table import ACTIVATIONS, Activation
@@ -34,6 +34,8 @@ class Mode:
     axis_name: Hashable | None
     activation: Activation | None = None
     fork: bool = False
+    zero_on_overflow: bool = False
+    """An infinite variance normalises to 0, as in the libraries that `accelerate` stands in for."""
 
     @property
     def channel_axis(self) -> int:
@@ -93,7 +95,7 @@ def _forward_pass(
 ) -> tuple[tuple[NormOutput, Moments], NormResiduals]:
     dtype = compute_dtype(x.dtype)
     if mode.training:
-        moments = batch_moments(x, mask, mode.sweep, mode.axis_name)
+        moments = batch_moments(x, mask, mode.sweep, mode.axis_name, mode.zero_on_overflow)
     else:
         moments = Moments.fixed(running_mean, running_var, dtype)
     shift, correction, variance, count = moments
@@ -230,8 +232,10 @@ def _widened_once(mode: Mode, primals: Any, tangents: Any) -> Any:
 
 
 def gradients(kept: NormResiduals, g: NormOutput, mode: Mode) -> Gradients:
-    needs_widening = both_gradients(g)[0].dtype.itemsize < 4 and not is_plain()
-    return _half_gradients(mode, kept, g) if needs_widening else _gradients(mode, kept, g)
+    direct = functools.partial(_gradients, mode)
+    if both_gradients(g)[0].dtype.itemsize >= 4:
+        return direct(kept, g)
+    return by_platform(kept, g, plain=direct, default=functools.partial(_half_gradients, mode))
 
 
 def _batch_norm(*arrays: Any, mode: Mode) -> tuple[NormOutput, Moments]:

@@ -10,12 +10,12 @@ from jax.export import is_symbolic_dim
 
 from jaxops._core.barriers import barrier
 from jaxops._core.dtypes import cast, widen
-from jaxops._core.settings import is_plain
+from jaxops._core.platforms import by_platform
 from jaxops._ops.windows.cpu.storing import unfused
 from jaxops._ops.windows.geometry import Slide, Windows
 from jaxops._ops.windows.routing import gathered, overlaps, single_axes
 from jaxops._ops.windows.shifts import MAX_UNROLLED, Blocks
-from jaxops._ops.windows.stages import Term, in_stages, needs_stages
+from jaxops._ops.windows.stages import WindowCell, in_stages, needs_stages
 
 # The windows that a CPU gathers from: along all axes, and along one.
 _MAX_AT_ONCE, _MAX_GATHERED = 9, 16
@@ -25,11 +25,11 @@ def averages(x: Array, *, windows: Windows) -> Array:
     def native(x: Array) -> Array:
         return windows.reduce(widen(x), 0, lax.add)
 
-    if is_plain() or not needs_stages(windows):
+    if not needs_stages(windows):
         totals = native(x)
     else:
         staged = functools.partial(_sums_in_stages, windows=windows)
-        totals = lax.platform_dependent(x, cpu=staged, default=native)
+        totals = by_platform(x, cpu=staged, default=native)
     return cast(_per_cell(totals, windows), x.dtype)
 
 
@@ -45,14 +45,12 @@ def shares(g: Array, *, windows: Windows) -> Array:
     on_cuda = sliced if overlaps(windows) <= MAX_UNROLLED else native
     # For a few large windows, the native form's work would grow with the square of the pixels.
     is_trivial = all(len(b.shifts) == 1 or b.count == 1 for b in map(Blocks.of, windows.slides))
-    if is_plain():
-        return cast(on_cuda(parts), g.dtype)
     forms = {"cpu": on_cpu, "cuda": on_cuda, "default": on_cuda if is_trivial else native}
-    return cast(lax.platform_dependent(parts, **forms), g.dtype)
+    return cast(by_platform(parts, plain=on_cuda, **forms), g.dtype)
 
 
 def _sums_in_stages(x: Array, windows: Windows) -> Array:
-    def merge(terms: list[Term]) -> list[Array]:
+    def merge(terms: list[WindowCell]) -> list[Array]:
         return [functools.reduce(lax.add, (widen(term.of(term.arrays[0])) for term in terms))]
 
     return in_stages(x, windows, merge, fill=0)[0]
@@ -104,10 +102,14 @@ def _divided(totals: Array, areas: Any) -> Array:
     XLA would multiply by a rounded reciprocal, and a GPU's division is approximate too. So the
     reciprocal is split into its leading bits and the rest, which is never 0, to spare infinities.
     """
-    if is_plain() or isinstance(areas, Array) or not np.any(areas & (areas - 1)):
+
+    def divided(totals: Array) -> Array:
         return totals / (areas if isinstance(areas, int) else areas.astype(totals.dtype))
+
+    if isinstance(areas, Array) or not np.any(areas & (areas - 1)):
+        return divided(totals)
     unit = 2 ** (np.log2(areas).astype(np.int64) + 23)
     leading = (unit - 1) // areas
     parts = (leading / unit, (unit - leading * areas) / areas / unit)
     high, low = (np.asarray(part, totals.dtype) for part in parts)
-    return totals * high + totals * low
+    return by_platform(totals, plain=divided, default=lambda totals: totals * high + totals * low)

@@ -5,12 +5,13 @@ import functools
 from typing import Any
 
 import jax
-from jax import Array, lax
+from jax import Array
 
 from jaxops._core import checks
 from jaxops._core.autodiff.trilinear import Operands, Role, run_pass
 from jaxops._core.dtypes import cast, float_result_type, widen
-from jaxops._core.settings import current_fast_math, is_plain
+from jaxops._core.platforms import by_platform
+from jaxops._core.settings import current_fast_math
 from jaxops._core.sharding import reshard_like
 from jaxops._ops.windows.geometry import Padding, Pair, Windows, image_channel_axis, layouts
 from jaxops._ops.windows.passes import ConvolutionPasses
@@ -138,17 +139,17 @@ class Convolution:
     def _run(self, result: Role, operands: Operands, bias: Array | None = None) -> Array:
         dtype = float_result_type(*jax.tree.leaves((operands, bias)))
         passes = ConvolutionPasses(self.windows, self.groups, dtype, self.precision, self.fast_math)
-        run = passes.plainly if is_plain() else functools.partial(run_pass, passes)
+        run = functools.partial(run_pass, passes)
 
         def biased(operands: Operands, bias: Array | None) -> Array:
-            y = run(result, operands)
+            y = by_platform(result, operands, plain=passes.plainly, default=run)
             shape = self.windows.arranged(*[1] * (y.ndim - 1), -1)
             return y if bias is None else cast(y + bias.reshape(shape), dtype)
 
         arrays = jax.tree.map(lambda a: cast(a, dtype), (operands, bias))
-        if bias is None or dtype.itemsize >= 4 or is_plain():
+        if bias is None or dtype.itemsize >= 4:
             return biased(*arrays)
         # cuDNN adds the bias before it rounds the sums. A CPU does so if they are in float32.
-        return lax.platform_dependent(
+        return by_platform(
             *arrays, cpu=lambda *arrays: biased(*jax.tree.map(widen, arrays)), default=biased
         )

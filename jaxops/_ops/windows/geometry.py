@@ -161,14 +161,6 @@ class Windows:
         return cls(tuple(slides), channel_axis)
 
     @property
-    def height(self) -> Slide:
-        return self.slides[-2]
-
-    @property
-    def width(self) -> Slide:
-        return self.slides[-1]
-
-    @property
     def rank(self) -> int:
         return len(self.slides) + 2
 
@@ -184,10 +176,6 @@ class Windows:
     @property
     def is_padded(self) -> bool:
         return any(slide.before or slide.after for slide in self.slides)
-
-    @property
-    def is_pointwise(self) -> bool:
-        return all(slide.window == slide.stride == 1 for slide in self.slides)
 
     def arranged(self, batch: Any, *spatial_and_channel: Any) -> tuple[Any, ...]:
         """Put one value per axis, given with the channel's last, in the order of the images'."""

@@ -14,12 +14,18 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.dtypes import cast, is_float, widen
-from jaxops._core.settings import is_plain
+from jaxops._core.platforms import by_platform
 from jaxops._core.sharding import without_explicit_sharding
 from jaxops._ops.windows.cpu.storing import unfused
 from jaxops._ops.windows.geometry import Windows
 from jaxops._ops.windows.shifts import MAX_UNROLLED
-from jaxops._ops.windows.stages import Term, all_cells, in_stages, needs_stages, tiles_the_image
+from jaxops._ops.windows.stages import (
+    WindowCell,
+    all_cells,
+    in_stages,
+    needs_stages,
+    tiles_the_image,
+)
 
 _MAX_JOINT = 4
 _NO_PLACE = np.iinfo(np.int32).max
@@ -36,11 +42,8 @@ def maxima(x: Array, *, windows: Windows, relu: bool) -> tuple[Array, Array]:
     on_cpu = functools.partial(_in_one_pass if joint else _in_stored_passes, windows=windows)
     small = windows.cells <= MAX_UNROLLED
     elsewhere = functools.partial(_in_two_passes if small else _in_one_walk, windows=windows)
-    if is_plain():
-        y, position = elsewhere(wide)
-    else:
-        others = functools.partial(_unlocated, windows=windows) if searches_again(x) else elsewhere
-        y, position = lax.platform_dependent(wide, cpu=on_cpu, cuda=elsewhere, default=others)
+    others = functools.partial(_unlocated, windows=windows) if searches_again(x) else elsewhere
+    y, position = by_platform(wide, cpu=on_cpu, cuda=elsewhere, plain=elsewhere, default=others)
     if relu:
         position = jnp.where(y <= 0, windows.cells, position)
     return _finished(y, x.dtype, windows, relu), position
@@ -53,7 +56,7 @@ def searches_again(x: Array) -> bool:
     of another kind, such as a TPU, pays for keeping it.
     """
     is_usual_float = is_float(x.dtype) and x.dtype.itemsize > 1
-    return jax.default_backend() not in ("cpu", "gpu") and is_usual_float and not is_plain()
+    return jax.default_backend() not in ("cpu", "gpu") and is_usual_float
 
 
 def maxima_alone(x: Array, *, windows: Windows, relu: bool) -> Array:
@@ -69,7 +72,9 @@ def _with_infinity(x: Array) -> Array:
 def _finished(y: Array, dtype: Any, windows: Windows, relu: bool) -> Array:
     """Return `y` in `dtype`, with its lowest finite number for the windows that are all padding."""
     if relu:
-        y = jnp.maximum(y, 0) if is_plain() else jnp.where(y <= 0, 0, y)
+        y = by_platform(
+            y, plain=lambda y: jnp.maximum(y, 0), default=lambda y: jnp.where(y <= 0, 0, y)
+        )
     elif is_float(dtype) and any(s.may_miss_the_image for s in windows.slides):
         y = jnp.where(_first_in_image(windows) < windows.cells, y, float(jnp.finfo(dtype).min))
     return cast(y, dtype)
@@ -85,11 +90,9 @@ def _largest(x: Array, windows: Windows) -> Array:
     def staged(x: Array) -> Array:
         return in_stages(x, windows, lambda terms: [_largest_of(terms)], fill=_lowest(x))[0]
 
-    if is_plain():
-        return native(x)
     # XLA's own form compares bfloat16 as it is, where each slice would be converted.
     is_quick = x.dtype == jnp.bfloat16 and tiles_the_image(windows)
-    return lax.platform_dependent(
+    return by_platform(
         x,
         cpu=staged if needs_stages(windows) and not is_quick else native,
         cuda=sliced if windows.cells <= MAX_UNROLLED else native,
@@ -97,11 +100,11 @@ def _largest(x: Array, windows: Windows) -> Array:
     )
 
 
-def _values(term: Term) -> Array:
+def _values(term: WindowCell) -> Array:
     return term.of(term.arrays[0], _lowest(term.arrays[0]))
 
 
-def _largest_of(terms: Sequence[Term]) -> Array:
+def _largest_of(terms: Sequence[WindowCell]) -> Array:
     return functools.reduce(lax.max, map(_values, terms))
 
 
@@ -109,7 +112,7 @@ def _nowhere(y: Array, windows: Windows) -> Array:
     return jnp.full_like(y, windows.cells, jnp.uint8 if windows.cells < 255 else jnp.int32)
 
 
-def _if_wins(term: Term, y: Array, otherwise: Array) -> Array:
+def _if_wins(term: WindowCell, y: Array, otherwise: Array) -> Array:
     """Return the position of the term's best cell, wherever that is the maximum `y`."""
     # No cell is below NaN. A second test of each cell would make XLA's CPU backend store it.
     bar = jnp.where(y == y, y, np.inf) if is_float(y.dtype) else y
@@ -119,7 +122,7 @@ def _if_wins(term: Term, y: Array, otherwise: Array) -> Array:
     return jnp.where(_values(term) < bar, otherwise, position)
 
 
-def _search(terms: Sequence[Term], y: Array, windows: Windows) -> Array:
+def _search(terms: Sequence[WindowCell], y: Array, windows: Windows) -> Array:
     position = _nowhere(y, windows)
     for term in terms[::-1]:
         position = _if_wins(term, y, position)
@@ -164,7 +167,7 @@ def _in_one_walk(x: Array, windows: Windows) -> tuple[Array, Array]:
 
 
 def _in_stored_passes(x: Array, windows: Windows) -> tuple[Array, Array]:
-    def merge(terms: list[Term]) -> tuple[Array, Array]:
+    def merge(terms: list[WindowCell]) -> tuple[Array, Array]:
         y = _largest_of(terms)
         # XLA's CPU backend would repeat the search for every cell of the gradient.
         return y, unfused(lambda y: _search(terms, y, windows), y)

@@ -10,15 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.compat import splits_grouped_convolutions_soundly
 from jaxops._ops.windows.geometry import Windows
 from jaxops._ops.windows.native import Native
-
-_FIRST_SOUND_JAX = (0, 12, 2)
 
 
 def are_needed(windows: Windows, groups: int, is_stacked: bool, split_axes: int) -> bool:
     """`is_stacked` says that vmap will make groups, and `split_axes` is the target's."""
-    if jax.__version_info__ >= _FIRST_SOUND_JAX or not (groups > 1 or is_stacked):
+    if splits_grouped_convolutions_soundly() or not (groups > 1 or is_stacked):
         return False
     is_still = all(1 in (slide.window, slide.steps, slide.size) for slide in windows.slides)
     return (split_axes > 0 and is_still) or (split_axes > 1 and groups > 1)

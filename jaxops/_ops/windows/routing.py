@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.dtypes import cast, widen
-from jaxops._core.settings import is_plain
+from jaxops._core.platforms import by_platform
 from jaxops._core.sharding import without_explicit_sharding
 from jaxops._ops.windows.cpu.storing import unfused
 from jaxops._ops.windows.geometry import Slide, Windows
@@ -33,12 +33,12 @@ def route(position: Array, g: Array, windows: Windows) -> Array:
         elsewhere = gather
     elif all(overlaps(walk) <= MAX_UNROLLED for walk in single_axes(windows)):
         elsewhere = functools.partial(_axis_by_axis, windows=windows)
-    if is_plain() or all(slide.window <= slide.stride for slide in windows.slides):
+    if all(slide.window <= slide.stride for slide in windows.slides):
         return elsewhere(position, g)
     # A CPU gathers with vectors across the channels, and only if XLA fuses nothing into that.
     gathers = windows.cells <= _MAX_CELLS_ON_CPU and windows.channel_axis != 1
     on_cpu = functools.partial(unfused, gather) if gathers else scatter
-    return lax.platform_dependent(position, g, cpu=on_cpu, default=elsewhere)
+    return by_platform(position, g, cpu=on_cpu, default=elsewhere)
 
 
 def single_axes(windows: Windows) -> Iterator[Windows]:

@@ -1,7 +1,7 @@
 """Building a windowed op from shifted slices, which XLA fuses into one loop."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -86,21 +86,6 @@ def take(
         found &= lax.expand_dims(inside_x, [i for i in range(x.ndim) if i != axis])
     sharding = explicit_sharding(jax.typeof(x))
     return jnp.where(found, x.at[tuple(index)].get(mode="clip", out_sharding=sharding), filler)
-
-
-def fold(step: Callable[[Any, Any], Any], carry: Any, count: int, unroll: int = 1) -> Any:
-    """Run `step` for each index: unrolled so that XLA fuses it, or as a loop if it is long."""
-    if count > MAX_UNROLLED:
-        indices = jnp.arange(count, dtype=jnp.int32)
-        return lax.scan(lambda carry, i: (step(i, carry), None), carry, indices, unroll=unroll)[0]
-    for index in range(count):
-        carry = step(index, carry)
-    return carry
-
-
-def add_up(term: Callable[[Any], Array], count: int, unroll: int = 1) -> Array:
-    """Return the sum of `term(index)` over one index or more."""
-    return fold(lambda index, total: total + term(index + 1), term(0), count - 1, unroll)
 
 
 def unravel(index: Any, sizes: Sequence[int]) -> list[Any]:

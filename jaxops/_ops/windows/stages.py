@@ -23,7 +23,7 @@ _MAX_ALONG_AN_AXIS = 32
 _CHUNK = 8
 
 
-class Term(NamedTuple):
+class WindowCell(NamedTuple):
     """One cell of every window."""
 
     arrays: Sequence[Array]
@@ -38,14 +38,16 @@ class Term(NamedTuple):
         return take(array, self.axes, self.starts, self.counts, self.strides, fill)
 
 
-Merge = Callable[[list[Term]], Sequence[Array]]
+Merge = Callable[[list[WindowCell]], Sequence[Array]]
 
 
-def all_cells(arrays: Sequence[Array], windows: Windows) -> list[Term]:
+def all_cells(arrays: Sequence[Array], windows: Windows) -> list[WindowCell]:
     slides = windows.slides
     counts, strides = [slide.steps for slide in slides], [slide.stride for slide in slides]
     corners = itertools.product(*([i - s.before for i in range(s.window)] for s in slides))
-    return [Term(arrays, windows.axes, at, counts, strides, i) for i, at in enumerate(corners)]
+    return [
+        WindowCell(arrays, windows.axes, at, counts, strides, i) for i, at in enumerate(corners)
+    ]
 
 
 def tiles_the_image(windows: Windows) -> bool:
@@ -76,7 +78,7 @@ def in_stages(
     if windows.cells <= _MAX_AT_ONCE:
         return merge(all_cells([x], windows))
 
-    def stored(terms: list[Term]) -> Sequence[Array]:
+    def stored(terms: list[WindowCell]) -> Sequence[Array]:
         return unfused(lambda: merge(terms))
 
     moving = [
@@ -85,7 +87,7 @@ def in_stages(
         if (slide.window, slide.stride, slide.before, slide.after) != (1, 1, 0, 0)
     ]
     unit = 1
-    terms: list[Term] = []
+    terms: list[WindowCell] = []
     # The last axis goes first, so that earlier terms always hold earlier cells.
     for axis, slide in moving[::-1]:
         terms = _along(stored(terms) if terms else [barrier(x)], axis, slide, unit, stored)
@@ -93,13 +95,18 @@ def in_stages(
     return merge(terms)
 
 
-def _along(arrays: Sequence[Array], axis: int, slide: Slide, unit: int, merge: Merge) -> list[Term]:
+def _along(
+    arrays: Sequence[Array], axis: int, slide: Slide, unit: int, merge: Merge
+) -> list[WindowCell]:
     """Return few terms that cover the windows of one axis, whose cells are `unit` apart."""
     gap, steps = slide.dilation, slide.steps
 
-    def terms(cells: range, count: int, stride: int) -> list[Term]:
+    def terms(cells: range, count: int, stride: int) -> list[WindowCell]:
         starts = {i: i * gap - slide.before for i in cells}
-        return [Term(arrays, [axis], [at], [count], [stride], i * unit) for i, at in starts.items()]
+        return [
+            WindowCell(arrays, [axis], [at], [count], [stride], i * unit)
+            for i, at in starts.items()
+        ]
 
     if slide.window <= _MAX_ALONG_AN_AXIS:
         return terms(range(slide.window), steps, slide.stride)

@@ -12,12 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._core.compat import folds_gathers_soundly
 from jaxops._core.sharding import explicit_sharding
 
 _CUBIC = -0.75  # PyTorch's constant in Keys's kernel.
 _MAX_UNROLLED = 32  # XLA fuses separate terms into one loop, but stores those of one long sum.
-# An older XLA may fold gathers of a constant to wrong numbers, except along the first axis.
-_FIRST_SOUND_JAX = (0, 11, 2)
 
 
 class Taps(NamedTuple):
@@ -78,7 +77,7 @@ class Taps(NamedTuple):
 
     def apply(self, x: Array, axis: int) -> Array:
         """Resample `axis` of x, which holds floats unless the taps only copy."""
-        if axis and jax.__version_info__ < _FIRST_SOUND_JAX:
+        if axis and not folds_gathers_soundly():
             return jnp.moveaxis(self.apply(jnp.moveaxis(x, axis, 0), 0), 0, axis)
         slots = self.sources.shape[1]
         if slots <= _MAX_UNROLLED:

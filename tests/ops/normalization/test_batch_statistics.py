@@ -93,3 +93,15 @@ def test_an_infinite_gradient_stops_at_a_closed_relu(implementation):
     y, _ = reference.batch_norm(x, x, 1, 0, activation="relu")
     _, want = reference.batch_norm((y > 0) / 2 / np.sqrt(y.max()), x, 1, 0, activation="relu")
     assert_close(jax.jit(jax.grad(loss, (0, 1)))(x, one), want[:2], 1e-4)
+
+
+def test_for_accelerate_a_variance_that_overflows_normalises_to_zero():
+    x, bias = np.float32([[1e20, 1], [0, 3], [0, 1], [0, 3]]), np.float32([5, 0])
+
+    def normalize(x):
+        options = {"training": True, "eps": 0.0, "_zero_on_overflow": True}
+        return jaxops.batch_norm_forward(x, jnp.ones(2), bias, (bias, bias), **options)[0]
+
+    y, pullback = jax.vjp(normalize, x)
+    assert y.T.tolist() == [[5, 5, 5, 5], [-1, 1, -1, 1]]
+    assert pullback(jnp.ones_like(y))[0][:, 0].tolist() == [0, 0, 0, 0]

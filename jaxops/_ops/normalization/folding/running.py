@@ -75,7 +75,7 @@ def max_pooled(layer: ConvBN, pool: Callable[[Any], Array]) -> tuple[Array, Runn
     w = cast(layer.w, sign.dtype) * along(sign, 0 if axis == 1 else 3, 4)
     x = layer._replace(w=w).convolved()
     if mode.training:
-        flipped = batch_moments(stop_gradient(x), None, mode.sweep, None)
+        flipped = batch_moments(stop_gradient(x), None, mode.sweep, None, mode.zero_on_overflow)
         correction, variance = tied_to_input(x, None, flipped, axis, None)
         # Averaged over devices with the signs taken out again, since each may have its own scales.
         own = Moments(sign * flipped.shift, sign * correction, variance, flipped.n_values)

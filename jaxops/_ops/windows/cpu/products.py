@@ -8,10 +8,10 @@ import dataclasses
 import itertools
 import math
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.compat import cpu_multiplies_bfloat16
 from jaxops._core.dtypes import compute_dtype, widen
 from jaxops._ops.windows.cpu.copies import Along, added_into_place, windows_of
 from jaxops._ops.windows.cpu.job import Form, Job, Run
@@ -82,7 +82,7 @@ class Products(Form):
 
 def _factor(a: Array) -> Array:
     """Products of bfloat16 are fast on CPUs that have them, but older JAX fails on some."""
-    return a if a.dtype == jnp.bfloat16 and jax.__version_info__ >= (0, 12, 1) else widen(a)
+    return a if a.dtype == jnp.bfloat16 and cpu_multiplies_bfloat16() else widen(a)
 
 
 def _dot(a: Array, b: Array, axes: tuple[int, int], stack: int) -> Array:
