@@ -6,7 +6,7 @@ import hashlib
 import logging
 import re
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -15,10 +15,12 @@ import numpy as np
 from jaxops._core.settings import DEFAULTS, Default, using
 from jaxops._kernels.choice import version_obstacle
 from jaxops._kernels.kernel import Launch, launches_in
+from jaxops._kernels.library_calls import LibraryCall, library_calls_in
 from jaxops._ops.normalization.folding.site import Site, sites_in
 from jaxops._tools.autotune import timing
 from jaxops._tools.autotune.checking import fault_in
 from jaxops._tools.autotune.fold_checking import fault_in_fold
+from jaxops._tools.autotune.library_checking import fault_in_library_call
 from jaxops._tools.autotune.processes import from_any_process, from_every_process
 from jaxops._tools.autotune.verdict import Verdict
 
@@ -53,7 +55,7 @@ class Contest:
         self.step, self.arguments, self.devices = step, (args, kwargs), devices
         self.device = next(d for d in devices if d.process_index == jax.process_index())
         self.rejected: dict[str, str] = {}
-        self._faults: dict[Launch | Site, str | None] = {}
+        self._faults: dict[Hashable, str | None] = {}
         self._lowered: dict[str, jax.stages.Lowered] = {}
 
     def default(self, name: str) -> Default:
@@ -66,6 +68,12 @@ class Contest:
 
     def launches(self, name: str) -> list[Launch]:
         return launches_in(self.trace(name).jaxpr)
+
+    def library_calls(self, name: str) -> list[LibraryCall]:
+        return library_calls_in(self.trace(name).jaxpr)
+
+    def kernel_names(self, name: str) -> list[str]:
+        return list(map(str, [*self.launches(name), *self.library_calls(name)]))
 
     def folds(self, name: str) -> list[Site]:
         return sites_in(self.trace(name).jaxpr)
@@ -92,7 +100,7 @@ class Contest:
         else:
             best = self._last_resort()
         seconds = {name: statistics.median(times) for name, times in samples.items()}
-        return Verdict(best, seconds, self.rejected, same_as, list(map(str, self.launches(best))))
+        return Verdict(best, seconds, self.rejected, same_as, self.kernel_names(best))
 
     def _last_resort(self) -> str:
         if fault := from_any_process(self._wrong_kernel("xla")):
@@ -116,7 +124,7 @@ class Contest:
                 return too_old
             if default.implementation == "pallas" and not is_cuda(self.device):
                 return f"needs an NVIDIA GPU, got {self.device.device_kind}"
-            if not self.launches(name):
+            if not self.kernel_names(name):
                 small = "no kernel would save passes over a large array"
                 return small if default.large_only else _NO_KERNEL
         self.fingerprint(name)  # Lowering may fail too.
@@ -129,13 +137,16 @@ class Contest:
         return from_every_process(repeats)[0]
 
     def _wrong_kernel(self, name: str) -> str | None:
-        return self._first_fault("kernel", fault_in, self.launches(name))
+        fault = self._first_fault("kernel", fault_in, self.launches(name))
+        return fault or self._first_fault(
+            "call of", fault_in_library_call, self.library_calls(name)
+        )
 
     def _wrong_fold(self, name: str) -> str | None:
         return self._first_fault("fold", fault_in_fold, self.folds(name))
 
     def _first_fault(
-        self, kind: str, check: Callable[..., str | None], parts: Sequence[Launch | Site]
+        self, kind: str, check: Callable[..., str | None], parts: Sequence[Hashable]
     ) -> str | None:
         for part in parts:
             if part not in self._faults:

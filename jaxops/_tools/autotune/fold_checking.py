@@ -20,7 +20,7 @@ from jaxops._ops.normalization.folding.site import Site
 from jaxops._ops.normalization.running_stats import RunningStats
 from jaxops._tools.autotune.checking import noise
 
-_ROUNDINGS = 4
+ROUNDINGS = 4
 _VARIANCE_TOLERANCE = 0.002  # In any one channel, beyond what the two ops' rounding leaves.
 
 
@@ -32,7 +32,7 @@ def fault_in_fold(site: Site, device: jax.Device) -> str | None:
 
 def fault_among(errors: dict[str, float], site: Site) -> str | None:
     """Say which of the differences are more than rounding."""
-    rounding = _ROUNDINGS * float(jnp.finfo(site.dtype).eps)
+    rounding = ROUNDINGS * float(jnp.finfo(site.dtype).eps)
     conv = site.convolutions[0]
     rows = math.prod(conv.y_shape) / conv.y_shape[conv.windows.channel_axis]
     limits = {"the variance": _VARIANCE_TOLERANCE + 2 * rounding / math.sqrt(rows)}
@@ -67,7 +67,7 @@ def differences(site: Site, seed: Array) -> dict[str, Array]:
     unfolded = results("xla-unfolded", *jax.tree.map(widen, (exact, g)))
     return {
         name: jnp.stack(
-            list(map(_worst if name == "the variance" else _in_norm, folded[name], wanted))
+            list(map(_worst if name == "the variance" else error_in_norm, folded[name], wanted))
         ).max()
         for name, wanted in unfolded.items()
         if wanted
@@ -117,7 +117,7 @@ def _layer(
     return result, [stats.var for stats in all_stats]
 
 
-def _in_norm(got: Array, want: Array) -> Array:
+def error_in_norm(got: Array, want: Array) -> Array:
     return jnp.sqrt(jnp.square(widen(got) - widen(want)).sum() / jnp.square(widen(want)).sum())
 
 

@@ -76,7 +76,7 @@ def autotune(
     )
     own = cache.read(key)
     # Steps that differ only in their ops' `implementation=` can share a key, but not a check.
-    if own and own.kernels != list(map(str, contest.launches(own.implementation))):
+    if own and own.kernels != contest.kernel_names(own.implementation):
         own = None
     known = from_any_process(own)
     verdict = Verdict(*known) if known else contest.run(names)
