@@ -29,6 +29,8 @@ class Job(NamedTuple):
     rows: Mapping[str, dict[str, Any]] = {}
     """For each row's name, its result if it is never run."""
     heavy: bool = False
+    rank: int = 0
+    """Its place in the run. The first is the most important."""
 
     def rivals(self, row: Row) -> dict[str, Any]:
         return {n: p for n, p in row.rivals.items() if isinstance(p, _KINDS[self.library])}

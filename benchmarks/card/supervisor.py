@@ -57,7 +57,8 @@ class Supervisor:
     """Every row gets one result for each library, whatever happens to its process."""
 
     def __init__(self, jobs: Sequence[Job], processes: int, record: Record) -> None:
-        self.waiting, self.processes, self.record = list(jobs), processes, record
+        self.waiting = [job._replace(rank=rank) for rank, job in enumerate(jobs)]
+        self.processes, self.record = processes, record
         self.running: list[_Process] = []
         self.deadline = math.inf
 
@@ -66,7 +67,11 @@ class Supervisor:
         try:
             while (self.waiting or self.running) and self._seconds_left() > 0:
                 self._start_jobs()
-                heard = connection.wait([p.pipe for p in self.running], self._seconds_left())
+                self.running.sort(key=lambda process: process.job.rank)
+                # Timing pauses every compiler, so late in a run nothing may delay a better row.
+                is_late = self.deadline - time.monotonic() < seconds / 2
+                listened_to = self.running[:1] if is_late else self.running
+                heard = connection.wait([p.pipe for p in listened_to], self._seconds_left())
                 if process := next((p for p in self.running if p.pipe in heard), None):
                     self._attend_to(process)
         finally:

@@ -17,7 +17,7 @@ from benchmarks.convolution_table import HELD_OUT, TUNED, Layer
 from benchmarks.measuring import offline, timing, traffic
 from benchmarks.pool_table import POOLS, Pool
 
-# A scan is a loop of the caller's own, whose bytes cannot be counted.
+# A scan would only repeat a layer's count.
 LAYERS: dict[str, Layer | Pool] = {
     name: layer._replace(inside="") if layer.inside == "scan" else layer
     for name, layer in (TUNED | HELD_OUT).items()
@@ -38,7 +38,7 @@ class Count(NamedTuple):
 
 
 def count(layer: Layer | Pool, way: str, cards: int, dtype: str, backward: bool) -> Count:
-    """Count what each card does, with the layer's batch on each. A loop raises `ValueError`."""
+    """Count what each card does, with the layer's batch on each."""
     mesh = jax.sharding.Mesh(np.array(offline.devices("h100", cards)), ("data",))
     batch, *image = layer.x
     layer = layer._replace(x=(cards * batch, *image))

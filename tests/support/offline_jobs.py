@@ -158,7 +158,7 @@ def network_counts(network, job, implementation):
 
 
 def layer_counts(kind, ways, cards, direction):
-    """Return each layer's count as plain `lax`, and in these ways. A loop raises `ValueError`."""
+    """Return each layer's count as plain `lax`, and in these ways."""
     from benchmarks.suites.gpu_layers import LAYERS, count
 
     settings = (int(cards), "bfloat16", direction == "with gradients")
