@@ -66,9 +66,15 @@ OPS = {
 }
 
 # From below the size at which a kernel should start to win, with narrow and wide rows.
-_ROWS = [(4, 1024, 1024), (8, 1024, 768), (256, 197, 768), (4, 1024, 4096), (256, 56, 56, 96)]
+_ROWS: list[Shape] = [
+    (4, 1024, 1024),
+    (8, 1024, 768),
+    (256, 197, 768),
+    (4, 1024, 4096),
+    (256, 56, 56, 96),
+]
 _ROWS += [(32, 1024, 4096), (2, 1024, 1024)]
-_IMAGES = [(64, 16, 16, 256), (256, 14, 14, 256), (256, 7, 7, 2048), (256, 56, 56, 64)]
+_IMAGES: list[Shape] = [(64, 16, 16, 256), (256, 14, 14, 256), (256, 7, 7, 2048), (256, 56, 56, 64)]
 _IMAGES += [(256, 28, 28, 512), (32, 16, 16, 256)]
 _BLOCK_ENDS = [(56, 256), (28, 512), (14, 1024), (7, 2048)]
 
@@ -101,7 +107,8 @@ def _error(truth: Callable[..., Any], args: Any, results: Any) -> float:
 
 def errors(setup: Setup) -> Iterator[Row]:
     """The worst relative error of a result or gradient: against float64, or a fold's two ops."""
-    shape = (3, 5, 7, 12) if setup.toy else (7, 55, 55, 96)  # It fills no whole number of tiles.
+    # It fills no whole number of tiles.
+    shape: Shape = (3, 5, 7, 12) if setup.toy else (7, 55, 55, 96)
     for name, op in OPS.items():
         yield Row(name, _both_ways(name, shape, setup), check=partial(_error, op.truth))
     for training, shape in _folds(setup, setup.batch // 4):

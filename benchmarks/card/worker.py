@@ -198,7 +198,7 @@ class Worker:
 
         in_jax = next(rival for rival in row.rivals.values() if isinstance(rival, JaxProgram))
         others = range(copies_of(in_jax.make(), row, self.setup) - 1)
-        calls = [program, *(row.rivals[name].make() for _ in others)]
+        calls: list[Any] = [program, *(row.rivals[name].make() for _ in others)]
         return torch_peer.as_one_graph(calls), len(calls)
 
 
@@ -214,7 +214,9 @@ def _arguments(program: Executable, arrays: dict[Any, jax.Array]) -> list[Any]:
         return arrays[copy, key]
 
     copies = range(program.copies)
-    return [tree.unflatten([array(i, *leaf) for leaf in enumerate(leaves)]) for i in copies]
+    return [
+        jax.tree.unflatten(tree, [array(i, *leaf) for leaf in enumerate(leaves)]) for i in copies
+    ]
 
 
 def _sample(a: jax.Array) -> np.ndarray:

@@ -44,7 +44,6 @@ class NormArguments(NamedTuple):
         scale: ArrayLike,
         bias: ArrayLike,
         stats: RunningStats,
-        has_residual: bool = False,
         /,
         *,
         decay: ArrayLike = 0.9,
@@ -53,7 +52,7 @@ class NormArguments(NamedTuple):
         **options: Any,
     ) -> Self:
         """Check `batch_norm`'s keywords, for any op that takes them."""
-        mode = checked_mode(op, x, has_residual, **options)
+        mode = checked_mode(op, x, **options)
         scale = checks.per_channel(op, "scale", scale, x, mode.channel_axis)
         return cls(
             scale,
@@ -80,7 +79,6 @@ class NormArguments(NamedTuple):
 def checked_mode(
     op: str,
     x: Shaped,
-    has_residual: bool = False,
     /,
     *,
     training: bool,
@@ -89,6 +87,7 @@ def checked_mode(
     axis_name: Hashable | None = None,
     implementation: Implementation | None = None,
     fork: bool = False,
+    _has_residual: bool = False,
     _zero_on_overflow: bool = False,
     **unknown: Any,
 ) -> Mode:
@@ -106,7 +105,7 @@ def checked_mode(
             )
     row = None if activation is None else lookup(op, activation)
     # With a residual, kernels keep the gate in bits, and so move fewer bytes than XLA.
-    saves_passes = has_residual and axis == x.ndim - 1 and row is not None and row.gate is not None
+    saves_passes = _has_residual and axis == x.ndim - 1 and row is not None and row.gate is not None
     choice = choose(op, implementation, x, activation=row, saves_passes=saves_passes)
     fork = checks.flag(op, "fork", fork)
     return Mode(Sweeper(op, choice, axis), training, axis_name, row, fork, _zero_on_overflow)

@@ -107,7 +107,6 @@ def batch_norm(
         scale,
         bias,
         stats,
-        residual is not None,
         training=training,
         decay=decay,
         eps=eps,
@@ -117,6 +116,7 @@ def batch_norm(
         axis_name=axis_name,
         implementation=implementation,
         fork=fork,
+        _has_residual=residual is not None,
     )
     y: Any  # With `fork` it is a pair, which unpacks and indexes as an `Array` does.
     y, moments = norm.apply(x, checked_residual(op, residual, x), checked_mask(op, mask, x))
