@@ -8,10 +8,11 @@ public reader. So no other file names them.
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Literal
 from jax.sharding import Sharding
@@ -39,11 +40,13 @@ class CallKind(enum.Enum):
 
 
 _HIGH_LEVEL = "call_hi_primitive"
+_KERNEL = "kernel_call"
 _KINDS = {
     "jit": CallKind.JIT,
     "closed_call": CallKind.FUNCTION,
     "eval_jaxpr": CallKind.FUNCTION,
     "gradient_rule": CallKind.FUNCTION,  # jaxops' own, in autodiff/linear.py.
+    _KERNEL: CallKind.COMPOSITE,
     "remat2": CallKind.CHECKPOINT,
     "RematTraced": CallKind.CHECKPOINT,
     "custom_jvp_call": CallKind.CUSTOM_JVP,
@@ -112,6 +115,11 @@ class Call:
     def has_a_rule(self) -> bool:
         """Whether its derivatives may differ from its body's."""
         return self.kind in _WITH_A_RULE
+
+    @property
+    def is_our_op(self) -> bool:
+        """The rules of jaxops' own ops end in `mapped_with`."""
+        return self.name == _KERNEL or (self.has_a_rule and uses(self.body, ["mapped_with"]))
 
     @property
     def is_plain_jit(self) -> bool:
@@ -234,6 +242,38 @@ def bind(within: Any, equation: Any, operands: Sequence[Any]) -> list[Any]:
     given = {var: array for var, array in pairs if not isinstance(var, Literal)}
     alone = within.replace(constvars=[], invars=[*given], outvars=equation.outvars, eqns=[equation])
     return jax.core.eval_jaxpr(alone, (), *given.values())
+
+
+def program_key(program: Any) -> Hashable:
+    """Equal for programs of the same equations, whatever gradient rules their calls have."""
+    jaxpr = program.jaxpr
+    made = (var for equation in jaxpr.eqns for var in equation.outvars)
+    places = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars, *made])}
+
+    def wiring(atoms: Sequence[Any]) -> Hashable:
+        return tuple(literal_key(a.val) if isinstance(a, Literal) else places[a] for a in atoms)
+
+    steps = tuple((operation_key(equation), wiring(equation.invars)) for equation in jaxpr.eqns)
+    constants = tuple(map(literal_key, program.consts))
+    return tuple(var.aval for var in places), constants, steps, wiring(jaxpr.outvars)
+
+
+def operation_key(equation: Any) -> Hashable:
+    """The same for one equation, without its operands."""
+    if (call := call_of(equation)) is None:
+        return equation.primitive, *equation.params.items()
+    is_all_said = call.has_a_rule or call.is_plain_jit
+    settings = {} if is_all_said else call._params.keys() - _holders(call._params).keys()
+    programs = map(program_key, call.programs)
+    return call.kind, call.name, *programs, *((key, call._params[key]) for key in sorted(settings))
+
+
+def literal_key(value: Any) -> Hashable:
+    """A constant's bits, or on a device its identity, so keep it as long as the key."""
+    if isinstance(value, jax.Array):
+        return ("array", id(value))
+    array = np.asarray(value)
+    return array.dtype, array.shape, array.tobytes()
 
 
 def equations_in(program: Any) -> Iterator[Any]:

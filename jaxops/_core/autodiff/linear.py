@@ -77,7 +77,8 @@ def _defeats_transposing(jaxpr: Any) -> bool:
     It transposes the body of a custom derivative, which fails for a kernel or a joint sum. And
     JAX 0.7 takes a residual for a cotangent once both have passed one barrier.
     """
-    has_a_rule = any(call.kind is CallKind.CUSTOM_JVP for call in calls_in(jaxpr))
+    kinds = (CallKind.CUSTOM_JVP, CallKind.COMPOSITE)
+    has_a_rule = any(call.kind in kinds for call in calls_in(jaxpr))
     return has_a_rule or uses(jaxpr, ("optimization_barrier", "barrier"))
 
 

@@ -30,6 +30,9 @@ from jaxops._ops.normalization.moments import estimate_mean
 
 _SAMPLE_SIZE = 8  # For each example, so it is kept small.
 
+zero_on_overflow = jax.make_user_context(False)
+"""Whether an infinite variance normalises to zero, as in the code that `accelerate` replaces."""
+
 
 def layer_norm(
     x: ArrayLike,
@@ -177,6 +180,7 @@ class _Groups:
     in_kernel: bool = False
     fused_dtype: Any = None
     """Inside a fused function, x is not in memory. It is worked out from arrays of this dtype."""
+    zero_on_overflow: bool = dataclasses.field(default_factory=lambda: zero_on_overflow.value)
 
     @property
     def are_rows(self) -> bool:
@@ -210,7 +214,9 @@ class _Groups:
             return None, _stored_on_a_cpu(squares.mean(-1, keepdims=True))
         first, second = self.sums(deviation, squares, self.spatial)
         first, second = self.means(first, second, x)
-        return (None, second) if shift is None else (first, second - first * first)
+        if shift is None:
+            return None, second
+        return first, second - jnp.where(second == jnp.inf, 0, first * first)
 
     def estimate(self, x: Array) -> Array:
         """Return roughly each group's mean, and exactly that of a constant group."""
@@ -283,8 +289,9 @@ def _forward(
     scale, bias, eps = jax.tree.map(lambda a: cast(a, compute_dtype(x.dtype)), parameters)
     shift = groups.estimate(x) if groups.centred else None
     correction, variance = groups.moments(x, shift)
-    # An overflowed variance would quietly normalise everything to zero, so it becomes NaN.
-    variance = jnp.where(variance == jnp.inf, variance * 0, jnp.where(variance < 0, 0, variance))
+    variance = jnp.where(variance < 0, 0, variance)
+    if not groups.zero_on_overflow:  # That would pass in silence, so it becomes NaN.
+        variance = jnp.where(variance == jnp.inf, variance * 0, variance)
     kept = _Kept(x, scale, bias, shift, correction, 1 / jnp.sqrt(variance + eps))
     z = kept.z
     return cast(activation.value(z) if activation else z, x.dtype), kept

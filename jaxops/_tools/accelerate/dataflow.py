@@ -53,9 +53,13 @@ class Equation:
     outputs: list[Value]
     run: Callable[[Arrays], Sequence[Any]] | None = None
     """What a replacement computes."""
+    is_portable: bool = False
+    """Whether `run` itself keeps to the original steps on platforms that were not measured."""
     earlier_effect: "Equation | None" = None
     depth: int = 0
     """The length of the longest path from an argument."""
+    position: int = 0
+    """Its place in the original order."""
 
     @property
     def name(self) -> str:
@@ -84,7 +88,9 @@ class Equation:
     def replacement(
         self, inputs: Iterable[Value], outputs: Iterable[Value], run: Callable[[Arrays], Any]
     ) -> "Equation":
-        return Equation(self.eqn, self.path, [*inputs], [*outputs], run, self.earlier_effect)
+        return Equation(
+            self.eqn, self.path, [*inputs], [*outputs], run, earlier_effect=self.earlier_effect
+        )
 
 
 class Copies(NamedTuple):
@@ -109,13 +115,14 @@ def depends(values: Iterable[Value], on: Value) -> bool:
 class Dataflow:
     def __init__(self, closed: Any, inlines: Callable[[Call], bool]) -> None:
         """`inlines` picks the calls whose equations are taken into this graph."""
-        self.jaxpr = closed.jaxpr
+        self.jaxpr = closed.jaxpr.replace(constvars=[], invars=[], eqns=[], outvars=[])
+        """The program's settings alone, which `bind` needs."""
         self._inlines = inlines
         self._known: dict[Value, Any] = {}
         self._sources: dict[Value, Equation] = {}
         self._all: list[Equation] = []
         self.last_effect: Equation | None = None
-        self.arguments = [Value(var.aval) for var in self.jaxpr.invars]
+        self.arguments = [Value(var.aval) for var in closed.jaxpr.invars]
         self.results = self._add(closed, self.arguments, "")
         self._returned = set(self.results)
         self.equations = self.needed()
@@ -138,7 +145,7 @@ class Dataflow:
             return value
 
         for eqn in jaxpr.eqns:
-            equation = Equation(eqn, scope, [*map(read, eqn.invars)], [])
+            equation = Equation(eqn, scope, [*map(read, eqn.invars)], [], position=len(self._all))
             if (call := equation.call) and self._inlines(call):
                 operands = call.arguments(equation.inputs)
                 equation.outputs = self._add(call.body, operands, equation.path)

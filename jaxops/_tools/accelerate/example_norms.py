@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.barriers import barrier
 from jaxops._core.dtypes import cast, compute_dtype
-from jaxops._core.settings import current_default
 from jaxops._core.sharding import replicated
 from jaxops._kernels.choice import choose
 from jaxops._ops.activation_lookup import ActivationLike, lookup
 from jaxops._ops.activations import activate
 from jaxops._ops.functional import fuse
-from jaxops._ops.normalization.per_example import group_norm, layer_norm, rms_norm
+from jaxops._ops.normalization.per_example import group_norm, layer_norm, rms_norm, zero_on_overflow
 from jaxops._tools.accelerate.activations import FoundActivation, activation_after
 from jaxops._tools.accelerate.axes import Part, merged, parts_of, refined, size_of
 from jaxops._tools.accelerate.dataflow import Arrays, Dataflow, Value
+from jaxops._tools.accelerate.first_order import Gains
+from jaxops._tools.accelerate.matching import MEASURED_PLATFORMS
 from jaxops._tools.accelerate.norm_terms import NormTerms
 from jaxops._tools.accelerate.report import Mismatch
 from jaxops._tools.accelerate.statistics import Population, checked_statistics
@@ -30,6 +32,8 @@ from jaxops._tools.accelerate.views import View, arranged, constant, holds, is_u
 _ROWS = re.compile(r"(?P<batch>X*)(?P<channels>c+|x+)")
 _CHANNELS_LAST = re.compile(r"(?P<batch>X*)(?P<space>x+)(?P<channels>[CX]+(c*|x*)|c+)")
 _CHANNELS_FIRST = re.compile(r"(?P<batch>X*)(?P<channels>C+c*|c+)(?P<space>x+)")
+_MODULATIONS = {"mul": jnp.multiply, "add": jnp.add}
+_MOST_MODULATIONS = 4
 
 
 class Layout(NamedTuple):
@@ -86,11 +90,6 @@ class ExampleNorm(NamedTuple):
             return "group_norm"
         return "layer_norm" if self.terms.mean else "rms_norm"
 
-    @property
-    def gains_forward(self) -> bool:
-        """Through XLA, a norm along rows is faster only in its gradient."""
-        return bool(self.layout.groups) or current_default.value.implementation != "xla"
-
 
 def _layout(y: Value, terms: NormTerms, kept: list[Part]) -> Layout:
     varied = [part for view in (terms.scale, terms.bias) if view for part in view.parts]
@@ -122,7 +121,7 @@ def _matched(letters: str) -> re.Match[str] | None:
 
 @dataclasses.dataclass(frozen=True)
 class ExampleSpan:
-    """`activation(norm(x + input_bias + residual))`, where only the norm must be."""
+    """`activation(modulation(norm(x + input_bias + residual)))`, where only the norm must be."""
 
     norm: ExampleNorm
     summands: list[View]
@@ -130,12 +129,16 @@ class ExampleSpan:
     input_bias: View | None
     total: Value | None
     """The norm's input, if the op takes in its sum and something else reads that."""
+    modulation: list["Modulation"]
     activation: FoundActivation | None
     result: Value
 
     @classmethod
     def of(cls, flow: Dataflow, norm: ExampleNorm) -> "ExampleSpan":
-        result = _rounded(flow, _reshaped(flow, norm.y)) or norm.y
+        summands, input_bias, total = _sum_before(flow, norm)
+        modulation = _modulation_after(flow, norm, total)
+        result = modulation[-1].result if modulation else norm.y
+        result = _rounded(flow, _reshaped(flow, result)) or result
         activation = activation_after(flow, _reshaped(flow, result))
         result = activation.result if activation else result
         if norm.layout.groups:
@@ -144,7 +147,7 @@ class ExampleSpan:
                 raise Mismatch(
                     "its result is wider than its input, and jaxops would move more bytes"
                 )
-        return cls(norm, *_sum_before(flow, norm), activation, result)
+        return cls(norm, summands, input_bias, total, modulation, activation, result)
 
     @property
     def name(self) -> str:
@@ -156,13 +159,27 @@ class ExampleSpan:
     @property
     def inputs(self) -> list[Value]:
         views = (*self.summands, self.input_bias, self.norm.terms.scale, self.norm.terms.bias)
-        return [view.value for view in views if view]
+        return [view.value for view in (*views, *(m.operand for m in self.modulation)) if view]
 
     @property
     def outputs(self) -> list[Value]:
         return [self.result, *filter(None, [self.total])]
 
+    def gains(self, arrays: Arrays) -> Gains:
+        """Through XLA, a norm along rows is faster only on a CPU, and only in its gradient."""
+        if self.norm.layout.groups or self._is_kernel(arrays):
+            return Gains(MEASURED_PLATFORMS, MEASURED_PLATFORMS)
+        return Gains((), ("cpu",))
+
+    def _is_kernel(self, arrays: Arrays) -> bool:
+        x = jnp.asarray(arrays[self.summands[0].value])
+        return choose(self.norm.name, None, x, saves_passes=True) != "xla"
+
     def run(self, arrays: Arrays) -> list[Array]:
+        with zero_on_overflow(True):
+            return self._run(arrays)
+
+    def _run(self, arrays: Arrays) -> list[Array]:
         terms, layout = self.norm.terms, self.norm.layout
         summands = [layout.whole(view, arrays) for view in self.summands]
         vectors = [
@@ -175,10 +192,13 @@ class ExampleSpan:
             results = [group_norm(summands[0], *vectors[1:], **options)]
         else:
             # XLA would store the activation's wide input, unless that is an op of its own.
-            is_kernel = choose("accelerate", None, summands[0], saves_passes=True) != "xla"
-            y, *total = _rows(
+            is_kernel = self._is_kernel(arrays)
+            modulation = [m.read(arrays) for m in self.modulation]
+            y, *total = _ROWS_OPS[self.norm.name](
                 *vectors,
                 *summands,
+                *modulation,
+                steps=tuple((m.operation, m.result.aval.dtype) for m in self.modulation),
                 eps=self.norm.eps,
                 centres=terms.mean is not None,
                 activation=activation if is_kernel else None,
@@ -190,29 +210,48 @@ class ExampleSpan:
         return [typed_as(array.reshape(value.aval.shape), value) for array, value in pairs]
 
 
-@fuse
 def _rows(
     input_bias: Array | None,
     scale: Array | None,
     bias: Array | None,
-    *summands: Array,
+    *others: Array,
+    steps: tuple[tuple[str, Any], ...],
     eps: float,
     centres: bool,
     activation: ActivationLike | None,
     dtypes: tuple[Any, Any],
     with_total: bool,
 ) -> list[Array]:
+    summands, operands = others[: len(others) - len(steps)], others[len(others) - len(steps) :]
     wide = compute_dtype(jnp.promote_types(*dtypes))
     terms = [*summands] if input_bias is None else [*summands, _along_rows(input_bias, summands[0])]
     total = functools.reduce(jnp.add, (cast(term, wide) for term in terms))
     total = cast(total, dtypes[0])
+    if with_total:  # Or a CPU would add up all earlier layers' results again in each later one.
+        total = barrier(total)
     x = cast(total, wide)
     if centres:
         y = layer_norm(x, scale, bias, eps=eps)
     else:
         y = rms_norm(x, scale, eps=eps)
         y = y if bias is None else y + _along_rows(cast(bias, wide), y)
+    for (operation, dtype), operand in zip(steps, operands, strict=True):
+        y = cast(cast(y, dtype), wide)
+        y = y if operand is None else _MODULATIONS[operation](y, cast(operand, wide))
     return [cast(_activated(y, activation), dtypes[1]), *[total] * with_total]
+
+
+def _named(name: str) -> Any:
+    """A card's recorded run picks kernels by their ops' names."""
+
+    def function(*arrays: Any, **options: Any) -> list[Array]:
+        return _rows(*arrays, **options)
+
+    function.__name__ = name
+    return fuse(function)
+
+
+_ROWS_OPS = {name: _named(name) for name in ("layer_norm", "rms_norm")}
 
 
 def _activated(y: Array, activation: ActivationLike | None) -> Array:
@@ -243,6 +282,47 @@ def _rounded(flow: Dataflow, value: Value) -> Value | None:
     (new,) = reader.outputs
     is_usual = is_usual_float(new.aval.dtype) and holds(value.aval.dtype, new.aval.dtype)
     return new if is_usual and not new.aval.weak_type else None
+
+
+class Modulation(NamedTuple):
+    """A step after a norm that XLA would merge into it: a cast, or a small factor or summand."""
+
+    operation: str
+    operand: View | None
+    result: Value
+
+    def read(self, arrays: Arrays) -> Array | None:
+        if self.operand is None:
+            return None
+        sizes = {i: n for i, n in enumerate(self.result.aval.shape) if n != 1}
+        shape = [n if i in self.operand.axes else 1 for i, n in sizes.items()]
+        return self.operand.read(arrays, tuple(sizes), shape)
+
+
+def _modulation_after(flow: Dataflow, norm: ExampleNorm, total: Value | None) -> list[Modulation]:
+    """Llama scales after it has rounded, and a DiT scales and shifts each example."""
+    value, shape = norm.y, norm.y.aval.shape
+    if norm.layout.groups or norm.layout.shape != tuple(n for n in shape if n != 1):
+        return []
+    steps: list[Modulation] = []
+    while len(steps) < _MOST_MODULATIONS and (reader := flow.sole_reader(value)):
+        if reader.name not in (*_MODULATIONS, "convert_element_type"):
+            break
+        others, (result,) = [v for v in reader.inputs if v is not value], reader.outputs
+        if reader.name in _MODULATIONS and len(others) == 1:
+            operand = View.of(others[0], range(len(shape)))
+            # The op cannot wait for an operand that is made from the sum that it provides.
+            if norm.layout.covers(operand) or (total and operand.value.depth >= total.depth):
+                break
+            steps.append(Modulation(reader.name, operand, result))
+        elif reader.name == "convert_element_type" and is_usual_float(result.aval.dtype):
+            steps.append(Modulation(reader.name, None, result))
+        else:
+            break
+        value = result
+    while steps and steps[-1].operand is None:
+        steps.pop()
+    return steps
 
 
 def _sum_before(flow: Dataflow, norm: ExampleNorm) -> tuple[list[View], View | None, Value | None]:

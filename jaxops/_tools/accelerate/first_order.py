@@ -1,97 +1,98 @@
-"""Using an op only for the derivatives in which it gains, and the original steps for the rest.
+"""Using an op only where it gains, and the original steps everywhere else.
 
 Norms, activations and resizing gain in a first gradient. Differentiating their written-out
 gradients again is slower than differentiating the original twice, as a gradient penalty does.
 """
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import contextlib
+import contextvars
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxops._core.autodiff.mapping import mapped_with
 from jaxops._core.autodiff.rule import differentiable
-from jaxops._core.autodiff.tangents import jvp_of_perturbed
-from jaxops._core.compat import vary
-from jaxops._core.jaxprs import bind
-from jaxops._tools.accelerate.dataflow import Arrays, Dataflow, Equation, Value
-from jaxops._tools.accelerate.matching import Op
-from jaxops._tools.accelerate.report import Mismatch
+from jaxops._core.autodiff.stand_in import standing_for
+from jaxops._core.platforms import by_platform
+from jaxops._tools.accelerate.dataflow import Arrays, Dataflow
+from jaxops._tools.accelerate.matching import MEASURED_PLATFORMS, Op
+from jaxops._tools.accelerate.original import OriginalSteps
+
+_shared = contextvars.ContextVar[dict[Hashable, Any]]("shared")
+
+
+@contextlib.contextmanager
+def sharing_traces() -> Iterator[None]:
+    """Alike ops that are made in this block are one jitted function, so JAX traces it once."""
+    token = _shared.set({})
+    try:
+        yield
+    finally:
+        _shared.reset(token)
+
+
+class Gains(NamedTuple):
+    """The platforms on which an op runs where no gradient is taken, and where one is."""
+
+    forward: Sequence[str] = ()
+    gradient: Sequence[str] = MEASURED_PLATFORMS
 
 
 class FirstOrder:
-    """An op that runs where one gradient is taken, and with `also_forward` where none is."""
+    """An op that runs where one gradient is taken, and with `also_forward` where none is.
 
-    def __init__(self, flow: Dataflow, op: Op, *, also_forward: bool = False) -> None:
-        self.name, self.inputs, self.outputs = op.name, [*dict.fromkeys(op.inputs)], op.outputs
-        self._op, self._also_forward, self._jaxpr = op, also_forward, flow.jaxpr
-        self._steps = _steps_between(self.inputs, self.outputs)
+    `gains` can say instead, from the operands, on which platforms. On the others, a gradient runs
+    the original steps again. XLA merges the two runs, except across a loop, where that saves
+    storing what is between them.
+    """
 
-    def run(self, arrays: Arrays) -> list[Array]:
-        value = self._replaced if self._also_forward else self._as_written
+    def __init__(
+        self,
+        flow: Dataflow,
+        op: Op,
+        *,
+        also_forward: bool = False,
+        gains: Callable[[Arrays], Gains] | None = None,
+    ) -> None:
+        self._original = OriginalSteps(flow, op.inputs, op.outputs)
+        self.name, self.inputs, self.outputs = op.name, self._original.inputs, op.outputs
+        self._op = op
+        self._gains = gains or (lambda _: Gains(MEASURED_PLATFORMS if also_forward else ()))
         # The steps as written can be transposed if they are linear, as a solver needs.
         options: Any = {"forward": self._forward, "linear": True, "name": "accelerated"}
-        op = differentiable(value, self._backward, **options)
-        return list(op(*(arrays[value] for value in self.inputs)))
+        key = (op.name, also_forward, self._original.key())
+        own = differentiable(self._value, self._backward, **options)
+        self._shared = _shared.get({}).setdefault(key, own)
+
+    def run(self, arrays: Arrays) -> list[Array]:
+        return list(self._shared(*(arrays[v] for v in self.inputs), gains=self._gains(arrays)))
 
     def _replaced(self, *operands: Array) -> list[Array]:
         return self._op.run(dict(zip(self.inputs, operands, strict=True)))
 
-    def _as_written(self, *operands: Array) -> list[Array]:
-        known = dict(zip(self.inputs, operands, strict=True))
-        for step in self._steps:
-            given = [known.get(value, value.literal) for value in step.inputs]
-            # `differentiable` has already made its operands vary alike.
-            is_vary = step.name == "pvary"
-            made = (
-                vary(given, step.outputs[0].varying_axes)
-                if is_vary
-                else bind(self._jaxpr, step.eqn, given)
-            )
-            known = dict(zip(step.outputs, made, strict=True)) | known
-        return [known[value] for value in self.outputs]
+    def _value(self, *operands: Array, gains: Gains) -> list[Array]:
+        forms = dict.fromkeys(gains.forward, self._replaced)
+        return list(by_platform(*operands, default=self._original, **forms))
 
-    def _forward(self, *operands: Array) -> tuple[list[Array], Any]:
-        results, pullback = jax.vjp(self._replaced, *stop_gradient(operands))
-        return _standing_for(self._as_written, results, *operands), (pullback, operands)
+    def _forward(self, *operands: Array, gains: Gains) -> tuple[list[Array], Any]:
+        # The choice of platform is not differentiated, and XLA drops what it leaves unused.
+        detached = stop_gradient(operands)
+        results, pullback = jax.vjp(self._replaced, *detached)
+        forms = dict.fromkeys(gains.gradient, lambda *_: results)
+        chosen = by_platform(*detached, default=self._original, **forms)
+        return standing_for(self._original, chosen, *operands), (pullback, operands)
 
-    def _backward(self, saved: Any, g: list[Array]) -> tuple[Array, ...]:
+    def _backward(self, saved: Any, g: list[Array], *, gains: Gains) -> Any:
         def as_written(operands: Sequence[Array], g: list[Array]) -> Any:
-            return jax.vjp(self._as_written, *operands)[1](g)
+            return _of_floats(jax.vjp(self._original, *operands)[1](g))
 
         pullback, operands = saved
-        return _standing_for(as_written, pullback(stop_gradient(g)), operands, g)
+        forms = dict.fromkeys(gains.gradient, lambda _, g: _of_floats(pullback(g)))
+        chosen = by_platform(*stop_gradient((operands, g)), default=as_written, **forms)
+        return standing_for(as_written, chosen, operands, g)
 
 
-def _standing_for(function: Callable[..., Any], result: Any, *args: Any) -> Any:
-    """Return `result`, which equals `function(*args)`. If that is differentiated, use the call."""
-
-    @jax.custom_jvp
-    def chosen(result: Any, args: Any) -> Any:
-        return mapped_with(result, args)
-
-    @functools.partial(chosen.defjvp, symbolic_zeros=True)
-    def rule(primals: Any, tangents: Any) -> Any:
-        return jvp_of_perturbed(
-            lambda *args: mapped_with(function(*args), args), primals[1], tangents[1]
-        )
-
-    return chosen(result, args)
-
-
-def _steps_between(inputs: list[Value], outputs: list[Value]) -> list[Equation]:
-    """Return the original's equations that make `outputs` from `inputs`, in a working order."""
-    steps: dict[Equation, None] = {}
-    stack = [*outputs]
-    while stack:
-        value = stack.pop()
-        if value in inputs or value.literal is not None or value.equation in steps:
-            continue
-        if value.equation is None or value.equation.has_effects:
-            raise Mismatch("a step inside it also reads an unrelated array")
-        steps[value.equation] = None
-        stack += value.equation.inputs
-    return sorted(steps, key=lambda step: step.depth)
+def _of_floats(gradients: Sequence[Array]) -> list[Array | None]:
+    return [None if g.dtype == jax.dtypes.float0 else g for g in gradients]

@@ -8,10 +8,10 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
 import numpy as np
-from jax import lax
 from jax.extend import backend
 
 from jaxops._core.settings import is_plain
+from jaxops._tools.accelerate.matching import MEASURED_PLATFORMS
 from jaxops._tools.accelerate.programs import Rewrite
 from jaxops._tools.accelerate.recipes import Pieces
 from jaxops._tools.accelerate.report import Finding, Report
@@ -19,8 +19,6 @@ from jaxops._tools.accelerate.tracing import traced
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_MEASURED_PLATFORMS = ("cpu", "cuda")
 
 
 def accelerate(function: Callable[P, R]) -> "Accelerated[P, R]":
@@ -61,11 +59,11 @@ class Accelerated(Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if _why_left_whole() is None:
             with traced(self.__wrapped__, args, kwargs) as call:
-                rewrite = Rewrite(call.program)
+                rewrite = Rewrite.outermost(call.program)
                 if rewrite.replaces or not call.can_run_again:
                     if call.refusal:
                         raise TypeError(call.refusal)
-                    result: R = call.finish(_run(rewrite))
+                    result: R = call.finish(rewrite.run())
                     return result
         return self.__wrapped__(*args, **kwargs)
 
@@ -79,7 +77,7 @@ class Accelerated(Generic[P, R]):
 
         def plan(*arrays: Any) -> None:
             with traced(self.__wrapped__, *given.recipe(arrays)) as call:
-                findings.extend(Rewrite(call.program).findings)
+                findings.extend(Rewrite.outermost(call.program).findings)
 
         _trace_with_any_named_axes(plan, given.parts)
         replaced = tuple(finding for finding in findings if finding.why is None)
@@ -105,7 +103,7 @@ class Accelerated(Generic[P, R]):
 def _why_left_whole() -> str | None:
     if is_plain():
         return 'the default implementation is "plain", which asks for standard operations'
-    if (platform := _default_platform()) not in _MEASURED_PLATFORMS:
+    if (platform := _default_platform()) not in MEASURED_PLATFORMS:
         return f"jaxops is not known to be as fast as plain JAX on {platform}"
     return None
 
@@ -114,15 +112,6 @@ def _default_platform() -> str:
     """Return "cuda" or "rocm" where `jax.default_backend` would say "gpu"."""
     default = backend.get_backend()
     return next(name for name, client in backend.backends().items() if client is default)
-
-
-def _run(rewrite: Rewrite) -> list[Any]:
-    """A program may yet be lowered for another platform, which then gets the original."""
-    if not rewrite.fits_in_a_branch:
-        return rewrite.run()
-    branches = dict.fromkeys(_MEASURED_PLATFORMS, rewrite.run)
-    results: list[Any] = lax.platform_dependent(default=rewrite.run_original, **branches)
-    return results
 
 
 def _trace_with_any_named_axes(function: Callable[..., None], arrays: list[Any]) -> None:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 from jaxops._tools.accelerate.dataflow import Arrays, Value
 
+MEASURED_PLATFORMS = ("cpu", "cuda")
+
 
 class Op(Protocol):
     """A replacement. Given the arrays of `inputs`, `run` returns those of `outputs`."""

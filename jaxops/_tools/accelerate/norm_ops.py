@@ -116,6 +116,7 @@ class _NormOperands:
             "activation": activation and activation.argument,
             "implementation": None,
             "fork": self.span.forks,
+            "_zero_on_overflow": True,
         }
 
     @property

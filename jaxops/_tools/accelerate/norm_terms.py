@@ -25,7 +25,8 @@ class NormTerms(NamedTuple):
 
     @property
     def spread(self) -> View:
-        return (self.root.operands("rsqrt") or self.root.operands("sqrt"))[0]
+        assert self.root.value.equation
+        return self.root.operands(self.root.value.equation.name)[0]
 
 
 def readings(y: View) -> Iterator[NormTerms]:
@@ -73,8 +74,15 @@ def _gain(factors: list[Factor]) -> tuple[View, View | None] | None:
     assert root is not None
     if (pair := root.operands("div")) and constant(pair[0].value) == 1:
         root, power = pair[1], -power
-    is_inverse = root.made_by("rsqrt" if power == 1 else "sqrt")
-    return (root, scale) if is_inverse and scale_power == 1 else None
+    elif (reciprocal := root.made_by("integer_pow")) and reciprocal.params["y"] == -1:
+        root, power = root.operands("integer_pow")[0], -power
+    return (root, scale) if _exponent(root) == -power / 2 and scale_power == 1 else None
+
+
+def _exponent(root: View) -> float | None:
+    if pair := root.operands("pow"):
+        return constant(pair[1].value)
+    return 0.5 if root.made_by("sqrt") else -0.5 if root.made_by("rsqrt") else None
 
 
 def _offsets(offset: View, gain: View) -> Iterator[tuple[View, View | None]]:

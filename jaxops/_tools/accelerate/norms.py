@@ -77,7 +77,7 @@ def find_norms(flow: Dataflow) -> tuple[list[FoundNorm], list[Finding]]:
                 if norm := kind(flow, y, terms):
                     found[root] = norm
             except Mismatch as why:
-                if terms.mean or _has_a_mean_square(terms):
+                if terms.mean or _divides_by_its_own_size(terms):
                     left[root] = equation.finding("normalisation", str(why))
     return [*reversed(found.values())], [left[r] for r in reversed(left) if r not in found]
 
@@ -90,14 +90,12 @@ def _candidates(y: Value) -> Iterator[tuple[Callable[..., FoundNorm | None], Nor
     yield from ((ExampleNorm.of, terms) for terms in uncentred_readings(split))
 
 
-def _has_a_mean_square(terms: NormTerms) -> bool:
+def _divides_by_its_own_size(terms: NormTerms) -> bool:
     """Much else is divided by a root, and is not worth a line of the report."""
-    if terms.x.made_by("sub"):
-        return False
-    try:
-        return bool(checked_statistics(terms, Population(terms.x, terms.spread.parts)))
-    except Mismatch:
-        return False
+    x, spread = terms.x.value, terms.spread.value
+    return (
+        not terms.x.made_by("sub") and spread.aval.size != x.aval.size and depends([spread], on=x)
+    )
 
 
 def _check_types(y: Value, x: Value) -> None:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxops._core.jaxprs import operation_key
 from jaxops._ops.resampling import ResizeMethod, resize
 from jaxops._ops.windows.taps import Taps
 from jaxops._tools.accelerate.dataflow import Arrays, Equation, Value
@@ -22,7 +23,7 @@ _METHODS: tuple[ResizeMethod, ...] = ("nearest", "bilinear")
 
 def is_a_resize(equation: Equation) -> bool:
     """The name only picks the calls that are worth comparing."""
-    is_named = equation.name == "jit" and equation.params["name"] == "_resize"
+    is_named = equation.call is not None and equation.call.name == "_resize"
     return is_named and len(equation.inputs) == len(equation.outputs) == 1
 
 
@@ -86,7 +87,7 @@ class Resize:
 
 def _call_behind(equation: Equation) -> _Request:
     """Smoothing, which is on by default, does not change an enlargement."""
-    x, y, text = equation.inputs[0].aval, equation.outputs[0].aval, str(equation.params["jaxpr"])
+    x, y, key = equation.inputs[0].aval, equation.outputs[0].aval, operation_key(equation.eqn)
     choices = itertools.product((True, False), _asked_shapes(x.shape, y.shape), _METHODS)
     for antialias, shape, method in choices:
         function: Any = functools.partial(
@@ -96,7 +97,7 @@ def _call_behind(equation: Equation) -> _Request:
             function = jax.vmap(function)
         traced = jax.make_jaxpr(function)(x)
         match traced.eqns:
-            case [first, *moves] if str(first.params.get("jaxpr")) == text:
+            case [first, *moves] if operation_key(first) == key:
                 axes = np.arange(y.ndim)
                 for move in moves:
                     axes = axes[list(move.params["permutation"])]

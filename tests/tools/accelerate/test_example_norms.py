@@ -169,10 +169,13 @@ SUMS = [
     ("residual + layer_norm", lambda x, skip, s, b: (normalised(skip + (h := x + b)), h)),
     ("layer_norm", lambda x, skip, s, b: normalised(x + b[:, None])),
     ("layer_norm", lambda x, skip, s, b: with_the_sum(h := x + skip, h[0, 0])),
-    # The sum is laid out otherwise than the norm, and an example's own scale stays outside.
+    # The sum is laid out otherwise than the norm, and each example has its own scale.
     ("layer_norm", lambda x, skip, s, b: (normalised((h := x + skip).swapaxes(0, 2)), h)),
     ("layer_norm", lambda x, skip, s, b: normalised(x) * skip[:, :1] + b),
     ("group_norm", lambda x, skip, s, b: grouped(x, repeated) * s),
+    ("rms_norm", lambda x, skip, s, b: x * jnp.reciprocal(jnp.sqrt((x * x).mean(-1)[..., None]))),
+    ("rms_norm", lambda x, skip, s, b: x * ((x * x).mean(-1, keepdims=True) + 0.1) ** -0.5 * s),
+    ("rms_norm", lambda x, skip, s, b: (rms(x, x * x) * s + b) * skip[..., :1] + skip[:1]),
 ]
 
 
@@ -217,14 +220,16 @@ NEAR_MISSES = {
     "rounds its statistics to bfloat16": [
         lambda x: normalised(x.astype(jnp.bfloat16)),
         lambda x: normalised(x.astype(jnp.bfloat16), (0, 1)),  # As Haiku's batch norm does.
+        lambda x: rms(h := x.astype(jnp.bfloat16), jnp.square(h)),  # As Gemma's does.
     ],
-    None: [
+    "plain mean square": [
         lambda x: rms(x, x * stop_gradient(x)),
         lambda x: rms(x, x * x.swapaxes(0, 1)),
         lambda x: rms(x, jnp.abs(x)),
         lambda x: x * lax.rsqrt((x * x).sum(-1, keepdims=True)),
         lambda x: x * lax.rsqrt((x * x).mean(-1)[:, None]),
     ],
+    None: [lambda x: x / jnp.sqrt(x * x + 1), lambda x: x * lax.rsqrt(jnp.sin(SCALE))],
 }
 
 
@@ -261,6 +266,45 @@ def test_a_large_mean_costs_no_digits():
     with x64():
         want = jax.device_get(jax.jit(model.apply)(*jax.tree.map(np.float64, (variables, x))))
     assert_close(jax.jit(accelerate(model.apply))(variables, x), want)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: rms(x, x * x),
+        normalised,
+        lambda x: grouped(x, repeated),
+        lambda x: norm(x, SCALE, BIAS)[0],
+    ],
+    ids=["rms", "layer", "group", "batch"],
+)
+def test_a_variance_that_overflows_gives_zeros_as_in_the_original(function):
+    def both_passes(function):
+        return jax.jit(jax.value_and_grad(lambda x: (function(x) * SKIP).sum()))(x)
+
+    x = CUBE.copy()
+    x[0, 0, 0] = 1e20
+    assert outcome(function, x)[0]
+    got, want = both_passes(accelerate(function)), both_passes(function)
+    assert np.isfinite(got[1]).all()
+    assert_close(got, want, 1e-5)
+
+
+def test_a_scale_after_the_rounding_is_taken_into_the_op():
+    def llama(x, scale):
+        wide = x.astype(jnp.float32)
+        return rms(wide, wide * wide).astype(x.dtype) * scale
+
+    args = [a.astype(jnp.bfloat16) for a in (CUBE, SCALE)]
+    check(llama, *args, replaced=["rms_norm"])
+    assert "mul" not in [e.primitive.name for e in jax.make_jaxpr(accelerate(llama))(*args).eqns]
+
+
+def test_a_norm_inside_a_gradient_rule_is_reported_but_not_one_of_our_own():
+    function = jax.custom_vjp(lambda x: normalised(x))
+    function.defvjp(lambda x: (normalised(x), None), lambda _, g: (g,))
+    assert outcome(function, CUBE) == ({}, ["it is inside a function with its own gradient rule"])
+    assert outcome(lambda x: jaxops.layer_norm(x, None, None), CUBE) == ({}, [])
 
 
 def two_norms():

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxops import accelerate
 from jaxops.testing import assert_op
-from tests.support.accelerating import drawn, outcome
+from tests.support.accelerating import check, drawn, outcome
 from tests.support.basics import assert_close
 
 pytestmark = pytest.mark.usefixtures("quick_compiles", "rank_promotion")
@@ -74,12 +74,9 @@ def test_every_transformation_holds():
     assert_op(accelerate(function), X[0, 0], X[0, 0, 0])
 
 
-def test_a_norm_with_an_unrelated_array_among_its_steps_is_left():
+def test_a_norm_with_an_unrelated_array_among_its_steps():
     def function(x, other):
         scale = lax.select(jnp.full(4, True), jnp.full(4, 2.0), other)
         return normalised(x) * scale
 
-    assert outcome(function, X, X[0, 0, 0]) == (
-        {},
-        ["a step inside it also reads an unrelated array"],
-    )
+    check(function, X, X[0, 0, 0], replaced=["layer_norm"])

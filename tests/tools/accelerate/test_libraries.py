@@ -13,6 +13,7 @@ import jaxops
 from benchmarks.peers import flax_mobilenet, flax_peer
 from benchmarks.suites.accelerate import equinox_block
 from jaxops import accelerate
+from jaxops._core.jaxprs import calls_in
 from jaxops._tools.accelerate import activations
 from tests.support.accelerating import check, drawn, outcome
 from tests.support.basics import assert_close, x64
@@ -61,8 +62,7 @@ def test_a_linen_block(train, dtype, default):
     with jaxops.default_implementation(default):
         check(apply, variables, X, replaced=replaced)
         program = jax.make_jaxpr(accelerate(apply))(variables, X)
-    (choice,) = (eqn for eqn in program.eqns if eqn.primitive.name == "cond")
-    calls = [eqn.params.get("name") for eqn in choice.params["branches"][0].eqns]
+    calls = [call.name for call in calls_in(program)]
     assert calls.count("conv_batch_norm") == folds * (2 if train else 3)
 
 
