@@ -26,6 +26,7 @@ from jaxops import nn
 HELD_OUT = 0.2
 RECALIBRATION_IMAGES = 256
 """`recalibrate` holds its images and their activations, so their number must not grow."""
+INT8_IMAGES = 10
 
 
 class Standardize(nn.Stateless):
@@ -49,7 +50,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--export", type=user_path, metavar="FOLDER", help="for predict.py, jaxops and timm")
     add("--onnx", type=user_path, metavar="FILE", help="for ONNX Runtime, without JAX")
-    add("--int8", action="store_true", help="export int8 weights, in about a quarter of the size")
+    add("--int8", action="store_true", help="export in int8: a quarter of the size, and faster")
+    add("--tolerance", type=float, default=0.2, help="the error that --int8 may give the logits")
     add("--epochs", type=int, default=5)
     add("--batch-size", type=int, default=32, help="over all devices together")
     add("--learning-rate", type=float, default=3e-4, help="the new head gets ten times this")
@@ -84,6 +86,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--epochs, --batch-size and --size must be at least 1")
     if not 0 <= args.learning_rate < math.inf:
         parser.error(f"--learning-rate must be finite and at least 0, got {args.learning_rate}")
+    if not args.tolerance >= 0:
+        parser.error(f"--tolerance must be at least 0, got {args.tolerance}")
     if args.int8 and not (args.export or args.onnx):
         parser.error("--int8 needs --export or --onnx")
     if args.onnx:
@@ -216,6 +220,21 @@ def recalibrated(learner: Learner, photos: Photos, batch: int, mesh: jax.shardin
     return nn.recalibrate(learner.model, learner.state, images)
 
 
+def in_int8(
+    model: Any, state: Any, photos: Photos, preprocess: nn.Preprocess, tolerance: float
+) -> tuple[Any, Any]:
+    """With examples to measure their ranges on, convolutions multiply in int8 too."""
+    examples = preprocess.normalize(
+        next(evaluation_batches(photos, INT8_IMAGES, preprocess)).images
+    )
+    print(f"choosing each layer's form on {len(examples)} training images")
+    model, state, report = nn.for_inference(
+        model, state, int8=True, examples=examples, tolerance=tolerance
+    )
+    print(report)
+    return model, state
+
+
 def export(
     args: argparse.Namespace,
     model: Any,
@@ -262,24 +281,25 @@ def main(argv: Sequence[str] | None = None) -> None:
             parts, nn.Sequential([standardize, network]), (None, state), mesh, batch
         )
 
-    def write(learner: Learner) -> tuple[Any, Any]:
-        """Save and export, and return the model and its state as trained and as exported."""
+    def save(learner: Learner) -> tuple[Any, Any]:
         trained = nn.unfreeze(learner.model.layers[1], learner.state[1])
         if args.save:
             jaxops.save(args.save, trained)
             Path(f"{args.save}.classes.json").write_text(json.dumps(classes))
-        shipped = nn.for_inference(*trained, int8=True) if args.int8 else trained
-        export(args, shipped[0], shipped[1], preprocess, classes)
-        return trained, shipped
+        return trained
 
     with command_line.implementation(args.implementation, step, learner, *first_batch) as step:
         learner = fit(args, learner, step, train, mesh)
-        if args.recalibrate and not args.freeze_norm:
-            write(learner)  # So that a failure or an interrupt from here on does not lose the run.
+        recalibrates = args.recalibrate and not args.freeze_norm
+        if recalibrates or args.int8:  # So that a failure or an interrupt does not lose the run.
+            export(args, *save(learner), preprocess, classes)
+        if recalibrates:
             learner = learner._replace(state=recalibrated(learner, train, batch, mesh))
-        trained, shipped = write(learner)
+        trained = save(learner)
+        shipped = in_int8(*trained, train, preprocess, args.tolerance) if args.int8 else trained
+        export(args, *shipped, preprocess, classes)
         if args.int8:
-            print(f"accuracy with int8 weights: {score(*shipped):.4f}")
+            print(f"accuracy in int8: {score(*shipped):.4f}")
         print(f"held-out accuracy: {score(*trained):.4f}")
 
 

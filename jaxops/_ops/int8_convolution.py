@@ -220,7 +220,7 @@ class _Integers(Plain):
         if is_symbolic_dim(pixels) or pixels < self.windows.cells:
             # XLA would swap a filter with a smaller map, and its CPU code for that fails in int8.
             x = by_platform(x, cpu=barrier, default=lambda x: x)
-        if self.groups == 1 and not is_plain():
+        if self.groups == 1:
             if self.windows.cells == 1:
                 x = x[:, :: slides[0].stride, :: slides[1].stride]
                 return matmul_product(x, w[0, 0], dtype=jnp.int32, precision=None)

@@ -22,6 +22,7 @@ from data_parallel import make_mesh
 from image_data import DataError
 from image_folder import find_photos
 from jaxops import nn
+from tests.support.exporting import operators
 from tests.support.pretrained import hub_folder, pretrained
 
 
@@ -302,6 +303,7 @@ def test_photos_become_a_small_file_that_predicts(folder, capsys):
     (logits,) = session.run(None, {"input": np.stack([preprocess(path) for path in images])})
     assert [names[i] for i in logits.argmax(1)] == [row[1] for row in rows]
     assert onnx.stat().st_size < 12e6
+    assert operators(onnx)["If"] >= 15  # Each holds a convolution that multiplies in int8.
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Every kind of file that release 0.3.0 saved opens whole, and computes as it did."""
 
+import re
 import runpy
 import zipfile
 
@@ -13,7 +14,7 @@ from tests.support.basics import DATA, assert_close
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
-SCRIPT = runpy.run_path(DATA / "make_release_files.py")
+SCRIPT = runpy.run_path(str(DATA / "make_release_files.py"))
 
 
 @pytest.fixture(scope="module")
@@ -43,9 +44,20 @@ def test_a_pretrained_folder_gives_its_logits(folder, form):
     assert_close(got, want, 1e-4)
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 11, 1), reason="a newer JAX wrote the exports")
+@pytest.mark.every_jax
+@pytest.mark.skipif(
+    jax.__version_info__[:3] != (0, 11, 1),
+    reason="JAX reads an export for only six months, so the version that wrote these reads them",
+)
 @pytest.mark.parametrize("form", ["small", "floats", "int8"])
 def test_an_export_takes_todays_models(folder, small_models, form):
     trees = small_models if form == "small" else nn.load_pretrained(folder / form)[:2]
     program = jax.export.deserialize(bytearray((folder / f"{form}.export").read_bytes()))
     np.testing.assert_array_equal(program.call(*trees), jax.tree.leaves(trees)[0])
+
+
+def test_todays_exports_name_the_classes_as_the_stored_ones_do(folder, small_models):
+    today = jax.export.export(jax.jit(SCRIPT["first_leaf"]))(*small_models).serialize()
+    stored = (folder / "small.export").read_bytes()
+    ours, theirs = (set(re.findall(rb"jaxops\.[\w.]+\0", bytes(data))) for data in (today, stored))
+    assert len(theirs) > 30 and ours == theirs

@@ -55,6 +55,11 @@ class _Rewriter:
         kind = x.options.get("kind", x.op)
         if kind in ("view", "MaxPool"):
             q = self._quantized(x.inputs[0], grid)
+            is_from_floats = (q.inputs[0] if q.op == "view" else q).op == "QuantizeLinear"
+            if kind == "MaxPool" and is_from_floats:
+                # Floats pool faster. The quotient keeps the runtime from rounding first anyway.
+                steps = self.graph.elementwise("Div", x, grid.step)
+                return self._with_grid("QuantizeLinear", steps, Grid(np.float32(1), grid.zero))
             return self.graph.node(x.op, [q], x.shape, _BYTE, **x.options)
         if kind in ("Relu", "Clip"):
             low, high = [bound.value for bound in x.inputs[1:]] or (0, np.inf)

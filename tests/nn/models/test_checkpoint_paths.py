@@ -67,7 +67,7 @@ def test_an_efficientnet_keeps_its_leaf_paths(make, depths, excites):
 
 @pytest.mark.usefixtures("quick_compiles")
 def test_the_first_releases_checkpoints_load_and_give_its_results():
-    script = runpy.run_path(DATA / "make_layer_checkpoints.py")
+    script = runpy.run_path(str(DATA / "make_layer_checkpoints.py"))
     pairs = script["cases"](seed=1)  # Other values than the file's.
     like = {"pairs": pairs, "results": jax.eval_shape(script["results"], pairs)}
     saved = jaxops.load(DATA / "layers_version1.safetensors", like)

@@ -230,7 +230,7 @@ class TestRounding:
 class TestCheckpoints:
     @pytest.mark.parametrize("partial", [False, True])
     def test_released_ones_load_whole_though_fewer_layers_are_rounded_now(self, partial):
-        script = runpy.run_path(DATA / "make_int8_checkpoints.py")
+        script = runpy.run_path(str(DATA / "make_int8_checkpoints.py"))
         pairs = script["cases"](seed=1)  # Other values than the file's.
         like = {"pairs": pairs, "results": jax.eval_shape(script["results"], pairs)}
         saved = jaxops.load(DATA / "int8_version1.safetensors", like, partial=partial)
