@@ -3,14 +3,14 @@
 import jax
 import pytest
 
-from tests.support.refusals import activations, arrays, batch_norm, layers, losses
+from tests.support.refusals import activations, arrays, attention, batch_norm, layers, losses
 
 pytestmark = pytest.mark.oldest_jax
 
 # A list, since merging the dicts would drop a call whose message another family has too.
 REFUSALS = [
     pytest.param(message, call, id=message)
-    for family in (activations, arrays, batch_norm, layers, losses)
+    for family in (activations, arrays, attention, batch_norm, layers, losses)
     for message, call in family.REFUSALS.items()
 ]
 

@@ -13,6 +13,10 @@ class Band(NamedTuple):
     before: int | None = None
     after: int | None = None
 
+    def within(self, other: "Band") -> "Band":
+        limits = ([n for n in pair if n is not None] for pair in zip(self, other, strict=True))
+        return Band(*(min(given, default=None) for given in limits))
+
     def keys_of(self, queries: slice, keys: Any) -> slice:
         """Return the range that holds all that some queries see, out of that many `keys`."""
         stop = keys if self.after is None else min_dim(keys, queries.stop + self.after)

@@ -145,6 +145,9 @@ def _block_gradients(
     # Or XLA reads the float32 scores again for each use.
     rounded = barrier(rounded) if q.dtype.itemsize < 4 else rounded
     weights, dweights = widen(rounded), widen(jnp.einsum("nhgqf,nhkf->nhgqk", g, v))
+    # A row's shift cancels below. It looks like a softmax's, which XLA makes one pass of, not two.
+    dweights = jnp.where(weights == 0, 0, dweights)
+    dweights -= lax.stop_gradient(dweights.max(-1, keepdims=True, initial=-jnp.inf))
     # Rounded weights do not add up to 1, but each row of the scores' gradient must add up to 0.
     mean = (weights * dweights).sum(-1, keepdims=True) / _row_totals(weights)
     dscores = weights * (dweights - mean)

@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -91,11 +92,17 @@ def attend(
     """`attention`, on checked arrays of rank 4."""
     choice = choose_route(q, k, v, mask, bias, scoring, implementation)
     run = functools.partial(_attend, scoring=scoring, choice=choice)
-    arrays = [x for x in (q, k, v, mask, bias) if x is not None]
-    if sharding := explicit_sharding(jax.typeof(q), *arrays):
-        # XLA finds a layout for heads that are split into groups, which JAX's types cannot.
-        run = jax.sharding.auto_axes(run, out_sharding=sharding)
-    return run(q, k, v, mask, bias)
+    return laid_out_by_xla(run, jax.typeof(q), q, k, v, mask, bias)
+
+
+def laid_out_by_xla(function: Callable[..., Array], like: Any, *args: Any) -> Array:
+    """Return `function(*args)`, sharded as the type `like`.
+
+    Explicit sharding has no rule for splitting heads into groups, or for cuDNN's call.
+    """
+    if sharding := explicit_sharding(like, *jax.tree.leaves(args)):
+        function = jax.sharding.auto_axes(function, out_sharding=sharding)
+    return function(*args)
 
 
 def choose_route(

@@ -1,11 +1,13 @@
 """Attention, embeddings and the RMS norm, against NumPy in float64."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxops import nn
+from tests.support import attention_reference as reference
 from tests.support.basics import assert_close, normal
 from tests.support.layers import KEY, X, run
 
@@ -57,6 +59,42 @@ def test_what_is_masked_reaches_neither_results_nor_gradients(causal):
     gradients, y = jax.jit(jax.grad(loss, has_aux=True))(layer)
     assert_close(y, want)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients))
+
+
+def test_padding_that_is_nan_and_wholly_masked_changes_no_gradient_of_self_attention():
+    layer, x = nn.Attention.init(KEY, 4, 2), np.array(normal("x", (2, 5, 4)))
+    is_real = np.arange(5) < 3
+
+    @jax.jit
+    def gradients(x, mask):
+        return jax.grad(lambda layer: jnp.sin(layer(x, mask=mask)[0][:, :3]).sum())(layer)
+
+    x[:, 3:] = np.nan
+    got = gradients(x, (is_real[:, None] & is_real)[None, None])
+    chex.assert_trees_all_close(got, gradients(x[:, :3], None), atol=1e-6)
+
+
+def test_a_context_beyond_the_last_causal_query_can_be_infinite():
+    layer, context = nn.Attention.init(KEY, 4, 2, causal=True), np.array(normal("c", (4, 11, 4)))
+    want = attended(layer, X, context[:, :9], np.tri(9))
+    context[:, 9:] = np.inf
+    y, pullback = jax.vjp(jax.jit(lambda layer: layer(X, None, context)[0]), layer)
+    assert_close(y, want)
+    chex.assert_tree_all_finite(pullback(y))
+
+
+def test_shared_heads_a_window_and_rotary_positions():
+    layer = nn.Attention.init(KEY, 8, 4, kv_heads=2, causal=True, window=3, rotary_base=50.0)
+    x = np.float64(normal("x", (2, 6, 8)))
+    q, k, v = (
+        (x @ np.float64(part.weight)).reshape(2, 6, -1, 2)
+        for part in (layer.queries, layer.keys, layer.values)
+    )
+    y = reference.attention(
+        reference.rotary(q, base=50), reference.rotary(k, base=50), v, causal=True, window=3
+    )
+    assert k.shape == (2, 6, 2, 2)
+    assert_close(run(layer, np.float32(x))[0], y.reshape(x.shape) @ np.float64(layer.output.weight))
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
