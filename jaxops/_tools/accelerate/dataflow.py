@@ -30,6 +30,10 @@ class Value:
     equation: "Equation | None" = None
     """What makes it in the original program."""
     literal: Any = None
+    known: Any = None
+    """The literal, or the array that the program closes over, which may be traced."""
+    fact: Any = None
+    """For an argument of an inner program, what the outer one shows about it."""
     readers: list["Equation"] = dataclasses.field(default_factory=list)
     """Those of the original program that a result or an effect depends on."""
 
@@ -118,7 +122,7 @@ class Dataflow:
         self.jaxpr = closed.jaxpr.replace(constvars=[], invars=[], eqns=[], outvars=[])
         """The program's settings alone, which `bind` needs."""
         self._inlines = inlines
-        self._known: dict[Value, Any] = {}
+        self._known: list[Value] = []
         self._sources: dict[Value, Equation] = {}
         self._all: list[Equation] = []
         self.last_effect: Equation | None = None
@@ -134,14 +138,14 @@ class Dataflow:
         jaxpr, constants = closed.jaxpr, closed.consts
         values = dict(zip(jaxpr.invars, arguments, strict=True))
         for var, constant in zip(jaxpr.constvars, constants, strict=True):
-            values[var] = Value(var.aval)
-            self._known[values[var]] = constant
+            values[var] = Value(var.aval, known=constant)
+            self._known.append(values[var])
 
         def read(atom: Any) -> Value:
             if not isinstance(atom, Literal):
                 return values[atom]
-            value = Value(atom.aval, literal=atom.val)
-            self._known[value] = atom.val
+            value = Value(atom.aval, literal=atom.val, known=atom.val)
+            self._known.append(value)
             return value
 
         for eqn in jaxpr.eqns:
@@ -226,7 +230,8 @@ class Dataflow:
     def evaluate(self, arguments: Sequence[Any]) -> list[Any]:
         equations = self.needed()
         uses = self.uses(equations)
-        held = self._known | dict(zip(self.arguments, arguments, strict=True))
+        held = {value: value.known for value in self._known}
+        held |= zip(self.arguments, arguments, strict=True)
 
         def take(values: list[Value]) -> Arrays:
             uses.subtract(set(values))

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -41,8 +41,10 @@ _OF_A_GRADIENT = "it is part of a gradient; accelerate the function before diffe
 class Rewrite:
     """A program with jaxops' ops in it, and the list of what was replaced or left."""
 
-    def __init__(self, program: Any) -> None:
+    def __init__(self, program: Any, facts: Sequence[Hashable] = ()) -> None:
         self._flow = flow = Dataflow(program, _is_small_helper)
+        for argument, fact in zip(flow.arguments, facts, strict=False):
+            argument.fact = fact
         norms, left = find_norms(flow)
         spans = grown(flow, [norm for norm in norms if isinstance(norm, FoundBatchNorm)])
         self.findings = [_install(flow, span, []) for span in spans]
@@ -225,21 +227,32 @@ class _StaticFindings:
 _bodies: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-def _rewritten(program: Any) -> Any:
+def _rewritten(program: Any, facts: tuple[Hashable, ...]) -> Any:
     """Return an inner program's rewrite. It is kept, so that JAX traces and compiles it once."""
     key = program if program.consts else program.jaxpr
     original = weakref.ref(key)
 
     def accelerated(*arguments: Any) -> tuple[list[Any], _StaticFindings]:
-        rewrite = Rewrite(closed(original()))
+        rewrite = Rewrite(closed(original()), facts)
         found = _StaticFindings(tuple(rewrite.findings), not rewrite.unportable())
         return rewrite.run(*arguments), found
 
-    return _bodies.setdefault(key, jax.jit(accelerated))
+    return _bodies.setdefault(key, {}).setdefault(facts, jax.jit(accelerated))
+
+
+def _facts(equation: Equation, call: Call) -> tuple[Hashable, ...]:
+    """A mask is often made outside the loop or the checkpoint that uses it."""
+    if call.kind is CallKind.SCAN:
+        unchanged = equation.inputs[: call.loop.constants]
+    else:
+        is_passed_whole = call.kind not in (CallKind.WHILE, CallKind.SHARD_MAP)
+        unchanged = call.arguments(equation.inputs) if is_passed_whole else []
+    return tuple(map(attention.fact_about, unchanged))
 
 
 def _replace_inside(flow: Dataflow, equation: Equation, call: Call) -> list[Finding]:
-    functions = [*map(_rewritten, call.programs)]
+    facts = _facts(equation, call)
+    functions = [_rewritten(program, facts) for program in call.programs]
     found: list[_StaticFindings] = []
 
     def noted(*arguments: Any) -> list[Any]:
