@@ -1,6 +1,5 @@
 """The work that the benchmarks measure, in jaxops and in plain JAX."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -125,7 +124,7 @@ def per_example_norm(
     )
 
     def call(*args: Array) -> Any:
-        with using(dataclasses.replace(DEFAULTS[implementation], one_device=True)):
+        with using(DEFAULTS[implementation]):
             return (function or NORMS[name])(*args)
 
     def both(*arrays: Any) -> Any:

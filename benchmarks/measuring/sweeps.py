@@ -1,28 +1,15 @@
 """Taking an op apart into its kernels, so that each can be timed alone."""
 
-from typing import Any
-
 import jax
-from jax import ShapeDtypeStruct
 
 from benchmarks.workloads import Work
-from jaxops import _kernels
-from jaxops._kernels.kernel import launches_in
+from jaxops._kernels.kernel import kernels_in
 
 
 def kernels_alone(work: Work) -> list[Work]:
-    """Return each kernel that `work` launches. It gets its booleans packed, as it would there."""
-
-    def operand(_: str, shape: tuple[int, ...], dtype: Any) -> Any:
-        plain = ShapeDtypeStruct(shape, dtype)
-        return jax.eval_shape(_kernels.pack, plain) if plain.dtype == bool else plain
-
-    def alone(kernel: Any) -> Work:
-        operands = kernel.make_operands(operand)
-        return Work(kernel.launch, operands if isinstance(operands, tuple) else (operands,))
-
-    traced = jax.jit(work.function).trace(*work.args)
-    return [alone(launch.kernel) for launch in launches_in(traced.jaxpr)]
+    """Return each kernel that `work` launches."""
+    kernels = kernels_in(jax.jit(work.function).trace(*work.args).jaxpr)
+    return [Work(kernel, tuple(kernel.operand_types)) for kernel in kernels]
 
 
 def bytes_of(work: Work) -> int:

@@ -5,7 +5,6 @@ python -m benchmarks convnext cpu      ConvNeXt-atto's time beside PyTorch's; ne
 """
 
 import argparse
-import dataclasses
 import functools
 from typing import Any
 
@@ -24,7 +23,7 @@ def cost(name: str) -> tuple[int, int, int]:
     tiny = functools.partial(nn.create_model, "convnext_tiny")
     ours = functools.partial(cpu_models.built, tiny), workloads.apply_model
     step, args = workloads.step_work(*(flax_convnext.convnext_tiny() if name == "Flax" else ours))
-    with using(dataclasses.replace(DEFAULTS.get(name, Default()), one_device=True)):
+    with using(DEFAULTS.get(name, Default())):
         compiled = offline.compile_for("h100", step, *args, **offline.ONLY_TO_COUNT)
     memory: Any = compiled.memory_analysis()
     return traffic.traffic(compiled), memory.temp_size_in_bytes, len(traffic.launches(compiled))

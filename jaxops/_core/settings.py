@@ -8,23 +8,25 @@ from typing import Literal
 
 import jax
 
-Implementation = Literal["xla", "pallas", "interpret"]
+Implementation = str
+"""Any name that `default_implementation` takes, except "plain"."""
 Folding = Literal["where it pays", "always", "never"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Default:
-    implementation: Implementation = "xla"
+    implementation: Literal["xla", "pallas", "interpret"] = "xla"
+    recorded: bool = False
+    """Whatever a recorded run found fastest on this kind of card runs."""
     large_only: bool = False
     """Kernels run only where they save passes over a large array."""
     folding: Folding = "where it pays"
-    one_device: bool = False
-    """The program is known to run on one device, however many the machine has."""
     plain: bool = False
     """Ops trace to standard `lax` operations only, which converters know."""
 
 
 _SWEEPS = {
+    "auto": Default("xla", recorded=True),
     "xla": Default("xla"),
     "pallas": Default("pallas"),
     "pallas-large": Default("pallas", large_only=True),
@@ -37,7 +39,7 @@ DEFAULTS = {
     for suffix, folding in _FOLDINGS.items()
 } | {"plain": Default(folding="never", plain=True)}
 
-current_default = jax.make_user_context(Default())
+current_default = jax.make_user_context(DEFAULTS["auto"])
 current_fast_math = jax.make_user_context(False)
 
 
@@ -61,13 +63,14 @@ def default_implementation(name: str) -> AbstractContextManager[None]:
 
     | name | what runs |
     |---|---|
-    | `"xla"` | no kernel, as outside any block |
+    | `"auto"` | the kernels that won a recorded run on this kind of card; as outside any block |
+    | `"xla"` | no kernel |
     | `"pallas"` | a kernel wherever one can run, and XLA elsewhere |
     | `"pallas-large"` | a kernel only where it saves passes over an array of 4 MiB or more |
     | `"interpret"` | as `"pallas"`, under the interpreter, on any machine; for tests |
     | `"plain"` | standard `lax` operations only, for converters to other formats; no forward mode |
 
-    The first four may end in `-folded`, for `conv_batch_norm` to fold wherever that is accurate,
+    All but the last may end in `-folded`, for `conv_batch_norm` to fold wherever that is accurate,
     even if it does not pay, or in `-unfolded`, for it never to. An op's own `implementation=` comes
     first, and so does an inner block, except under `"plain"`. `autotune` picks a name by timing.
 
@@ -76,6 +79,25 @@ def default_implementation(name: str) -> AbstractContextManager[None]:
     [0 2]
     """
     return using(named_default("default_implementation", "name", name))
+
+
+def default_for(op: str, implementation: Implementation | None) -> Default:
+    """Return what an op's `implementation=` stands for. A name without a suffix folds as set."""
+    default: Default = current_default.value
+    if implementation is None:
+        return default
+    if not isinstance(implementation, str) or implementation not in DEFAULTS.keys() - {"plain"}:
+        hint = "; 'plain' is for a whole program, so give it to default_implementation"
+        raise ValueError(
+            f"{op}: implementation must be None or one of {', '.join(map(repr, _SWEEPS))}, with or "
+            f"without '-folded' or '-unfolded' at its end, got {implementation!r}"
+            + hint
+            * (implementation == "plain")
+        )
+    named = DEFAULTS[implementation]
+    if implementation in _SWEEPS:
+        named = dataclasses.replace(named, folding=default.folding)
+    return default if default.plain else named
 
 
 @contextlib.contextmanager

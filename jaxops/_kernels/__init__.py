@@ -1,11 +1,14 @@
-"""The kernels: arrays in, arrays out, no autodiff.
+"""The way from a function of arrays to a GPU kernel. Its modules, in the order that a call takes:
 
-Every kernel is a sweep: one pass over equally shaped arrays that applies a per-element formula,
-writes its results and adds up its terms per channel. `scale_factor`, `activations` and
-`batch_norm` hold the formulas and their entry points, and `mosaic` runs them on a GPU.
+1. `choice` decides between XLA and a kernel.
+2. `call` takes a user's function, which `traced` records. `sweeper` takes one of `formulas`.
+3. `rules` gives the call its derivatives and its `vmap`, each of which is planned afresh.
+4. `split` cuts the function into a `Kernel` and a few small steps for XLA. For that, `inlining`
+   flattens its calls and `program` drops its shapes.
+5. `partitioning` gives each device its share.
+6. `kernel` is lowered, through `mosaic` on a GPU.
 """
 
-from jaxops._kernels.mosaic.bits import Bits, pack, unpack
-from jaxops._kernels.mosaic.tiling import MAX_ELEMENTS, Tuning, tuned
+from jaxops._kernels.mosaic.tuning import Tuning, tuned
 
-__all__ = ["MAX_ELEMENTS", "Bits", "Tuning", "pack", "tuned", "unpack"]
+__all__ = ["Tuning", "tuned"]

@@ -1,18 +1,18 @@
 """The one place that decides whether XLA or a kernel runs."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import jax
 from jax import Array, export
 
 from jaxops._core import compat
-from jaxops._core.settings import Implementation, current_default, is_plain
-from jaxops._kernels import MAX_ELEMENTS
+from jaxops._core.settings import DEFAULTS, Default, Implementation, current_default, default_for
+from jaxops._kernels import recorded
 from jaxops._kernels.formulas.activation_table import Activation
 
-Choice = Implementation | Literal["pallas_on_cuda"]
-"""The extra choice is a kernel that gives way to XLA if the program is not compiled for CUDA."""
+Choice = Literal["xla", "pallas", "interpret", "pallas_on_cuda"]
+"""The last is a kernel that gives way to XLA if the program is not compiled for CUDA."""
 
 LARGE_BYTES = 1 << 22
 
@@ -28,34 +28,51 @@ def choose(
     x: Array,
     dtype: Any = None,
     *,
-    activation: Activation | None = None,
     saves_passes: bool = False,
-    others: Sequence[Array] = (),
+    **details: Any,
 ) -> Choice:
-    """Resolve an `implementation` argument, for sweeps over `x` with results in `dtype`.
+    """Resolve an `implementation` argument, for a call on `x` with results in `dtype`.
 
-    `saves_passes` says that the kernels of this call move fewer bytes than XLA would. `others`
-    are further operands, which may be sharded where x is not.
+    `saves_passes` says that the kernels of this call move fewer bytes than XLA would. The `details`
+    are those of `obstacle_to_a_kernel`.
     """
-    check_name(op, requested)
-    if is_plain() or only_xla.value or in_formula.value:
+    default = default_for(op, requested)
+    if only_xla.value or in_formula.value or _passed_over(op, default, x, saves_passes):
         return "xla"
-    dtype = x.dtype if dtype is None else dtype
-    default, arrays = current_default.value, (x, *others)
-    if (requested or default.implementation) == "xla":
-        return "xla"
-    obstacle = next(filter(None, (_obstacle(a, dtype, activation) for a in arrays)), None)
-    if requested is not None:
-        if obstacle:
-            raise refusal(op, requested, obstacle)
-        return requested
-    if obstacle or any(map(_in_sharding_mesh, arrays)):
+    if obstacle := obstacle_to_a_kernel(x, dtype, **details):
+        if insists(requested):
+            raise refusal(op, str(requested), obstacle)
         return "xla"
     if default.implementation == "interpret":
         return "interpret"
-    pays = not default.large_only or (saves_passes and x.size * x.dtype.itemsize >= LARGE_BYTES)
-    unsharded = default.one_device or not _may_be_auto_sharded()
-    return "pallas_on_cuda" if pays and unsharded else "xla"
+    return "pallas" if insists(requested) else "pallas_on_cuda"
+
+
+def insists(requested: Implementation | None) -> bool:
+    """Whether an `implementation` argument asks for a kernel or else an error."""
+    default = DEFAULTS[requested or "xla"]
+    return default.implementation != "xla" and not default.large_only
+
+
+def why_no_kernel(op: str, x: Array, *, saves_passes: bool, **details: Any) -> str | None:
+    """Say why a call without `implementation=` runs through XLA, if it does."""
+    if reason := _passed_over(op, current_default.value, x, saves_passes):
+        return reason
+    obstacle = obstacle_to_a_kernel(x, **details)
+    return obstacle and f"a kernel {obstacle}"
+
+
+def _passed_over(op: str, default: Default, x: Array, saves_passes: bool) -> str | None:
+    if default.implementation == "xla" and not default.recorded:
+        return "the setting asks for none"
+    if not default.recorded and not default.large_only:
+        return None
+    if not saves_passes:
+        return "it would save no pass over memory"
+    size = 0 if export.is_symbolic_dim(x.size) else x.size * x.dtype.itemsize
+    if default.large_only:
+        return None if size >= LARGE_BYTES else f"the array has under {LARGE_BYTES >> 20} MiB"
+    return None if recorded.won(op, x.dtype, size) else "none has won a recorded run on this card"
 
 
 def refusal(op: str, requested: str, obstacle: str) -> ValueError:
@@ -66,11 +83,7 @@ def refusal(op: str, requested: str, obstacle: str) -> ValueError:
 
 
 def check_name(op: str, requested: Implementation | None) -> None:
-    if requested is not None and requested not in get_args(Implementation):
-        raise ValueError(
-            f"{op}: implementation must be None or one of {get_args(Implementation)}, "
-            f"got {requested!r}"
-        )
+    default_for(op, requested)
 
 
 def version_obstacle() -> str | None:
@@ -83,18 +96,33 @@ def version_obstacle() -> str | None:
     return None
 
 
-def _obstacle(x: Array, dtype: Any, activation: Activation | None) -> str | None:
-    """Say why no kernel can run, and what would let one."""
+def obstacle_to_a_kernel(
+    x: Array,
+    dtype: Any = None,
+    *,
+    activation: Activation | None = None,
+    others: Sequence[Array] = (),
+    sums_rows: bool = False,
+) -> str | None:
+    """Say why no kernel can run on x and the `others`, and what would let one."""
+    dtype, mesh = x.dtype if dtype is None else dtype, mesh_of([x, *others])
     if too_old := version_obstacle():
         return too_old
     if dtype not in ("float32", "bfloat16", "float16"):
         return f"takes float32, bfloat16 or float16, got {dtype}; cast the arguments"
-    if any(map(export.is_symbolic_dim, x.shape)):
-        return f"needs a fixed shape, got {x.shape}; export one shape at a time"
-    if x.size > MAX_ELEMENTS:
-        return f"takes at most {MAX_ELEMENTS:,} elements, got {x.size:,}; split the array"
-    if any(spec := jax.typeof(x).sharding.spec):
-        return f"runs on one device, got an array sharded as {spec}; call it inside jax.shard_map"
+    for shape in (a.shape for a in (x, *others)):
+        if any(map(export.is_symbolic_dim, shape)):
+            return f"needs a fixed shape, got {shape}; export one shape at a time"
+    is_split = any(size > 1 and axis not in mesh.manual_axes for axis, size in mesh.shape.items())
+    if is_split and len(set(mesh.axis_types)) > 1:
+        return (
+            "needs a mesh whose axes are all automatic, all explicit or all manual, got "
+            f"{mesh}; call it inside a jax.shard_map over every axis"
+        )
+    if sums_rows and any(
+        mesh.shape[axis] > 1 for axis in jax.tree.leaves(jax.typeof(x).sharding.spec[-1])
+    ):
+        return "sums along the last axis, which is sharded; shard the other axes only"
     if activation and activation.obstacle:
         return (
             f"cannot run this activation, since kernels lack the primitive {activation.obstacle}; "
@@ -103,20 +131,7 @@ def _obstacle(x: Array, dtype: Any, activation: Activation | None) -> str | None
     return None
 
 
-def _in_sharding_mesh(x: Array) -> bool:
-    """Whether the call is under a mesh axis that `shard_map` has not taken over.
-
-    Its operands may then be sharded without x's type saying so, by XLA or along a vmap's axis, and
-    would be gathered onto every device for a kernel.
-    """
-    meshes = (jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh)
-    return any(
-        axis in mesh.explicit_axes or (size > 1 and axis not in mesh.manual_axes)
-        for mesh in meshes
-        for axis, size in mesh.shape.items()
-    )
-
-
-def _may_be_auto_sharded() -> bool:
-    """Without a mesh, tracing cannot tell whether jit will shard the program."""
-    return jax.sharding.get_abstract_mesh().empty and jax.device_count() > 1
+def mesh_of(arrays: Sequence[Array]) -> Any:
+    """Return the mesh that a call on these arrays is under, which may be empty."""
+    meshes = (jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in arrays))
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])

@@ -1,4 +1,4 @@
-"""What every kernel is made of: a per-element formula, and a sweep that runs it."""
+"""How a built-in op states a pass over memory: a formula for one element, and a sweep to run it."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -6,19 +6,17 @@ from typing import Any, Protocol
 
 from jax import Array
 
-from jaxops._kernels.mosaic.bits import Bits
-
 Named = dict[str, Array]
 Results = tuple[Named, Named]
 """What a formula returns: values to store for each element, and terms to sum for each channel."""
 
-Gate = Array | Bits
-"""Booleans that one sweep wrote for another to read. A kernel packs them into bits."""
+Gate = Array
+"""Booleans that one sweep wrote for another to read. A kernel packs eight into a `uint8`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Formula:
-    """A function with its options bound. Equal ones share a compiled kernel; partials would not."""
+    """A function with its options bound. Its name is that of its kernel."""
 
     function: Callable[..., Results]
     options: tuple[tuple[str, Any], ...]

@@ -1,15 +1,15 @@
 """A traced function as one list of values, with its calls inlined and its rules left behind."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+from jax import Array
 from jax.extend import core
 
-_CALLS = frozenset(
-    {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
-    | {"gradient_rule"}
-)
+from jaxops._core.jaxprs import call_of
+
 _IDENTITIES = frozenset(
     {"copy", "optimization_barrier", "barrier", "stop_gradient", "name", "mapped_with"}
 )
@@ -48,12 +48,30 @@ class Inlined(NamedTuple):
         values = [Value(aval, position) for position, aval in enumerate(closed.in_avals)]
         return cls(values, _inline(closed, list(values), values))
 
-    def needed_for(self, roots: Iterable[Value]) -> list[Value]:
+    def needed_for(self, roots: Iterable[Value], known: Container[Value] = ()) -> list[Value]:
+        """Return what `roots` are made from, going no further back than the `known`."""
         needed = set(roots)
         for value in reversed(self.values):
-            if value in needed:
+            if value in needed and value not in known:
                 needed.update(value.operands)
         return [value for value in self.values if value in needed]
+
+    def evaluate(
+        self, roots: Sequence[Value], arguments: Any, known: Mapping[Value, Array]
+    ) -> list[Array]:
+        """Compute `roots` as JAX code. `arguments` is indexed by position."""
+        found = dict(known)
+        for value in self.needed_for(roots, known):
+            if value in known:
+                continue
+            if value.position is not None:
+                found[value] = arguments[value.position]
+            elif value.primitive is None:
+                found[value] = jnp.asarray(value.constant, value.aval.dtype)
+            else:
+                result = value.primitive.bind(*(found[x] for x in value.operands), **value.params)
+                found[value] = result[value.index] if value.primitive.multiple_results else result
+        return [found[value] for value in roots]
 
 
 def _inline(closed: Any, arguments: Sequence[Value], values: list[Value]) -> list[Value]:
@@ -66,19 +84,15 @@ def _inline(closed: Any, arguments: Sequence[Value], values: list[Value]) -> lis
     def read(var: Any) -> Value:
         return add(var.aval, constant=var.val) if isinstance(var, core.Literal) else known[var]
 
-    jaxpr = getattr(closed, "jaxpr", closed)
+    jaxpr = closed.jaxpr
     known = dict(zip(jaxpr.invars, arguments, strict=True))
-    for var, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+    for var, constant in zip(jaxpr.constvars, closed.consts, strict=True):
         known[var] = add(var.aval, constant=constant)
     for equation in jaxpr.eqns:
         primitive, params = equation.primitive, equation.params
         operands = tuple(map(read, equation.invars))
-        if primitive.name in _CALLS:
-            body = params.get("call_jaxpr") or params.get("pullback") or params["jaxpr"]
-            results = _inline(body, operands, values)
-        elif None in (platforms := params.get("branches_platforms") or ()):
-            # `platform_dependent`, whose branches all compute the same.
-            results = _inline(params["branches"][platforms.index(None)], operands[1:], values)
+        if (call := call_of(equation)) and call.body is not None:
+            results = _inline(call.body, call.arguments(operands), values)
         elif primitive.name in _IDENTITIES:
             results = list(operands[: len(equation.outvars)])
         else:

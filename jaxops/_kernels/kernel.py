@@ -1,155 +1,160 @@
-"""A sweep as a kernel, with XLA's version of it standing in wherever it is differentiated."""
+"""A kernel: one pass over some arrays, which applies a program and stores or sums its outputs."""
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
-from jaxops._core.autodiff.label import label, labels
-from jaxops._core.autodiff.mapping import mapped_with
-from jaxops._core.autodiff.tangents import jvp_of_perturbed
-from jaxops._core.autodiff.unsharded import require_unsharded
-from jaxops._core.compat import vary, varying_axes
+from jaxops._core.dtypes import cast, widen
+from jaxops._core.jaxprs import equations_in
 from jaxops._kernels.choice import Choice
-from jaxops._kernels.formula import Formula, Named, Results
-from jaxops._kernels.mosaic.bits import Bits, pack, unpack
-from jaxops._kernels.xla import xla_sweep
+from jaxops._kernels.mosaic.tuning import Tuning, current_tuning
+from jaxops._kernels.program import Axes, Program
 
-OperandTypes = tuple[tuple[tuple[str, Any], ...], ...]
-"""The names and dtypes of the elements, the per-channel values and the per-row values."""
-
-
-def with_twin(
-    launch: Callable[..., Any], twin: Callable[..., Any], choice: Choice
-) -> Callable[..., Any]:
-    """Return `launch`, with `twin` standing in where it is differentiated or finds no CUDA."""
-
-    @jax.custom_jvp
-    def run(*operands: Any) -> Any:
-        if choice == "pallas_on_cuda":
-            return lax.platform_dependent(*operands, cuda=launch, default=twin)
-        return launch(*operands)
-
-    run.defjvp(functools.partial(jvp_of_perturbed, twin), symbolic_zeros=True)
-    return run
+REDUCERS: Mapping[str, Callable[..., Array]] = {
+    "reduce_sum": jnp.sum,
+    "reduce_max": jnp.max,
+    "reduce_min": jnp.min,
+}
 
 
-def launched(kernel: Any, sweep: Callable[..., Any], operands: Any) -> Any:
-    """Return `sweep(*operands)`, marked as the work of `kernel` and typed as its operands are."""
-    operands = jax.tree.map(functools.partial(require_unsharded, op=kernel.op), operands)
-    outputs = sweep(*operands, interpret=kernel.implementation == "interpret")
-    outputs = jax.tree.map(lambda a: label(a, _Output(kernel, a.size)), outputs)
-    return vary(mapped_with(outputs, operands), varying_axes(operands))
+class ArraySpec(NamedTuple):
+    """An operand or an output. Its array has the kernel's rank, with 1 where it does not vary."""
 
+    dtype: Any
+    axes: Axes
+    summed: Axes = ()
+    """Those of an output's axes over which it is added up, in float32."""
+    is_iota: bool = False
+    """It holds 0, 1, 2 and so on along the last axis, so it need not be read."""
 
-def unpacked(arrays: dict[str, Any], shape: tuple[int, ...]) -> Named:
-    """Unpack the booleans among the `arrays` of a kernel over `shape`."""
-    return {name: unpack(a, shape) if isinstance(a, Bits) else a for name, a in arrays.items()}
+    def type_in(self, shape: Sequence[int]) -> jax.ShapeDtypeStruct:
+        stored = set(self.axes) - set(self.summed)
+        sizes = [size if axis in stored else 1 for axis, size in enumerate(shape)]
+        return jax.ShapeDtypeStruct(sizes, self.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """One formula over channels-last arrays of one shape."""
+    """Its program may reduce along a row, which is the last axis. It has no derivative."""
 
-    formula: Formula
+    name: str
+    program: Program
     shape: tuple[int, ...]
-    operand_types: OperandTypes
-    second: bool
+    operands: tuple[ArraySpec, ...]
+    outputs: tuple[ArraySpec, ...]
     implementation: Choice
     op: str = dataclasses.field(compare=False)
-
-    def __call__(self, *operands: Any) -> Results:
-        return with_twin(self.launch, self.twin, self.implementation)(*operands)
+    in_place: tuple[int, int] | None = None
+    """An operand, and the output that may be written over it."""
+    backwards: bool = False
+    """Start where the kernel before it ended, since that data may still be in the L2 cache."""
+    tuning: Tuning = dataclasses.field(default_factory=lambda: current_tuning.value)
 
     def __repr__(self) -> str:
-        dtypes = dict.fromkeys(str(t) for _, t in self.operand_types[0] if t != jnp.bool_)
-        return f"{self.formula.name} on {self.shape} {', '.join(dtypes)}"
+        most = max(len(spec.axes) for spec in self.operands)
+        dtypes = dict.fromkeys(str(spec.dtype) for spec in self.operands if len(spec.axes) == most)
+        return f"{self.name} on {self.shape} {', '.join(dtypes)}"
 
-    def launch(self, *operands: Any) -> Any:
-        from jaxops._kernels.mosaic.sweeping import sweep  # It loads Pallas.
+    def __call__(self, *operands: Array) -> list[Array]:
+        return _kernel_p.bind(*operands, kernel=self)
 
-        options: Any = {"shape": self.shape, "name": self.formula.name, "second": self.second}
-        return launched(self, functools.partial(sweep, self.formula, **options), operands)
+    @property
+    def operand_types(self) -> list[jax.ShapeDtypeStruct]:
+        return [spec.type_in(self.shape) for spec in self.operands]
 
-    def twin(self, elements: Any, *others: Named) -> Any:
-        """Compute what `launch` does, packed booleans included, through XLA."""
-        shape = self.shape
-        results, sums = xla_sweep(
-            self.formula, shape, len(shape) - 1, unpacked(elements, shape), *others
+    @property
+    def output_types(self) -> list[jax.ShapeDtypeStruct]:
+        return [spec.type_in(self.shape) for spec in self.outputs]
+
+    @property
+    def reduces(self) -> bool:
+        return any(step.is_reduction for step in self.program.steps)
+
+    def reshaped(self, shape: Sequence[int], origins: Sequence[int] | None = None) -> "Kernel":
+        """Return it over another shape, each axis of which plays the part of its origin."""
+        origins = range(len(shape)) if origins is None else origins
+
+        def moved(spec: ArraySpec) -> ArraySpec:
+            axes, summed = (
+                tuple(axis for axis, origin in enumerate(origins) if origin in old)
+                for old in (spec.axes, spec.summed)
+            )
+            return ArraySpec(spec.dtype, axes, summed, spec.is_iota and shape[-1] == self.shape[-1])
+
+        operands, outputs = (tuple(map(moved, specs)) for specs in (self.operands, self.outputs))
+        return dataclasses.replace(self, shape=tuple(shape), operands=operands, outputs=outputs)
+
+    def with_float32_sums(self) -> "Kernel":
+        """Return it for a caller that will add more to its sums."""
+        wide = jnp.dtype(jnp.float32)
+        outputs = tuple(spec._replace(dtype=wide) if spec.summed else spec for spec in self.outputs)
+        return dataclasses.replace(self, outputs=outputs)
+
+    def through_xla(
+        self, *operands: Array, reducers: Mapping[str, Callable[..., Array]] = REDUCERS
+    ) -> list[Array]:
+        """Compute what the kernel does as ordinary JAX code."""
+
+        def spread(reducer: Callable[..., Array], x: Array) -> Array:
+            return jnp.broadcast_to(reducer(x, axis=-1, keepdims=True), self.shape).astype(x.dtype)
+
+        def stored(values: Array, spec: ArraySpec) -> Array:
+            own = values[tuple(slice(None if i in spec.axes else 1) for i in range(values.ndim))]
+            total = widen(own).sum(spec.summed, keepdims=True) if spec.summed else own
+            return cast(total, spec.dtype)
+
+        outputs = self.program.run(
+            [jnp.broadcast_to(a, self.shape) for a in operands],
+            {name: functools.partial(spread, reducer) for name, reducer in reducers.items()},
         )
-        packed = _map_arrays(lambda a: pack(a) if a.dtype == bool else a, results)
-        operands = (elements, others)
-        return vary(mapped_with((packed, sums), operands), varying_axes(operands))
+        return list(map(stored, outputs, self.outputs))
 
-    def make_operands(self, make: Callable[..., Any]) -> tuple[dict[str, Any], ...]:
-        """Return operands for the kernel, each of them `make(name, shape, dtype)`."""
-        shapes = (self.shape, self.shape[-1:], self.shape[:-1])
-        return tuple(
-            {name: make(name, shape, dtype) for name, dtype in types}
-            for types, shape in zip(self.operand_types, shapes, strict=True)
+
+def kernels_in(jaxpr: Any) -> list[Kernel]:
+    """List the distinct kernels of a traced program, in order."""
+    found = (eqn.params["kernel"] for eqn in equations_in(jaxpr) if eqn.primitive is _kernel_p)
+    return list(dict.fromkeys(found))
+
+
+# A primitive, because only lowering knows the platform, and the shape on each device.
+_kernel_p = Primitive("kernel")
+_kernel_p.multiple_results = True
+
+
+@_kernel_p.def_abstract_eval
+def _output_types(*_: Any, kernel: Kernel) -> list[Any]:
+    return [jax.core.ShapedArray(like.shape, like.dtype) for like in kernel.output_types]
+
+
+@_kernel_p.def_impl
+def _run_now(*operands: Array, kernel: Kernel) -> list[Array]:
+    with jax.disable_jit(False):
+        return jax.jit(Kernel.__call__, static_argnums=0)(kernel, *operands)
+
+
+def _lower(ctx: Any, *operands: Any, kernel: Kernel, is_cuda: bool) -> Any:
+    if kernel.implementation == "pallas" and not is_cuda:
+        raise ValueError(
+            f"{kernel.op}: implementation='pallas' needs an NVIDIA GPU, but the program is "
+            f"compiled for {', '.join(ctx.module_context.platforms)}; use implementation="
+            '"interpret" to run the same kernel here, or use implementation="xla" or leave it unset'
         )
+    run: Callable[..., list[Array]] = kernel.through_xla
+    if is_cuda or kernel.implementation == "interpret":
+        from jaxops._kernels.mosaic.arranging import run_on_gpu  # It loads Pallas.
+
+        run = functools.partial(run_on_gpu, kernel)
+    # Without the axes of a `shard_map` that they vary over, which mean nothing on one device.
+    types = [jax.core.ShapedArray(like.shape, like.dtype) for like in ctx.avals_in]
+    return mlir.lower_fun(run, multiple_results=True)(ctx.replace(avals_in=types), *operands)
 
 
-class _Output(NamedTuple):
-    kernel: Any
-    size: int
-
-
-class Launch(NamedTuple):
-    kernel: Any
-    """A `Kernel` or a `RowKernel`."""
-    examples: int
-    """How many examples vmap has folded into it."""
-
-    def __str__(self) -> str:
-        return f"{self.kernel}" + (f", mapped {self.examples} times" if self.examples > 1 else "")
-
-
-def launches_in(jaxpr: Any) -> list[Launch]:
-    """List the distinct kernel launches of a traced program, in order."""
-    outputs = labels(jaxpr, _Output)
-    found = (Launch(kernel, math.prod(shape) // size) for (kernel, size), shape in outputs)
-    return [launch for launch in dict.fromkeys(found) if launch.examples]
-
-
-def kernel_sweep(
-    op: str,
-    formula: Formula,
-    shape: tuple[int, ...],
-    axis: int | None,
-    elements: dict[str, Any],
-    per_channel: Named,
-    per_row: Named,
-    *,
-    second: bool,
-    implementation: Choice,
-) -> Results:
-    # Kernels are channels-last. Next to a GPU convolution, which is too, the transposes vanish.
-    def to_kernel(a: Array) -> Array:
-        a = jnp.broadcast_to(a, shape)
-        return a.reshape(-1, 1) if axis is None else jnp.moveaxis(a, axis, -1)
-
-    def from_kernel(a: Array) -> Array:
-        return a.reshape(shape) if axis is None else jnp.moveaxis(a, -1, axis)
-
-    operands = (_map_arrays(to_kernel, elements), per_channel, per_row)
-    moved: tuple[int, ...] = (math.prod(shape), 1)
-    if axis is not None:
-        moved = (*shape[:axis], *shape[axis + 1 :], shape[axis])
-    types = tuple(tuple((name, _dtype(a)) for name, a in named.items()) for named in operands)
-    results, sums = Kernel(formula, moved, types, second, implementation, op)(*operands)
-    return _map_arrays(from_kernel, results), sums
-
-
-def _dtype(a: Any) -> Any:
-    return jnp.dtype(bool) if isinstance(a, Bits) else a.dtype
-
-
-def _map_arrays(function: Callable[[Array], Any], named: dict[str, Any]) -> dict[str, Any]:
-    """Apply `function` to the arrays, and pass packed bits through."""
-    return {name: function(a) if isinstance(a, Array) else a for name, a in named.items()}
+mlir.register_lowering(_kernel_p, functools.partial(_lower, is_cuda=False))
+mlir.register_lowering(_kernel_p, functools.partial(_lower, is_cuda=True), platform="cuda")

@@ -20,10 +20,8 @@ Axes = tuple[int, ...]
 """Which axes of a formula's full shape a value varies along, leaving out its axes of size 1."""
 
 REDUCTIONS = frozenset({"reduce_sum", "reduce_max", "reduce_min"})
-_KEEP_VALUES = frozenset(
-    {"broadcast_in_dim", "reshape", "squeeze", "transpose", "pvary", "reshard"}
-)
-_ELEMENTWISE = frozenset(
+REARRANGING = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose", "pvary", "reshard"})
+ELEMENTWISE = frozenset(
     """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
     bitcast_convert_type cbrt ceil clamp convert_element_type cos cosh digamma div eq erf erf_inv
@@ -33,7 +31,10 @@ _ELEMENTWISE = frozenset(
     shift_right_logical sign sin sinh sqrt square sub tan tanh xor zeta
     """.split()  # noqa: SIM905
 )
-_FLOAT32, _HALVES = np.dtype(np.float32), (np.dtype(np.float16), np.dtype(jax.dtypes.bfloat16))
+ON_BITS = frozenset({"bitcast_convert_type", "nextafter"})
+"""The elementwise primitives that would mean something else in a wider dtype."""
+HALVES = (np.dtype(np.float16), np.dtype(jax.dtypes.bfloat16))
+_FLOAT32 = np.dtype(np.float32)
 
 
 class NotAFormulaError(ValueError):
@@ -70,19 +71,20 @@ class Step(NamedTuple):
 
     def apply(self, operands: Sequence[Array], substitutes: Substitutes) -> Array:
         if self.is_conversion:
-            return lax.convert_element_type(operands[0], self.dtype)
+            convert = substitutes.get(self.primitive.name, lax.convert_element_type)
+            return convert(operands[0], self.dtype)
         function = substitutes.get(self.primitive.name, self.primitive.bind)
         return function(*operands, **dict(self.params))
 
 
-Term = Input | Constant | Step
+Node = Input | Constant | Step
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
     """Only what the outputs need, with calls inlined. Custom derivative rules are left behind."""
 
-    nodes: tuple[Term, ...]
+    nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
 
     @classmethod
@@ -100,12 +102,12 @@ class Program:
         number: Callable[[Value, Axes], Any],
         shape: tuple[int, ...] | None = None,
     ) -> "Program":
-        """Return the steps that lead to `roots`. `number` says which input an argument is.
+        """Return the steps that lead to `roots`. `number` says which input an argument or iota is.
 
         With the formula's full `shape`, it may reduce along its rows, and is meant for a kernel.
         """
         values = inlined.needed_for(value for value, _ in roots)
-        allowed = _ELEMENTWISE | _KEEP_VALUES | (set() if shape is None else REDUCTIONS)
+        allowed = ELEMENTWISE | REARRANGING | (set() if shape is None else {*REDUCTIONS, "iota"})
         if unknown := [v.name for v in values if v.name and v.name not in allowed]:
             raise NotAFormulaError(f"uses {unknown[0]}")
 
@@ -127,16 +129,21 @@ class Program:
                 operands = [found[source] for source in sources]
                 if value.position is not None:
                     node = nodes.add(Input(number(value, axes)), dtype)
+                elif value.name == "iota":
+                    along = axes_by_dimension(value, axes)[value.params["dimension"]]
+                    node = nodes.constant(0, dtype)
+                    if along is not None:
+                        node = nodes.add(Input(number(value, (along,))), dtype)
                 elif value.primitive is None:
                     node = nodes.constant(_scalar(value), dtype)
-                elif value.name in _KEEP_VALUES or (
+                elif value.name in REARRANGING or (
                     value.name in REDUCTIONS and sources[0][1] == axes
                 ):
                     node = operands[0]
                 else:
                     node = nodes.step(value, operands, dtype)
                 found[value, axes] = node
-        return cls(tuple(nodes.terms), tuple(found[root] for root in roots))._pruned()
+        return cls(tuple(nodes.nodes), tuple(found[root] for root in roots))._pruned()
 
     def _pruned(self) -> "Program":
         needed = sorted(self.needed_for(self.outputs))
@@ -161,29 +168,6 @@ class Program:
     def steps(self) -> list[Step]:
         return [node for node in self.nodes if isinstance(node, Step)]
 
-    def is_linear_in(self, variable: Input) -> bool:
-        """Whether each output is `variable` times something that does not depend on it."""
-        multiples: set[int] = set()
-        zeros = {i for i, n in enumerate(self.nodes) if isinstance(n, Constant) and n.value == 0}
-        for position, node in enumerate(self.nodes):
-            if node == variable:
-                multiples.add(position)
-            elif isinstance(node, Step) and not multiples.isdisjoint(node.operands):
-                match node.primitive.name, node.operands:
-                    case "mul", (a, b):
-                        is_linear = not {a, b} <= multiples
-                    case "div", (_, divisor):
-                        is_linear = divisor not in multiples
-                    case ("select_n", (_, *terms)) | ("add" | "add_any" | "sub" | "neg", [*terms]):
-                        is_linear = set(terms) <= multiples | zeros
-                    case name, _:
-                        is_float = jax.dtypes.issubdtype(node.dtype, np.floating)
-                        is_linear = name == "convert_element_type" and is_float
-                if not is_linear:
-                    return False
-                multiples.add(position)
-        return set(self.outputs) <= multiples | zeros
-
     def run(self, inputs: Sequence[Array], substitutes: Substitutes | None = None) -> list[Array]:
         """Apply it to arrays of any one shape.
 
@@ -206,12 +190,17 @@ def stored_dtype(aval: Any) -> np.dtype:
     return np.dtype(f"{aval.dtype.kind}4") if is_scalar else aval.dtype
 
 
+def axes_by_dimension(value: Value, axes: Axes) -> list[int | None]:
+    """Line `axes` up with the value's own shape, with `None` where its size is 1."""
+    labels = iter(axes)
+    return [None if size == 1 else next(labels) for size in value.aval.shape]
+
+
 def _sources(value: Value, axes: Axes, shape: tuple[int, ...]) -> list[tuple[Value, Axes]]:
     """Return the operands of a value that varies along `axes`, each with the axes that it has."""
-    if value.primitive is None:
+    if not value.operands:
         return []
-    labels = iter(axes)
-    of_result = [None if size == 1 else next(labels) for size in value.aval.shape]
+    of_result = axes_by_dimension(value, axes)
     first = value.operands[0]
     dimensions = [i for i, size in enumerate(first.aval.shape) if size != 1]
     if value.name in REDUCTIONS:
@@ -229,7 +218,7 @@ def _sources(value: Value, axes: Axes, shape: tuple[int, ...]) -> list[tuple[Val
         own = tuple(of_result[value.params["broadcast_dimensions"][i]] for i in dimensions)
         if list(own) == sorted(own):
             return [(first, own)]
-    elif value.name in _KEEP_VALUES:
+    elif value.name in REARRANGING:
         order = value.params.get("permutation") or ()
         if value.name == "reshape":
             order = value.params["dimensions"] or ()
@@ -256,41 +245,43 @@ class _Nodes:
     """A program as it is built. Equal nodes are merged, and half precision is only ever stored."""
 
     def __init__(self) -> None:
-        self.terms: list[Term] = []
+        self.nodes: list[Node] = []
         self._dtypes: list[np.dtype] = []
-        self._positions: dict[Term, int] = {}
+        self._positions: dict[Node, int] = {}
 
-    def add(self, term: Term, dtype: np.dtype) -> int:
-        if term not in self._positions:
-            self._positions[term] = len(self.terms)
-            self.terms.append(term)
+    def add(self, node: Node, dtype: np.dtype) -> int:
+        if node not in self._positions:
+            self._positions[node] = len(self.nodes)
+            self.nodes.append(node)
             self._dtypes.append(dtype)
-        return self._positions[term]
+        return self._positions[node]
 
     def constant(self, value: Any, dtype: np.dtype) -> int:
         return self.add(Constant(dtype, np.asarray(value).astype(dtype).tobytes()), dtype)
 
-    def converted(self, node: int, dtype: np.dtype) -> int:
-        term = self.terms[node]
-        if self._dtypes[node] == dtype:
-            return node
-        if isinstance(term, Constant):
-            return self.constant(term.value, dtype)
-        is_widened = isinstance(term, Step) and term.is_conversion and term.dtype == _FLOAT32
-        if is_widened and dtype in _HALVES and self._dtypes[term.operands[0]] == dtype:  # type: ignore[union-attr]
-            return term.operands[0]  # type: ignore[union-attr]
-        return self.add(Step(lax.convert_element_type_p, (node,), (), dtype), dtype)
+    def converted(self, position: int, dtype: np.dtype) -> int:
+        if self._dtypes[position] == dtype:
+            return position
+        match self.nodes[position]:
+            case Constant() as constant:
+                return self.constant(constant.value, dtype)
+            case Step(lax.convert_element_type_p, (source,), _, wide) if wide == _FLOAT32:
+                if dtype in HALVES and self._dtypes[source] == dtype:
+                    return source
+        return self.add(Step(lax.convert_element_type_p, (position,), (), dtype), dtype)
 
     def step(self, value: Value, operands: list[int], dtype: np.dtype) -> int:
         assert value.primitive
         if value.name == "convert_element_type":
             return self.converted(operands[0], dtype)
         wide = dtype
-        if value.name not in ("bitcast_convert_type", "nextafter"):
-            wide = _FLOAT32 if dtype in _HALVES else dtype
+        if value.name not in ON_BITS:
+            wide = _FLOAT32 if dtype in HALVES else dtype
             operands = [
-                self.converted(i, _FLOAT32) if self._dtypes[i] in _HALVES else i for i in operands
+                self.converted(i, _FLOAT32) if self._dtypes[i] in HALVES else i for i in operands
             ]
+        if value.params.get("out_dtype") not in (None, wide):
+            raise NotAFormulaError(f"uses {value.name} with an out_dtype")
         params = () if value.name in REDUCTIONS else tuple(value.params.items())
         step = Step(value.primitive, tuple(operands), params, wide)
         return self.converted(self.add(step, wide), dtype)

@@ -1,158 +1,204 @@
-"""Splitting a traced function into one kernel, and what XLA does with the kernel's small sums."""
+"""Splitting a traced function into one kernel, and the small steps that are left to XLA."""
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jaxops._kernels import MAX_ELEMENTS
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._core.compat import vary, varying_axes_of_type
+from jaxops._core.dtypes import cast, is_float
+from jaxops._core.sharding import reshard_like
 from jaxops._kernels.inlining import Inlined, Value
+from jaxops._kernels.kernel import ArraySpec, Kernel
+from jaxops._kernels.mosaic.phases import MOST_INSTRUCTIONS, Schedule
 from jaxops._kernels.mosaic.primitives import missing_primitive
-from jaxops._kernels.program import Axes, NotAFormulaError, Program, stored_dtype
+from jaxops._kernels.mosaic.tuning import MOST_INDEX
+from jaxops._kernels.partitioning import partitioned
+from jaxops._kernels.program import (
+    Axes,
+    NotAFormulaError,
+    Program,
+    axes_by_dimension,
+    stored_dtype,
+)
 
 Use = tuple[Value, Axes]
 
 
-class Term(NamedTuple):
-    """A sum that runs over more than one row, such as the gradient of a value for each channel."""
+class _Source(NamedTuple):
+    """What the kernel computes for one of its outputs, and the axes that it sums that over."""
 
-    total: Value
+    value: Value
     axes: Axes
-    """Those of what is summed."""
-    kept: Axes
+    summed: Axes = ()
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    shape: tuple[int, ...]
-    """That of the largest value, without its axes of size 1. Each `Axes` refers to it."""
-    program: Program
-    """Its outputs are the distinct results, and then the distinct terms."""
-    operands: list[Use]
-    results: list[tuple[Use, int]]
-    """Each with its place among the program's outputs, as each term has."""
-    terms: list[tuple[Term, int]]
-    afterwards: list[Value]
-    """What is left to XLA, in order."""
-    outputs: list[Value]
+    inlined: Inlined
+    kernel: Kernel
+    """Its shape is that of the largest value, without the axes of size 1."""
+    operands: list[Value]
+    """For each of the kernel's, an argument or an iota."""
+    places: dict[Value, int]
+    """The values that the kernel gives, each with its place among the kernel's outputs."""
 
     @classmethod
-    def of(cls, closed: Any, *, is_gradient: bool) -> "Split":
-        """Only a gradient may sum over the rows. Anything else raises `NotAFormulaError`."""
+    def of(cls, closed: Any, *, may_sum: bool, overwrites: int | None, **settings: Any) -> "Split":
+        """Plan a kernel with these `settings`, or raise `NotAFormulaError`.
+
+        With `may_sum` the function may sum over its rows, as a gradient does. `overwrites` is the
+        position of an argument whose memory an output of the same type may take.
+        """
         inlined = Inlined.of(closed)
         values = inlined.needed_for(inlined.outputs)
         shape = max((value.sizes for value in values), key=math.prod, default=())
-        if math.prod(shape) > MAX_ELEMENTS:
-            raise NotAFormulaError(f"makes an array of more than {MAX_ELEMENTS:,} elements")
-        reader = _Reader(inlined, shape, is_gradient)
+        if max(shape, default=0) > MOST_INDEX:
+            raise NotAFormulaError(f"has an axis of more than {MOST_INDEX:,} elements")
+        reader = _Reader(inlined, shape, may_sum)
 
-        results: list[Use] = []
-        terms: list[Term] = []
-        wanted, afterwards = set(inlined.outputs), []
+        sources: dict[Value, _Source] = {}
+        wanted = set(inlined.outputs)
         for value in reversed(values):
-            if value not in wanted:
-                continue
-            if use := reader.as_result(value):
-                results.append(use)
-            elif term := reader.as_term(value):
-                terms.append(term)
-            else:
-                afterwards.append(value)
-                wanted.update(value.operands)
-
-        roots = results + [(term.total.operands[0], term.axes) for term in terms]
-        program, operands = reader.read(roots)
-        if missing := missing_primitive(program, [stored_dtype(x.aval) for x, _ in operands]):
+            if value in wanted:
+                if source := reader.as_result(value) or reader.as_sum(value):
+                    sources[value] = source
+                else:
+                    wanted.update(value.operands)
+        program, uses = reader.read([(source.value, source.axes) for source in sources.values()])
+        if missing := missing_primitive(program, [stored_dtype(x.aval) for x, _ in uses]):
             raise NotAFormulaError(f"uses {missing}, which kernels lack")
 
-        # Equal outputs, such as the gradients of both sides of a sum, are written once.
-        keys = [
-            (i >= len(results), node, axes)
-            for i, (node, (_, axes)) in enumerate(zip(program.outputs, roots, strict=True))
-        ]
-        distinct = list(dict.fromkeys(keys))
-        places = [distinct.index(key) for key in keys]
-        return cls(
-            shape,
-            Program(program.nodes, tuple(node for _, node, _ in distinct)),
-            operands,
-            list(zip(results, places, strict=False)),
-            list(zip(terms, places[len(results) :], strict=True)),
-            afterwards[::-1],
-            inlined.outputs,
+        last = (len(shape) - 1,)
+        operands = tuple(
+            ArraySpec(stored_dtype(x.aval), axes, is_iota=x.name == "iota" and axes == last)
+            for x, axes in uses
         )
+        # Equal outputs, such as the gradients of both sides of a sum, are written once.
+        keys = {
+            value: (node, ArraySpec(stored_dtype(value.aval), source.axes, source.summed))
+            for node, (value, source) in zip(program.outputs, sources.items(), strict=True)
+        }
+        distinct = list(dict.fromkeys(keys.values()))
+        outputs = tuple(spec for _, spec in distinct)
+        in_place = (
+            (i, outputs.index(spec))
+            for i, (spec, (x, axes)) in enumerate(zip(operands, uses, strict=True))
+            if overwrites is not None and x.position == overwrites
+            if spec in outputs and len(axes) == len(shape)
+        )
+        kernel = Kernel(
+            program=Program(program.nodes, tuple(node for node, _ in distinct)),
+            shape=shape or (1,),
+            operands=operands,
+            outputs=outputs,
+            in_place=next(in_place, None),
+            **settings,
+        )
+        if outputs and (count := Schedule(kernel).instructions) > MOST_INSTRUCTIONS:
+            raise NotAFormulaError(
+                f"takes about {count:,} instructions for each element, where a kernel compiles "
+                f"quickly only up to {MOST_INSTRUCTIONS:,}"
+            )
+        places = {value: distinct.index(key) for value, key in keys.items()}
+        return cls(inlined, kernel, [x for x, _ in uses], places)
+
+    def __call__(self, *arguments: Array) -> list[Array]:
+        """Return the function's outputs."""
+        kernel, known = self.kernel, {}
+        if self.places:
+            operands = [
+                lax.iota(like.dtype, like.size) if x.position is None else arguments[x.position]
+                for x, like in zip(self.operands, kernel.operand_types, strict=True)
+            ]
+            outputs = partitioned(kernel, list(map(_retyped, operands, kernel.operand_types)))
+            for value, place in self.places.items():
+                output = reshard_like(_retyped(outputs[place], value.aval), value.aval)
+                known[value] = vary(output, varying_axes_of_type(value.aval))
+        return self.inlined.evaluate(self.inlined.outputs, arguments, known)
 
     @property
     def arguments(self) -> list[int]:
         """The positions of the arguments that it reads."""
-        values = [x for x, _ in self.operands] + self.afterwards
-        return sorted({x.position for x in values if x.position is not None})
+        values = self.inlined.needed_for(self.inlined.outputs)
+        return [value.position for value in values if value.position is not None]
 
     @property
     def bytes_read(self) -> int:
-        return sum(x.aval.size * x.aval.dtype.itemsize for x, _ in self.operands)
-
-    @property
-    def reduces(self) -> bool:
-        return any(step.is_reduction for step in self.program.steps)
+        return sum(like.size * like.dtype.itemsize for like in self.kernel.operand_types)
 
     @property
     def saves_passes(self) -> bool:
         """XLA needs one pass for elementwise work, and more where either direction has a sum."""
-        is_spread = (0 < len(axes) < len(self.shape) for _, axes in self.operands)
-        return self.reduces or any(is_spread)
+        rank = len(self.kernel.shape)
+        return self.kernel.reduces or any(0 < len(x.axes) < rank for x in self.kernel.operands)
+
+
+def _retyped(array: Array, like: Any) -> Array:
+    return cast(jnp.asarray(array), like.dtype).reshape(like.shape)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Reader:
     inlined: Inlined
     shape: tuple[int, ...]
-    is_gradient: bool
+    may_sum: bool
 
-    def read(self, roots: list[Use]) -> tuple[Program, list[Use]]:
-        operands: dict[Use, int] = {}
+    def read(self, roots: Sequence[Use]) -> tuple[Program, list[Use]]:
+        numbers: dict[Any, tuple[int, Use]] = {}
 
-        def number(*use: Any) -> int:
-            return operands.setdefault(use, len(operands))
+        def number(value: Value, axes: Axes) -> int:
+            key = (value.position, value.aval.dtype, axes)  # So that equal iotas are one.
+            return numbers.setdefault(key, (len(numbers), (value, axes)))[0]
 
-        return Program.read(self.inlined, roots, number, self.shape), list(operands)
+        program = Program.read(self.inlined, roots, number, self.shape)
+        return program, [use for _, use in numbers.values()]
 
     def over_all_rows(self, value: Value) -> Axes | None:
         """Return the axes of a value that has an element, or a row of them, for each row."""
         # A vector's scalars are better summed by every block than as one long row.
-        is_vector = len(self.shape) == 1 and self.is_gradient
+        is_vector = len(self.shape) == 1 and self.may_sum
         shapes = [self.shape] if is_vector else [self.shape, self.shape[:-1]]
         return tuple(range(len(value.sizes))) if value.sizes in shapes else None
 
-    def as_result(self, value: Value) -> Use | None:
+    def as_result(self, value: Value) -> _Source | None:
         axes = self.over_all_rows(value)
         if axes is None:
-            if not self.is_gradient and value.primitive:
+            if not self.may_sum and value.primitive:
                 self._require_small(value)
             return None
         try:
             program, operands = self.read([(value, axes)])
         except NotAFormulaError:
-            if self.is_gradient and value.sizes != self.shape:
+            if self.may_sum and value.sizes != self.shape:
                 return None
             raise
         is_copy = not program.steps and all(own == axes for _, own in operands)
-        return (value, axes) if operands and not is_copy else None
+        return _Source(value, axes) if operands and not is_copy else None
 
-    def as_term(self, value: Value) -> Term | None:
-        if not self.is_gradient or value.name != "reduce_sum":
+    def as_sum(self, value: Value) -> _Source | None:
+        """Read a value as a sum over rows, with the casts, reshapes and sums that follow it."""
+        if not self.may_sum or not value.operands or not is_float(value.aval.dtype):
             return None
-        (source,) = value.operands
-        if value.aval.dtype.kind in "iub" or (axes := self.over_all_rows(source)) is None:
+        inner = value.operands[0]
+        if value.name == "reduce_sum" and (axes := self.over_all_rows(inner)) is not None:
+            try:
+                source = _Source(inner, axes) if self.read([(inner, axes)])[1] else None
+            except NotAFormulaError:
+                source = self.as_sum(inner)
+        elif value.name == "reduce_sum" or _keeps_the_order(value):
+            source = self.as_sum(inner)
+        else:
             return None
-        dimensions = (i for i, size in enumerate(source.aval.shape) if size != 1)
-        kept = tuple(a for a, i in enumerate(dimensions) if i not in value.params["axes"])
-        # A block sums over neighbouring rows, so the last axis before the channels must go.
-        if kept == axes or len(self.shape) - 2 in kept:
-            return None
-        try:
-            return Term(value, axes, kept) if self.read([(source, axes)])[1] else None
-        except NotAFormulaError:
-            return None
+        if source is None or value.name != "reduce_sum":
+            return source
+        own = axes_by_dimension(inner, tuple(a for a in source.axes if a not in source.summed))
+        further = {axis for i in value.params["axes"] if (axis := own[i]) is not None}
+        summed = tuple(sorted({*source.summed, *further}))
+        return source._replace(summed=summed) if summed else None
 
     def _require_small(self, value: Value) -> None:
         """A result that does not cover the rows may not be made from an array that does."""
@@ -164,3 +210,10 @@ class _Reader:
                 # Reading it names the step at fault, unless that was a reduction along the rows.
                 self.read([(value, tuple(range(len(value.sizes))))])
                 raise NotAFormulaError(f"uses {source.name}")
+
+
+def _keeps_the_order(value: Value) -> bool:
+    """Whether it is its operand, but for the dtype and for axes of size 1."""
+    is_such = value.name in ("convert_element_type", "broadcast_in_dim", "reshape", "squeeze")
+    moves = value.name == "reshape" and value.params["dimensions"] is not None
+    return is_such and not moves and value.sizes == value.operands[0].sizes

@@ -1,19 +1,24 @@
-"""Running a per-element formula over large arrays, through XLA or through a kernel."""
+"""Running a built-in op's formula over large arrays, through XLA or as a kernel."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jax import Array
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
 
-from jaxops._core.autodiff.cuda_only import require_cuda
 from jaxops._core.barriers import barrier
+from jaxops._core.compat import vary, varying_axes
+from jaxops._core.sums import sum_together
 from jaxops._kernels.choice import Choice
 from jaxops._kernels.formula import Formula, Gate, Named, Results
-from jaxops._kernels.kernel import kernel_sweep
-from jaxops._kernels.xla import along, xla_sweep
+from jaxops._kernels.rules import KernelCall, KernelOptions
+from jaxops._kernels.xla import along
 
 __all__ = ["Sweeper", "along"]
+
+_BYTE = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,21 +40,31 @@ class Sweeper:
         *,
         second: bool = False,
     ) -> Results:
-        operands = (_present(elements), _present(per_channel or {}), per_row or {})
+        axis, rank = self.channel_axis, len(shape)
+        operands = {name: a for name, a in elements.items() if a is not None}
+        tables = {name: a for name, a in (per_channel or {}).items() if a is not None}
+        small = {name: along(a, axis or 0, rank) for name, a in tables.items()}
+        small |= {name: a[..., None] for name, a in (per_row or {}).items()}
         if self.implementation == "xla" or 0 in shape:
-            return xla_sweep(formula, shape, self.channel_axis, *operands)
-        if self.implementation == "pallas":
-            name = next(name for name, a in operands[0].items() if isinstance(a, Array))
-            operands[0][name] = require_cuda(operands[0][name], op=self.op)
-        return kernel_sweep(
-            self.op,
-            formula,
-            shape,
-            self.channel_axis,
-            *operands,
-            second=second,
-            implementation=self.implementation,
+            results, terms = formula(
+                **{n: jnp.broadcast_to(a, shape) for n, a in operands.items()}, **small
+            )
+            return results, sum_together(terms, tuple(i for i in range(rank) if i != axis))
+
+        # Kernels are channels-last. Next to a GPU convolution, which is too, the transposes vanish.
+        def moved(a: Array) -> Array:
+            a = lax.expand_dims(a, range(rank - a.ndim))
+            return a if axis is None else jnp.moveaxis(a, axis, -1)
+
+        def back(a: Array) -> Array:
+            return a if axis is None else jnp.moveaxis(a, -1, axis)
+
+        choice = self.implementation
+        options = KernelOptions(self.op, formula.name, choice, choice == "pallas", None, second)
+        results, sums = _as_kernel(
+            formula, options, jax.tree.map(moved, operands | small), axis is not None
         )
+        return jax.tree.map(back, results), sums
 
     def stored(self, arrays: Any) -> Any:
         """Make XLA write `arrays` and read them afresh, as a kernel would.
@@ -60,5 +75,63 @@ class Sweeper:
         return barrier(arrays) if self.implementation == "xla" else arrays
 
 
-def _present(operands: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: a for name, a in operands.items() if a is not None}
+def _as_kernel(
+    formula: Formula, options: KernelOptions, operands: Named, by_channel: bool
+) -> Results:
+    """Gates are packed into bits by cutting the last axis into rows of eight."""
+    operands = vary(operands, varying_axes(operands))
+    is_packed = {name: a.dtype == jnp.uint8 for name, a in operands.items()}
+    shape = jnp.broadcast_shapes(*(a.shape for name, a in operands.items() if not is_packed[name]))
+
+    def on_booleans(operands: Named) -> Results:
+        return formula(**operands)
+
+    types = {
+        name: jax.ShapeDtypeStruct(shape, jnp.bool_ if is_packed[name] else a.dtype)
+        for name, a in operands.items()
+    }
+    outputs = jax.eval_shape(on_booleans, types)
+    writes_a_gate = any(like.dtype == jnp.bool_ for like in outputs[0].values())
+    in_eights = any(is_packed.values()) or (writes_a_gate and _can_be_packed(operands, shape))
+    if in_eights:
+        operands = {
+            name: a[..., None]
+            if is_packed[name] or a.shape[-1] == 1
+            else a.reshape(*a.shape[:-1], -1, _BYTE)
+            for name, a in operands.items()
+        }
+    others = tuple(range(len(shape) - 1 if by_channel else len(shape) + in_eights))
+
+    def function(*arrays: Array) -> list[Array]:
+        named = dict(zip(operands, jnp.broadcast_arrays(*arrays), strict=True))
+        results, terms = formula(
+            **{n: _unpacked(a) if is_packed[n] else a for n, a in named.items()}
+        )
+        stored = {n: _packed(a) if in_eights and a.dtype == bool else a for n, a in results.items()}
+        return jax.tree.leaves((stored, {name: a.sum(others) for name, a in terms.items()}))
+
+    leaves = KernelCall(options, function, function)(*operands.values())
+    results, sums = jax.tree.structure(outputs).unflatten(leaves)
+    return (
+        {name: a if a.dtype == jnp.uint8 else a.reshape(shape) for name, a in results.items()},
+        {name: a.reshape(shape[-1:] if by_channel else ()) for name, a in sums.items()},
+    )
+
+
+def _can_be_packed(operands: Named, shape: tuple[int, ...]) -> bool:
+    """Only a kernel over the flat array is fast on rows of eight, and it takes no value by row."""
+    largest = jax.typeof(max(operands.values(), key=lambda a: a.size))
+    is_flat = all(a.shape == shape or a.size == a.shape[-1] for a in operands.values())
+    return bool(shape) and is_flat and largest.sharding.shard_shape(largest.shape)[-1] % _BYTE == 0
+
+
+def _bits(like: Array) -> Array:
+    return 1 << lax.broadcasted_iota(jnp.int32, like.shape, like.ndim - 1)
+
+
+def _packed(gates: Array) -> Array:
+    return jnp.where(gates, _bits(gates), 0).sum(-1, dtype=jnp.int32).astype(jnp.uint8)
+
+
+def _unpacked(words: Array) -> Array:
+    return words.astype(jnp.int32) & _bits(words) != 0

@@ -12,11 +12,12 @@ from jaxops._core import checks
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.dtypes import cast, compute_dtype, float_result_type, is_float, widen
 from jaxops._kernels.call import as_kernels
-from jaxops._kernels.choice import Implementation, choose
+from jaxops._kernels.choice import Implementation, check_name, choose, insists
 from jaxops._kernels.formulas import activation_table
 from jaxops._kernels.formulas import activations as kernels
 from jaxops._kernels.formulas.activation_table import ACTIVATIONS, Activation
 from jaxops._kernels.sweeper import Sweeper
+from jaxops._kernels.traced import as_arithmetic
 from jaxops._ops.activation_lookup import ActivationLike, as_traced, is_number, lookup
 
 
@@ -146,7 +147,8 @@ def leaky_relu(
         row = activation_table.leaky_relu(float(negative_slope))  # type: ignore[arg-type]
         return activate(op, x, implementation, row=row)
     x, slope = checks.broadcastable(op, x=x, negative_slope=negative_slope)
-    if implementation not in (None, "xla"):
+    check_name(op, implementation)
+    if insists(implementation):
         raise ValueError(
             f"{op}: implementation must be None or 'xla' if negative_slope is an array, got "
             f"{implementation!r}; pass the slope as a Python float to use a kernel"
@@ -207,12 +209,9 @@ def bias_activation(
     row = lookup(op, activation)
     saves_passes = axis == x.ndim - 1 and row.gate is not None
     choice = choose(op, implementation, x, dtype, activation=row, saves_passes=saves_passes)
-    return _op(op)(
-        x if is_float(x.dtype) else x.astype(dtype),
-        bias,
-        activation=row,
-        dtype=dtype,
-        sweep=Sweeper(op, choice, axis),
+    x = x if is_float(x.dtype) else x.astype(dtype)
+    return as_arithmetic(
+        functools.partial(_activated, row, Sweeper(op, choice, axis)), dtype, x, bias
     )
 
 
@@ -236,8 +235,8 @@ def glu(
     gate, x = checks.broadcastable(op, gate=gate, x=x)
     row, dtype = lookup(op, activation), float_result_type(gate, x)
     choice = choose(op, implementation, gate, dtype, activation=row, others=[x])
-    if choice == "xla" or not gate.size * x.size:
-        return _glu(gate, x, activation=row)
+    if choice == "xla":
+        return as_arithmetic(functools.partial(_glu, activation=row), dtype, gate, x)
     return _glu_kernels(gate, x, activation=row, choice=choice)
 
 
@@ -310,7 +309,12 @@ def activate(
     if not keeps_integers and not is_float(x.dtype):
         x = x * 1.0 if x.weak_type else cast(x, float_result_type(x))
     sweep = Sweeper(op, choose(op, implementation, x, activation=row), None)
-    return _op(op)(x, None, activation=row, dtype=x.dtype, sweep=sweep)
+    return as_arithmetic(functools.partial(_activated, row, sweep), x.dtype, x, None)
+
+
+def _activated(row: Activation, sweep: Sweeper, x: Array, bias: Array | None) -> Array:
+    dtype = x.dtype if bias is None else float_result_type(x, bias)
+    return _op(sweep.op)(x, bias, activation=row, dtype=dtype, sweep=sweep)
 
 
 def _wide_bias(bias: Array | None, dtype: Any) -> Array | None:

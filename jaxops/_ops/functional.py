@@ -108,7 +108,7 @@ def transform(
         return jnp.asarray(function(*spread))
 
     with jax.named_scope("transform"):
-        return call_fused("transform", mapped, operands, implementation, widens=False)
+        return call_fused("transform", mapped, operands, implementation)
 
 
 def reduce(fn: Callable[..., ArrayLike], *arrays: ArrayLike, init: ArrayLike) -> Array:

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from benchmarks.measuring.offline import CARDS
-from jaxops._kernels.mosaic.row_tiling import MAX_ROW_REGISTERS
 from tests.support.basics import ROOT, run_python
 from tests.support.ptx.cases import FAULTS, NAMES
 from tests.support.ptx.jobs import EXECUTED
@@ -50,7 +49,7 @@ def assert_all_are_lean(card, kernels):
     assert len(kernels) > 3 * len(NAMES) and any("folded" in name for name in kernels)
     for name, kernel in kernels.items():
         assert kernel["target"] == f"{CARDS[card].major}{CARDS[card].minor}"
-        assert kernel["registers"] <= (MAX_ROW_REGISTERS if kernel["along rows"] else 128), name
+        assert kernel["registers"] <= (255 if kernel["along rows"] else 128), name
         assert kernel["spilled bytes"] == 0 and not kernel["atomics"], name
         if not kernel["along rows"]:
             assert_accesses_are_wide(name, kernel)

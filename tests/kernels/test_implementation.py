@@ -9,12 +9,11 @@ import numpy as np
 import pytest
 from jax import ShapeDtypeStruct, export
 from jax.extend.core import jaxpr_as_fun
-from jax.sharding import AxisType
 
 import jaxops
 from jaxops._core import compat
 from jaxops._core.settings import current_default
-from jaxops._kernels.kernel import launches_in
+from jaxops._kernels.kernel import kernels_in as kernels_of
 from tests.support.basics import needs_kernels, run_python, x64
 
 relu_kernel = functools.partial(jaxops.relu, implementation="pallas")
@@ -39,24 +38,8 @@ OPS = {
 }
 
 
-@pytest.fixture
-def one_device(monkeypatch):
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
-
-
-def make_mesh(kind):
-    return jax.make_mesh((4,), ("batch",), (kind,), devices=jax.devices("cpu"))
-
-
-def sharded(shape, mesh):
-    return jax.device_put(np.ones(shape, np.float32), jax.NamedSharding(mesh, jax.P("batch")))
-
-
 def kernels_in(function, *args):
-    return list(map(str, launches_in(jax.jit(function).trace(*args).jaxpr)))
+    return list(map(str, kernels_of(jax.jit(function).trace(*args).jaxpr)))
 
 
 def has_kernel(function, *args):
@@ -92,33 +75,14 @@ def test_other_obstacles_are_named():
 
     with x64():
         refused("takes float32, bfloat16 or float16, got float64", np.ones(3))
-    refused("at most 2,146,435,072 elements", ShapeDtypeStruct((2**23 + 16, 256), jnp.bfloat16))
+    refused("axis of more than 2,146,435,072", ShapeDtypeStruct((2**31,), jnp.bfloat16))
     refused("needs a fixed shape", ShapeDtypeStruct(export.symbolic_shape("b"), jnp.float32))
-    with jax.set_mesh(make_mesh(AxisType.Explicit)):
-        refused(
-            "call it inside jax.shard_map", jax.device_put(np.ones(4, np.float32), jax.P("batch"))
-        )
-
-
-@needs_kernels
-@pytest.mark.every_jax
-def test_sharding_that_x_does_not_show_is_named():
-    mesh = make_mesh(AxisType.Explicit)
-    x = sharded((8, 1024), mesh)
-    with jax.set_mesh(mesh):
-        with pytest.raises(ValueError, match=r"relu: a kernel runs on one device.*vmap.*shard_map"):
-            jax.eval_shape(jax.vmap(relu_kernel), x)
-        with pytest.raises(ValueError, match=r"bias_activation: a kernel runs on one device"):
-            jax.eval_shape(
-                lambda b: jaxops.bias_activation(X[:8], b, "relu", implementation="pallas"),
-                sharded((8,), mesh),
-            )
 
 
 @pytest.mark.oldest_jax
 @pytest.mark.parametrize("name", ["cuda", "pallas-folded-unfolded", None, ["xla"]])
 def test_an_unknown_default_is_refused_at_once(name):
-    with pytest.raises(ValueError, match=r"default_implementation: name must be one of 'xla', "):
+    with pytest.raises(ValueError, match=r"default_implementation: name must be one of 'auto', "):
         jaxops.default_implementation(name)
 
 
@@ -136,7 +100,6 @@ def test_blocks_nest_and_end_and_belong_to_one_thread():
 
 
 @pytest.mark.oldest_jax
-@pytest.mark.usefixtures("one_device")
 def test_the_default_gives_way_on_a_cpu_and_on_an_old_jax():
     x = jax.device_put(X, jax.devices("cpu")[0])
     with jaxops.default_implementation("pallas"):
@@ -146,7 +109,6 @@ def test_the_default_gives_way_on_a_cpu_and_on_an_old_jax():
 
 @needs_kernels
 @pytest.mark.every_jax
-@pytest.mark.usefixtures("one_device")
 class TestDefault:
     def test_it_is_part_of_the_cache_key(self):
         relu = jax.jit(lambda x: jaxops.relu(x))
@@ -210,7 +172,7 @@ class TestDefault:
     def test_it_gives_way_wherever_a_kernel_cannot_run(self, name):
         with jaxops.default_implementation(name):
             assert kernels_in(jaxops.relu, X) and kernels_in(jax.vmap(jaxops.relu), X)
-            for shape in [export.symbolic_shape("b"), (2**23 + 16, 256), (0, 4)]:
+            for shape in [export.symbolic_shape("b"), (2**31,), (0, 4)]:
                 assert not kernels_in(jaxops.relu, ShapeDtypeStruct(shape, jnp.float32))
             assert not kernels_in(jaxops.relu, np.arange(3))
             with x64():
@@ -223,24 +185,6 @@ class TestDefault:
             assert not kernels_in(call, X.reshape(-1, 8), X[:8])
         with pytest.raises(ValueError, match=r"implementation='pallas' .*lgamma"):
             kernels_in(functools.partial(call, implementation="pallas"), X.reshape(-1, 8), X[:8])
-
-
-@needs_kernels
-@pytest.mark.every_jax
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_with_several_devices_kernels_need_shard_map(kind):
-    mesh = make_mesh(kind)
-    x = sharded((8, 1024), mesh)
-    per_device = jax.shard_map(
-        jaxops.relu, mesh=mesh, in_specs=jax.P("batch"), out_specs=jax.P("batch")
-    )
-    with jaxops.default_implementation("pallas"):
-        assert kernels_in(per_device, x) == ["activation_forward on (2048, 1) float32"]
-        assert not kernels_in(jaxops.relu, X)  # jit's in_shardings could still split it.
-    with jaxops.default_implementation("interpret"):
-        assert not kernels_in(jaxops.relu, x) and not kernels_in(jax.vmap(jaxops.relu), x)
-        with jax.set_mesh(mesh):
-            assert not kernels_in(jaxops.relu, X)
 
 
 def test_importing_starts_no_backend_and_loads_no_kernel_or_peer():

@@ -52,7 +52,7 @@ def test_bias_activation(compiled, turn, name):
 @pytest.mark.parametrize(
     ("name", "shape", "dtype"),
     [
-        ("leaky_relu", (19, 67, 8), "bfloat16"),  # More than one group of bits, and a tail.
+        ("leaky_relu", (19, 67, 8), "bfloat16"),  # Packed gates.
         ("mish", (5, 3), "float32"),
     ],
 )
@@ -227,10 +227,10 @@ def test_same_input_gives_the_same_bits(compiled):
 
 
 @needs_kernels
-def test_blocks_that_take_several_groups_cover_each_element_once():
-    tuning = _kernels.Tuning(loads_in_flight=4, min_blocks=1, tiles_per_block=64)
+def test_blocks_that_take_several_turns_cover_each_element_once():
+    tuning = _kernels.Tuning(multiprocessors=1, kb_per_block=8)
     with _kernels.tuned(tuning):
-        bias_activation_case("interpret", "relu", (10_000, 3), "float32")  # Long, ragged columns.
+        bias_activation_case("interpret", "relu", (2_100, 24), "bfloat16")  # Three columns, a tail.
 
 
 @needs_kernels
@@ -238,9 +238,8 @@ def test_blocks_that_take_several_groups_cover_each_element_once():
 def test_the_interpreter_reports_overlapping_stores():
     script = """
 import jax.numpy as jnp, jaxops
-from jaxops._kernels.mosaic.block import Block
-store = Block.store
-Block.store = lambda self, refs, offset, values: store(self, refs, 0 * offset, values)
+from jaxops._kernels.mosaic.block import ThreadBlock
+ThreadBlock.moved = lambda self, at, *_: at._replace(index=(0,) * len(at.index))
 try:
     x = jnp.ones((1024, 3))
     jaxops.bias_activation(x, x[0], "tanh", implementation="interpret").block_until_ready()

@@ -11,6 +11,7 @@ import pytest
 
 import jaxops
 from jaxops._kernels.formulas.activation_table import ACTIVATIONS, Activation
+from jaxops._kernels.kernel import kernels_in
 from jaxops._kernels.mosaic.primitives import SUBSTITUTES
 from jaxops._ops.activation_lookup import lookup
 from tests.support import reference
@@ -177,8 +178,8 @@ def test_a_kernel_names_the_primitive_in_its_way(function, primitive):
     with pytest.raises(ValueError, match=f"^bias_activation: implementation='pallas'.*{primitive}"):
         jax.eval_shape(fused(function, implementation="pallas"), X)
     with jaxops.default_implementation("interpret"):
-        assert "mpmd_map" not in str(jax.make_jaxpr(fused(function))(X))
-        assert "mpmd_map" in str(jax.make_jaxpr(fused(jnp.sin))(X))
+        assert not kernels_in(jax.make_jaxpr(fused(function))(X))
+        assert kernels_in(jax.make_jaxpr(fused(jnp.sin))(X))
 
 
 def test_the_kernels_substitutes_match_numpy():
@@ -199,6 +200,10 @@ def test_the_kernels_substitutes_match_numpy():
             (x > 1, np.full(810, -3, "i"), np.full(810, 2, "i")),
             lambda c, a, b: np.where(c, b, a),
         ),
+        "shift_left": (
+            (np.ones(5, "i"), np.int32([0, 7, 30, 32, -1])),
+            lambda a, by: np.where((by < 0) | (by > 31), 0, a * 2**by),
+        ),
         "sqrt": ((x,), np.sqrt),
         "floor": ((x,), np.floor),
         "ceil": ((x,), np.ceil),
@@ -207,7 +212,7 @@ def test_the_kernels_substitutes_match_numpy():
     }
     # These round an exponent of up to 87 before they take its exponential.
     tolerances = {"erfc": (2e-5, 1e-37), "pow": (2e-5, 1e-37)}
-    assert {*cases, "integer_pow"} == set(SUBSTITUTES)
+    assert {*cases, "integer_pow", "convert_element_type"} == set(SUBSTITUTES)
     with np.errstate(all="ignore"):
         for name, (args, want) in cases.items():
             got = jax.jit(SUBSTITUTES[name])(*args)

@@ -9,8 +9,8 @@ import pytest
 from jax import ShapeDtypeStruct
 
 import jaxops
-from jaxops._kernels.kernel import Kernel, launches_in
-from jaxops._kernels.rows import RowKernel
+from jaxops._kernels.kernel import Kernel
+from jaxops._kernels.kernel import kernels_in as kernels_of
 from tests.support import formula_checks
 from tests.support.basics import KERNELS, assert_close, needs_kernels, normal, x64
 
@@ -70,20 +70,13 @@ def both_passes(function):
 
 
 def kernels_in(function, *args):
-    launches = launches_in(jax.jit(function).trace(*args).jaxpr)
-    return [launch.kernel.formula.name for launch in launches]
+    return [kernel.name for kernel in kernels_of(jax.jit(function).trace(*args).jaxpr)]
 
 
 @pytest.fixture
 def without_the_interpreter(monkeypatch):
     """Run each kernel's formula through XLA, which tests all the planning in far less time."""
-
-    def rows(kernel, operands):
-        results, terms = kernel.formula.through_xla(kernel.shape, operands)
-        return results, [term.sum(1, keepdims=True) for term in terms]
-
-    monkeypatch.setattr(RowKernel, "launch", rows)
-    monkeypatch.setattr(Kernel, "launch", Kernel.twin)
+    monkeypatch.setattr("jaxops._kernels.mosaic.arranging.run_on_gpu", Kernel.through_xla)
     yield
     jax.clear_caches()
 

@@ -1,127 +1,234 @@
-"""How a flat array is cut into tiles, and how the tiles are dealt out to blocks.
+"""How rows are laid over a block's threads, and how they are dealt out to blocks.
 
-Tiles are laid out in `rows` of `columns` tiles. One row spans a multiple of the channel count, so
-a block that walks down a column sees the same channel in each lane at every step. It loads the
-per-channel values once and keeps its sums in registers.
+A tile is a few rows. Short rows share a warp, so a row's sum needs only shuffles, and a long one is
+spread over the block. Accesses have no mask. So where the rows or the channels do not come out
+even, the last access steps back to end with the array, and repeats some of the one before.
 """
 
-import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
-PER_THREAD = 8
-TILE = 128 * PER_THREAD
-MAX_REGISTERS = 128  # For each thread, so that four blocks fit on a multiprocessor.
-ALIGNMENT = 8  # Elements in 16 bytes of the narrowest array.
-MULTIPROCESSORS = 132  # An H100's.
-MAX_ELEMENTS = 2**31 - 2**20  # Offsets are int32; the rest is room to round up to a tile.
+from jaxops._kernels.kernel import ArraySpec, Kernel
+from jaxops._kernels.mosaic.phases import Schedule
+from jaxops._kernels.mosaic.tuning import THREADS
+
+_REGISTERS = 512  # A multiprocessor's, for each thread of one block.
+_MOST_REGISTERS = 240  # For a thread, by our estimate. It can have 255, and then two blocks fit.
+_BASE_REGISTERS = 40  # For addresses and for each row's values.
+_MOST_CODE = 6000  # Instructions in a loop. Much more takes minutes to compile.
+_MANY_WAVES = 32  # Blocks for each multiprocessor, from which the last wave matters little.
+_LONG_SUM = 32  # Rows. Over fewer, a block's float32 sums are not much smaller than its input.
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-@dataclasses.dataclass(frozen=True)
-class Tuning:
-    """Settings that change a sweep's speed and the order of its sums, and nothing else."""
-
-    loads_in_flight: int = 8
-    """The most 16-bit tiles, over all inputs, that a block loads before it computes on the first.
-
-    A 32-bit tile counts twice. A block loads fewer if they would take too many registers.
-    """
-    tiles_per_block: int = 16
-    """The work of one block in a sweep without sums."""
-    tiles_per_summing_block: int = 128
-    """More, because each such block writes 4 KB for every sum, which XLA then reads."""
-    min_blocks: int = 224
-    """Blocks get fewer tiles if there would be fewer blocks than this."""
-    reverse_second_sweeps: bool = True
-    """Start where the previous sweep ended, since that data may still be in L2."""
+def vector_length(kernel: Kernel) -> int:
+    """Return the elements in 16 bytes of the narrowest large array, or at most 8."""
+    specs = [spec for spec in kernel.operands + kernel.outputs if not spec.summed]
+    most = max(len(spec.axes) for spec in specs)
+    return min(8, 16 // min(spec.dtype.itemsize for spec in specs if len(spec.axes) == most))
 
 
-# Part of jit's cache key, so a change of tuning traces again.
-current_tuning = jax.make_user_context(Tuning())
+class Stretches(NamedTuple):
+    """`count` runs of `width` channels, the first of which begins at `start`."""
 
-
-@contextlib.contextmanager
-def tuned(tuning: Tuning) -> Iterator[None]:
-    """Use `tuning` for the kernels that are traced inside the block."""
-    with current_tuning(tuning):
-        yield
+    start: int
+    width: int
+    count: int = 1
+    repeated: int = 0
+    """How many of the first channels the stretches before have covered."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """The whole tiles of one flat array. An array shorter than a tile is padded to one."""
-
-    size: int
-    columns: int
-    period: int
-    """Elements after which the channels repeat at an aligned offset."""
+    kernel: Kernel
+    tile_axis: int
+    """The axis along which a tile's rows lie. Blocks take turns at its tiles."""
+    walk_axis: int | None
+    """An axis that a block walks down for each of its tiles, to sum over it."""
+    lanes: int
+    """The threads that share a row."""
+    vector: int
+    holds_rows: bool
+    """Whether a whole tile stays in registers. If not, each phase reads it from the cache."""
+    period: int | None = None
+    """The rows of a tile after which its sums belong to the same channels again."""
 
     @classmethod
-    def of(cls, size: int, channels: int) -> "Tiling":
-        size = max(size, TILE)
-        columns = min(math.lcm(TILE, channels) // TILE, size // TILE)
-        # All channel counts that divide a tile get one tiling, and so share compiled kernels.
-        return cls(size, columns, TILE if columns == 1 else math.lcm(ALIGNMENT, channels))
+    def of_rows(cls, kernel: Kernel) -> "Tiling":
+        *shape, channels = kernel.shape
+        sums = [spec.summed for spec in kernel.outputs if spec.summed]
+        summed = [axis for axis in range(len(shape)) if sums and all(axis in s for s in sums)]
+        tile_axis = max(
+            range(len(shape)), key=lambda i: (i in summed and shape[i] >= _LONG_SUM, shape[i], i)
+        )
+        walk_axis = None
+        if tile_axis not in summed:
+            walk_axis = max(summed, key=shape.__getitem__, default=None)
+        vector = math.gcd(vector_length(kernel), channels)
+        lanes = [1 << i for i in range(8) if vector << i <= channels]
+        held = [cls(kernel, tile_axis, walk_axis, count, vector, True) for count in lanes]
+        fitting = [tiling for tiling in held if tiling._fits(1) or tiling.share == vector]
+        streamed = dataclasses.replace(held[-1], holds_rows=False)
+        return min(fitting, key=cls._cost, default=streamed)
+
+    @functools.cached_property
+    def schedule(self) -> Schedule:
+        return _schedule(self.kernel)
 
     @property
-    def tiles(self) -> int:
-        return self.size // TILE
+    def height(self) -> int:
+        return THREADS // self.lanes
 
     @property
     def rows(self) -> int:
-        return ceil_div(self.tiles, self.columns)
+        return self.kernel.shape[self.tile_axis]
 
     @property
-    def group(self) -> int:
-        """The rows whose booleans share one word per lane. A block takes whole groups.
+    def shape(self) -> list[int]:
+        """The kernel's, with rows that do not fill a tile padded to one."""
+        sizes = enumerate(self.kernel.shape)
+        return [max(n, self.height) if axis == self.tile_axis else n for axis, n in sizes]
 
-        It is the most that gives every multiprocessor a block. Four leave half of a word empty, so
-        they are used only where that fills the card, or where eight would make a single group.
-        ptxas unrolls that, and would load all of its rows into registers at once.
+    @property
+    def inner_axis(self) -> int:
+        """The axis of a block's innermost loop over tiles."""
+        return self.tile_axis if self.walk_axis is None else self.walk_axis
+
+    @property
+    def stretches(self) -> list[Stretches]:
+        channels, step = self.kernel.shape[-1], self.lanes * self.vector
+        count, left = divmod(channels, step)
+        whole = Stretches(0, count * step) if self.holds_rows else Stretches(0, step, count)
+        return [whole, Stretches(channels - step, step, 1, step - left)] if left else [whole]
+
+    @property
+    def share(self) -> int:
+        """The elements of a row that a thread works on at once."""
+        steps = ceil_div(self.kernel.shape[-1], self.lanes * self.vector)
+        return self.vector * (steps if self.holds_rows else 1)
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a thread may touch what another of its block has written."""
+        return len(self.stretches) > 1 or self.shape[self.tile_axis] % self.height > 0
+
+    @property
+    def holds_tables(self) -> bool:
+        """Whether the operands that a block's loop does not move along stay in registers."""
+        held = self.holds_rows and self.share == self.vector
+        return held and self._registers(2, self._bytes(moving=False)) <= _REGISTERS // 4
+
+    @functools.cached_property
+    def unroll(self) -> int:
+        """How many tiles, or else stretches, a block loads before it computes on the first."""
+        steps = self.stretches[0].count
+        if self.holds_rows:
+            others = math.prod(self.steps) // self.steps[self.inner_axis]
+            steps = self.steps[self.inner_axis] * others // (2 * self.kernel.tuning.multiprocessors)
+            steps = min(steps, self.steps[self.inner_axis])
+        wanted = ceil_div(self.kernel.tuning.kb_per_block << 10, self._bytes_in_a_step)
+        return max(filter(self._fits, range(1, min(wanted, steps, 8) + 1)), default=1)
+
+    @property
+    def steps(self) -> list[int]:
+        """For each axis before the channels: its tiles, or its size."""
+        sizes = enumerate(self.shape[:-1])
+        return [n // self.height if axis == self.tile_axis else n for axis, n in sizes]
+
+    @functools.cached_property
+    def grid(self) -> list[int]:
+        """For each axis before the channels, the blocks that share it.
+
+        Either all of them run at once, or there are so many that the last wave matters little.
         """
-        filling = (n for n in (16, 8, 4) if self.tiles >= n * MULTIPROCESSORS)
-        return next(filling, 8 if self.rows > 8 else 4)
+        steps, tuning = self.steps, self.kernel.tuning
+        sums = sum(bool(spec.summed) for spec in self.kernel.outputs)
+        # A block that walks should see a whole sum, unless that leaves too few blocks.
+        shared = self.tile_axis
+        if self.walk_axis is not None:
+            enough = math.prod(steps) // steps[self.walk_axis] >= 8 * tuning.multiprocessors
+            shared = self.tile_axis if enough and steps[shared] > 1 else self.walk_axis
+        grid = [1 if axis in (shared, self.walk_axis) else n for axis, n in enumerate(steps)]
+        others, unroll = math.prod(grid), self.unroll if self.holds_rows else 1
+        rounds = ceil_div(steps[shared], unroll if shared == self.inner_axis else 1)
+
+        wanted = ceil_div(tuning.kb_per_multiprocessor << 10, self.unroll * self._bytes_in_a_step)
+        if math.prod(steps) < 100 * sums * wanted * tuning.multiprocessors:
+            wanted = ceil_div(wanted, 2)
+        resident = _REGISTERS // self._registers(self.unroll)
+        wave = max(2, min(wanted, resident, 8)) * tuning.multiprocessors
+        parts = wave // others
+        if not sums and others * rounds >= 2 * _MANY_WAVES * tuning.multiprocessors:
+            parts = ceil_div(rounds, 2)
+        elif others * parts < max(0.9 * wave, 2 * tuning.multiprocessors):
+            parts = ceil_div(4 * wave, others)
+        grid[shared] = min(parts, steps[shared])
+        return grid
+
+    def sum_rows(self, spec: ArraySpec, width: int) -> int:
+        """Return the rows that a block's sums have, once it has added those that it can."""
+        period = 1 if self.tile_axis in spec.summed else self.period
+        if period is None or not self.holds_rows or len(self.kernel.shape) - 1 not in spec.axes:
+            return self.height
+        # What is left must give every thread an element.
+        return min(self.height, math.lcm(period, THREADS // math.gcd(THREADS, width)))
+
+    def buffer_types(self, spec: ArraySpec) -> list[jax.ShapeDtypeStruct]:
+        """Return what the blocks write for an output. Sums have one for each `Stretches`."""
+        if not spec.summed:
+            return [spec.type_in(self.shape)]
+        by_channel, types = len(self.kernel.shape) - 1 in spec.axes, []
+        for _, width, count, _ in self.stretches if by_channel else [Stretches(0, 1)]:
+            shape = [*self.shape[:-1], width * count]
+            if self.walk_axis is not None:
+                shape[self.walk_axis] = self.grid[self.walk_axis]
+            if self.tile_axis in spec.summed or self.period:
+                shape[self.tile_axis] = self.grid[self.tile_axis] * self.sum_rows(spec, width)
+            is_final = self.holds_rows and all(shape[axis] == 1 for axis in spec.summed)
+            types.append(jax.ShapeDtypeStruct(shape, spec.dtype if is_final else jnp.float32))
+        return types
+
+    def _bytes(self, *, moving: bool) -> int:
+        """Count what an element has in the operands that a block's loop moves along, or not."""
+        last = len(self.kernel.shape) - 1
+        return sum(
+            spec.dtype.itemsize
+            for spec in self.kernel.operands
+            if last in spec.axes and not spec.is_iota and (self.inner_axis in spec.axes) == moving
+        )
 
     @property
-    def word_dtype(self) -> np.dtype:
-        return np.dtype(np.uint16 if self.group == 16 else np.uint8)
+    def _bytes_in_a_step(self) -> int:
+        return THREADS * self.share * max(self._bytes(moving=True), 1)
 
-    @property
-    def groups(self) -> int:
-        return ceil_div(self.rows, self.group)
+    def _registers(self, unroll: int, table_bytes: int | None = None) -> int:
+        if table_bytes is None:
+            is_loaded = self.holds_tables or not self.holds_rows
+            table_bytes = self._bytes(moving=False) if is_loaded else 0
+        sums = sum(bool(spec.summed) for spec in self.kernel.outputs)
+        loaded, kept = self._bytes(moving=True) / 4, sums + table_bytes / 4
+        each = unroll * loaded + kept if self.holds_rows else unroll * (loaded + kept) + 1
+        return _BASE_REGISTERS + math.ceil(self.share * (each + self.schedule.live_values))
 
-    @property
-    def words(self) -> int:
-        """The length of a packed boolean array."""
-        return self.groups * self.columns * TILE
+    def _fits(self, unroll: int) -> bool:
+        is_short = unroll * self.share * self.schedule.instructions <= _MOST_CODE
+        return is_short and self._registers(unroll) <= _MOST_REGISTERS
 
-    @property
-    def table_size(self) -> int:
-        """The length to which per-channel values are repeated, so that any tile can be loaded."""
-        return min(self.columns * TILE, self.period + TILE)
+    def _cost(self) -> float:
+        """Estimate the work for each element, with repeats, shuffles and short runs of memory."""
+        repeats = self.share * self.lanes / self.kernel.shape[-1] * max(1, self.height / self.rows)
+        shuffles = (math.log2(self.lanes) + (8 if self.lanes > 32 else 0)) / self.share
+        short_runs = 32 / (self.lanes * self.vector)
+        crowding = 2 * self._registers(1) / _MOST_REGISTERS
+        return repeats * (4 + shuffles * self.kernel.reduces + short_runs + crowding)
 
-    def groups_per_block(self, tuning: Tuning, summing: bool) -> int:
-        tiles = tuning.tiles_per_summing_block if summing else tuning.tiles_per_block
-        blocks = max(ceil_div(self.tiles, tiles), tuning.min_blocks)
-        filling = ceil_div(min(tuning.min_blocks, MULTIPROCESSORS), self.columns)
-        share = ceil_div(self.groups, max(blocks // self.columns, filling))
-        # Rounding up can halve the number of blocks, which must not leave part of the card idle.
-        return share if ceil_div(self.groups, share) >= filling else max(share - 1, 1)
 
-    def rows_per_step(self, tuning: Tuning, element_bytes: int, affordable: int) -> int:
-        """Return a power of two, so that steps fill a group exactly.
-
-        `element_bytes` is summed over the inputs, and there are registers for `affordable` rows.
-        """
-        wanted = 2 * tuning.loads_in_flight // element_bytes
-        # A single step would have constant indices, from which ptxas removes the rows' branches.
-        most = min(wanted, affordable, self.group, self.rows - 1)
-        return 1 << max(most, 1).bit_length() - 1
+_schedule = functools.lru_cache(maxsize=16)(Schedule)

@@ -144,7 +144,9 @@ def _both(
     return stats, _gradient(logits, bias, labels, stats, g, passes=passes)
 
 
-_KERNELS = {f: as_kernels("cross_entropy", f) for f in (_statistics, _gradient, _both)}
+_KERNELS = {
+    f: as_kernels("cross_entropy", f, overwrites=0) for f in (_statistics, _gradient, _both)
+}
 
 
 def _value(*arrays: Any, passes: LogitPasses) -> LogitStats:

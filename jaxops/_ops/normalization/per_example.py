@@ -23,7 +23,7 @@ from jaxops._core.sums import sum_together
 from jaxops._kernels.call import as_kernels
 from jaxops._kernels.choice import Implementation, choose, in_formula
 from jaxops._kernels.formulas.activation_table import Activation
-from jaxops._kernels.traced import fused_dtype
+from jaxops._kernels.traced import as_arithmetic, in_fused_function
 from jaxops._ops.activation_lookup import ActivationLike, lookup
 from jaxops._ops.normalization.clips import CLIPS
 from jaxops._ops.normalization.moments import estimate_mean
@@ -90,19 +90,24 @@ def _along_rows(
     if not x.ndim:
         raise ValueError(f"{op}: x must have rank 1 or more, got shape {x.shape}")
     x, *others = _checked(op, x, scale, bias, eps, x.ndim - 1)
-    choice = choose(op, implementation, x, saves_passes=True, others=jax.tree.leaves(others))
-    is_kernel = choice != "xla" and bool(x.size)
+    arrays = jax.tree.leaves(others)
+    choice = choose(op, implementation, x, saves_passes=True, others=arrays, sums_rows=True)
+    if choice == "xla":
+        return _of_rows(x, *others, op=op)
+    return _KERNELS[op](x, *others, op=op, choice=choice)
+
+
+def _of_rows(x: Array, *others: Any, op: str) -> Array:
     groups = _Groups(
         count=1,
         channel_axis=x.ndim - 1,
         spatial=(),
         centred=op == "layer_norm",
-        in_kernel=is_kernel or in_formula.value,
-        fused_dtype=fused_dtype.value,
+        in_kernel=in_formula.value,
+        fused_dtype=x.dtype if in_fused_function.value else None,
     )
-    if is_kernel:
-        return _KERNELS[op](x, *others, groups=groups, activation=None, choice=choice)
-    return _OPS[op](x, *others, groups=groups, activation=None)
+    normalize = functools.partial(_OPS[op], groups=groups, activation=None)
+    return as_arithmetic(normalize, x.dtype, x, *others)
 
 
 def group_norm(
@@ -328,4 +333,4 @@ _OPS = {
     name: differentiable(_normalize, _backward, forward=_forward, name=name)
     for name in ("layer_norm", "rms_norm", "group_norm")
 }
-_KERNELS = {name: as_kernels(name, _OPS[name]) for name in ("layer_norm", "rms_norm")}
+_KERNELS = {name: as_kernels(name, _of_rows) for name in ("layer_norm", "rms_norm")}

@@ -1,6 +1,5 @@
 """Putting one step's candidates through tracing, checking, compiling and timing."""
 
-import dataclasses
 import functools
 import hashlib
 import logging
@@ -14,7 +13,7 @@ import numpy as np
 
 from jaxops._core.settings import DEFAULTS, Default, using
 from jaxops._kernels.choice import version_obstacle
-from jaxops._kernels.kernel import Launch, launches_in
+from jaxops._kernels.kernel import Kernel, kernels_in
 from jaxops._kernels.library_calls import LibraryCall, library_calls_in
 from jaxops._ops.normalization.folding.site import Site, sites_in
 from jaxops._tools.autotune import timing
@@ -36,7 +35,7 @@ def is_cuda(device: jax.Device) -> bool:
     return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
 
 
-def digest(lowered: jax.stages.Lowered, launches: Sequence[Launch]) -> str:
+def digest(lowered: jax.stages.Lowered, launches: Sequence[Kernel]) -> str:
     """Hash a program. Names stand in for the kernels' code, which holds tracebacks that vary."""
     text = re.sub(r'\b(kernel_hash|module) = "[^"]*"', "", lowered.as_text())
     return hashlib.sha256(f"{text}{launches}".encode()).hexdigest()
@@ -59,15 +58,15 @@ class Contest:
         self._lowered: dict[str, jax.stages.Lowered] = {}
 
     def default(self, name: str) -> Default:
-        return dataclasses.replace(DEFAULTS[name], one_device=len(self.devices) == 1)
+        return DEFAULTS[name]
 
     def trace(self, name: str) -> jax.stages.Traced:
         args, kwargs = self.arguments
         with using(self.default(name)):
             return self.step.trace(*args, **kwargs)
 
-    def launches(self, name: str) -> list[Launch]:
-        return launches_in(self.trace(name).jaxpr)
+    def launches(self, name: str) -> list[Kernel]:
+        return kernels_in(self.trace(name).jaxpr)
 
     def library_calls(self, name: str) -> list[LibraryCall]:
         return library_calls_in(self.trace(name).jaxpr)

@@ -9,7 +9,7 @@ import jaxlib.version
 
 from jaxops._core.compat import has_kernels
 from jaxops._core.settings import DEFAULTS, Default, named_default
-from jaxops._kernels.mosaic.tiling import current_tuning
+from jaxops._kernels.mosaic.tuning import current_tuning
 from jaxops._tools.autotune import verdict as cache
 from jaxops._tools.autotune.contest import Contest, is_cuda
 from jaxops._tools.autotune.processes import from_any_process

@@ -14,7 +14,6 @@ import jax.experimental
 import numpy as np
 
 from jaxops._kernels.choice import only_xla
-from jaxops._kernels.kernel import launches_in
 from jaxops._tools.verification.comparison import Tolerance, eps, largest, named, roundings
 from jaxops._tools.verification.routes import (
     Function,
@@ -141,11 +140,6 @@ class OpCheck:
         routes = derivative_routes(self.function)
         if not dense:
             del routes["gradient"]["jacfwd"], routes["Hessian"]
-        launches = launches_in(jax.jit(self.function).trace(*self.args).jaxpr)
-        if any(launch.kernel.implementation == "interpret" for launch in launches):
-            # The interpreter works by callbacks, which `jax.checkpoint` cannot run twice.
-            through_xla = derivative_routes(_through_xla(self.function))["gradient"]
-            routes["gradient"]["grad of checkpoint"] = through_xla["grad of checkpoint"]
         return routes
 
     def _results(self, routes: dict[str, Routes], tangents: Arguments) -> dict[str, Any]:
@@ -231,14 +225,6 @@ class OpCheck:
 
     def _name(self, position: int) -> str:
         return self.names[position] if self.names else f"args[{position}]"
-
-
-def _through_xla(function: Function) -> Function:
-    def call(*args: Any) -> Any:
-        with only_xla(True):
-            return function(*args)
-
-    return call
 
 
 def _run(routes: Routes, *args: Any) -> dict[str, Any]:

@@ -30,13 +30,9 @@ class Kernel:
     """Those of its inputs and outputs."""
 
 
-def compile_kernel(
-    card: str, name: str, function: Callable[..., Any], args: Any
-) -> tuple[Kernel, Any]:
-    """Return the one kernel that `function` launches, and the types of its outputs."""
+def compile_kernel(card: str, name: str, function: Callable[..., Any], args: Any) -> Kernel:
+    """Return the one kernel that `function` launches."""
     compiled, dump = _with_dump(lambda: offline.compile_for(card, function, *args))
-    out_types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), compiled.out_info)
-
     host = find(r"(?s)\ndefine (.*?)\n}", dump)
     call = find(r"@mosaic_gpu_(?:launch_kernel|build_kernel_spec)\((.*)\)", host)
     blocks, *others = map(int, re.findall(r"i32 (\d+)", call))
@@ -50,9 +46,9 @@ def compile_kernel(
     ptx = find(r"(?s)(\.version .*?\n})", dump)
     registers = int(find(r"Used (\d+) registers", dump))
     spilled = int(find(r"(\d+) bytes spill stores", dump))
-    dtypes = frozenset(a.dtype.name for a in jax.tree.leaves((args, out_types)))
+    dtypes = frozenset(a.dtype.name for a in jax.tree.leaves((args, compiled.out_info)))
     sizes = (registers, spilled, blocks, threads, others[8])
-    return Kernel(name, ptx, *sizes, order, dtypes), out_types
+    return Kernel(name, ptx, *sizes, order, dtypes)
 
 
 def _with_dump(compile_it: Callable[[], Any]) -> tuple[Any, str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -29,11 +30,19 @@ class Emulator:
     compiled: list[Kernel] = dataclasses.field(default_factory=list)
     launched: list[Kernel] = dataclasses.field(default_factory=list)
 
-    def launch(self, kernel: Kernel, inputs: Any, out_types: Any) -> list[Values]:
+    def launch(self, kernel: Kernel, call: Any, *inputs: Any) -> list[Values]:
         """Output that no thread writes comes back with all bits set, which is NaN."""
-        outputs = [Buffer.output(t.shape, t.dtype) for t in out_types]
+        outputs = [Buffer.output(t.shape, t.dtype) for t in call.out_types]
         edited = dataclasses.replace(kernel, ptx=self.edit(kernel.ptx))
-        buffers = [*map(Buffer.input, inputs), *outputs]
+        read, written = list(map(Buffer.input, inputs)), list(outputs)
+        if call.in_place:
+            source, place = call.in_place
+            outputs[place] = Buffer.overwritten(read.pop(source).array)
+            read, written = (
+                [outputs[place], *read],
+                [*outputs[:place], *outputs[place + 1 :], outputs[place]],
+            )
+        buffers = [*read, *written]
         _worker.submit(execute, edited, buffers, sloppy=self.sloppy).result()
         self.launched.append(kernel)
         return [buffer.poisoned() for buffer in outputs]
@@ -42,39 +51,24 @@ class Emulator:
 @contextlib.contextmanager
 def emulate(card: str) -> Iterator[Emulator]:
     """In the block, `"interpret"` runs compiled code. One process can target one card."""
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
     from jaxops._kernels.mosaic import launch
 
-    emulator, real_kernel, real_launch = Emulator(), plgpu.kernel, launch._launch_examples
+    emulator = Emulator()
     _worker.submit(int).result()  # Starts the thread from here.
 
-    def emulated_kernel(body: Callable[..., None], **options: Any) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            # Mosaic dumps nothing for a kernel that it has seen, so each gets a new name.
-            name = f"{options['kernel_name']}_{next(_serial)}"
-            function = real_kernel(body, **options | {"kernel_name": name})
-            kernel, out_types = compile_kernel(card, name, function, args)
-            emulator.compiled.append(kernel)
-            types, tree = jax.tree.flatten(out_types)
-            results = jax.pure_callback(
-                lambda *inputs: emulator.launch(kernel, inputs, types),
-                types,
-                *jax.tree.leaves(args),
-            )
-            return jax.tree.unflatten(tree, results)
+    def emulated(call: launch.MosaicCall, *inputs: Any) -> Any:
+        # Mosaic dumps nothing for a kernel that it has seen, so each gets a new name.
+        name = f"{call.tiling.kernel.name}_{next(_serial)}"
+        renamed = dataclasses.replace(call.tiling.kernel, name=name)
+        call = dataclasses.replace(call, tiling=dataclasses.replace(call.tiling, kernel=renamed))
+        kernel = compile_kernel(card, name, functools.partial(launch.compiled, call), inputs)
+        emulator.compiled.append(kernel)
+        run = functools.partial(emulator.launch, kernel, call)
+        return jax.pure_callback(run, list(call.out_types), *inputs)
 
-        return call
-
-    def as_compiled(plan: Any, inputs: Any) -> Any:
-        return real_launch(dataclasses.replace(plan, interpret=False), inputs)
-
-    jax.clear_caches()  # A cached trace would keep the other kind of kernel.
+    jax.clear_caches()  # A cached program would keep the other kind of kernel.
     try:
-        with (
-            mock.patch.object(plgpu, "kernel", emulated_kernel),
-            mock.patch.object(launch, "_launch_examples", as_compiled),
-        ):
+        with mock.patch.object(launch, "interpreted", emulated):
             yield emulator
     finally:
         jax.clear_caches()

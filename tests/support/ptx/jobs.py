@@ -123,7 +123,7 @@ def compile_every_primitive():
     op = functools.partial(
         jaxops.bias_activation, activation=activation, implementation="interpret"
     )
-    jax.eval_shape(jax.grad(lambda x: op(x, x[0]).sum()), np.ones((1, 8), "float32"))
+    jax.jit(jax.grad(lambda x: op(x, x[0]).sum())).lower(np.ones((1, 8), "float32"))
 
 
 def describe(kernel):
@@ -144,7 +144,7 @@ def only_compile(card):
     offline.devices(card)
     with emulate(card) as emulator, forced_fold("interpret"):
         for check in (case() for case in cases.to_compile(0)):
-            jax.eval_shape(check.function, *check.args)
+            jax.jit(check.function).lower(*check.args)
     return {kernel.name: describe(kernel) for kernel in emulator.compiled}
 
 
@@ -159,7 +159,7 @@ def main(card, pattern=""):
     with emulate(card) as emulator, forced_fold("interpret"):
         if card not in EXECUTED:
             for check in (case() for case in chosen):
-                jax.eval_shape(check.function, *check.args)
+                jax.jit(check.function).lower(*check.args)
         else:
             emulator.sloppy = card == "t4"
             report["cases"] = execute_cases(emulator, chosen)
@@ -170,9 +170,9 @@ def main(card, pattern=""):
         if card == "h100" and re.search(pattern, "blocks"):
             check = cases.batch_norm("relu", cases.THREE_MB, cases.F32, "residual")
             known = len(emulator.compiled)
-            jax.eval_shape(check.function, *check.args)
+            jax.jit(check.function).lower(*check.args)
             check = cases.norm("layer_norm", (2000, 768), cases.BF16)
-            jax.eval_shape(check.function, *check.args)
+            jax.jit(check.function).lower(*check.args)
             report["blocks for 3 MB"] = [kernel.blocks for kernel in emulator.compiled[known:]]
             report["a norm's accesses"] = describe(emulator.compiled[-1])["access bytes"]
         report["kernels"] = {kernel.name: describe(kernel) for kernel in emulator.compiled}

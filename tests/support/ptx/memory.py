@@ -35,6 +35,7 @@ class Buffer:
     array: Values
     log: Values | None
     """For each element of an output, the `Visit` of its last write and that of its last read."""
+    has_values: bool = False
 
     @classmethod
     def input(cls, array: Any) -> "Buffer":
@@ -44,6 +45,11 @@ class Buffer:
     def output(cls, shape: tuple[int, ...], dtype: Any) -> "Buffer":
         array = np.zeros(shape, dtype)
         return cls(array, np.zeros((2, 2, array.size), np.int32))
+
+    @classmethod
+    def overwritten(cls, array: Values) -> "Buffer":
+        """An input that is also an output, and so may be read before it is written."""
+        return cls(array.copy(), np.zeros((2, 2, array.size), np.int32), has_values=True)
 
     def poisoned(self) -> Values:
         """Return the array, with all bits of its unwritten elements set."""
@@ -71,7 +77,9 @@ class Buffer:
         written, read = (Visit(*log[:, elements]) for log in self.log)
         _require(me.follows(written).all(1), threads, offsets, "was written by another thread")
         if data is None:
-            _require((written.thread != 0).all(1), threads, offsets, "was never written")
+            is_fresh = (written.thread == 0) == self.has_values
+            problem = "was overwritten" if self.has_values else "was never written"
+            _require(is_fresh.all(1), threads, offsets, problem)
         else:
             _require(me.follows(read, _WARP).all(1), threads, offsets, "is read by another thread")
             memory[index] = data

@@ -27,7 +27,7 @@ REFUSALS = {
     "leaky_relu: implementation must be None or 'xla' if negative_slope is an array": lambda: (
         j.leaky_relu(M, V, implementation="pallas")
     ),
-    "relu: implementation must be None or one of ('xla', 'pallas', 'interpret'), got 'triton'": lambda: (
+    "relu: implementation must be None or one of 'auto', 'xla', 'pallas', 'pallas-large', 'interpret', with or without '-folded' or '-unfolded' at its end, got 'triton'": lambda: (
         j.relu(M, implementation="triton")
     ),
     "glu: shapes must broadcast together": lambda: j.glu(M, M.T),

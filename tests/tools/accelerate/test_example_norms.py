@@ -13,6 +13,7 @@ from jax.lax import stop_gradient
 
 import jaxops
 from jaxops import accelerate
+from jaxops._kernels.kernel import kernels_in
 from jaxops.testing import assert_same
 from tests.support.accelerating import check, drawn, norm, outcome
 from tests.support.basics import KERNELS, assert_close, x64
@@ -190,7 +191,7 @@ def test_a_sum_and_its_norm_are_one_kernel_each_way():
     with jaxops.default_implementation("interpret"):
         assert_same(accelerate(function), function, *args)
         program = jax.make_jaxpr(lambda *a: jax.vjp(accelerate(function), *a)[1](a[:2]))(*args)
-    assert str(program).count("mpmd_map") == 2
+    assert len(kernels_in(program)) == 2
 
 
 NEAR_MISSES = {

@@ -1,6 +1,5 @@
 """Choosing an implementation: the checks, the verdict, the cache, and what is left untouched."""
 
-import dataclasses
 import functools
 import json
 import shutil
@@ -14,8 +13,7 @@ import pytest
 import jaxops
 from jaxops import _kernels
 from jaxops._core.settings import current_default
-from jaxops._kernels.kernel import Kernel, launches_in
-from jaxops._kernels.rows import RowKernel
+from jaxops._kernels.kernel import kernels_in
 from jaxops._tools.autotune import contest, timing, verdict
 from jaxops._tools.autotune import tuning as entry
 from jaxops._tools.autotune.checking import fault_in
@@ -231,22 +229,26 @@ class TestRejection:
         step = jaxops.autotune(relu, X)
         assert step.implementation == "xla" and list(step.seconds) == ["xla"]
         assert "large array" in step.rejected["pallas-large"]
-        assert "activation_forward on (1024, 1) float32 failed" in step.rejected["pallas"]
+        assert "activation_forward on (128, 8) float32 failed" in step.rejected["pallas"]
         assert step.same_as["xla-unfolded"] == "xla"
         assert step.same_as["pallas-unfolded"] == "pallas"
         monkeypatch.setattr(entry, "has_kernels", lambda: False)
         assert jaxops.autotune(relu, X).same_as == {"xla-unfolded": "xla"}
 
 
-def plant(monkeypatch, kernel_name, spoil, kind=Kernel):
-    """Make one kernel, and not XLA's version of it, give `spoil(results, sums)`."""
-    launch = kind.launch
+def plant(monkeypatch, kernel_name, place, spoil):
+    """Make one kernel, and not XLA's version of it, give `spoil(output)` for one of its outputs."""
+    from jaxops._kernels.mosaic import arranging
+
+    run = arranging.run_on_gpu
 
     def planted(kernel, *operands):
-        outputs = launch(kernel, *operands)
-        return spoil(*outputs) if kernel.formula.name == kernel_name else outputs
+        outputs = run(kernel, *operands)
+        if kernel.name == kernel_name:
+            outputs[place] = spoil(outputs[place].ravel()).reshape(outputs[place].shape)
+        return outputs
 
-    monkeypatch.setattr(kind, "launch", planted)
+    monkeypatch.setattr(arranging, "run_on_gpu", planted)
     jax.clear_caches()
 
 
@@ -264,7 +266,7 @@ class TestKernels:
         for _ in range(2):
             step = jaxops.autotune(lambda x: relu(-relu(x) + 1), X, candidates=["interpret", "xla"])
             assert step.implementation == "interpret" and not step.rejected
-        assert step.cached and checked == launches_in(step.trace(X).jaxpr) and len(checked) == 1
+        assert step.cached and checked == kernels_in(step.trace(X).jaxpr) and len(checked) == 1
         assert_close(step(X), 1 - np.maximum(X, 0))
 
     @needs_kernels
@@ -278,15 +280,12 @@ class TestKernels:
     @needs_kernels
     @pytest.mark.every_jax
     def test_a_wrong_backward_kernel_is_never_run_in_the_step(self, monkeypatch, runs, caplog):
-        def one_value(results, sums):
-            return {"dx": results["dx"].at[700].add(0.01)}, sums
-
-        plant(monkeypatch, "activation_backward", one_value)
+        plant(monkeypatch, "activation_backward", 0, lambda dx: dx.at[700].add(0.01))
         gradient = jax.grad(lambda x: relu(x).sum())
         step = jaxops.autotune(gradient, X, candidates=["xla", "interpret"])
         assert step.rejected == {
-            "interpret": "the kernel activation_backward on (1024, 1) float32 failed its check: "
-            "dx differs from XLA's in 1 of its values"
+            "interpret": "the kernel activation_backward on (128, 8) float32 failed its check: "
+            "result 0 differs from XLA's in 1 of its values"
         }
         assert "not using the kernel activation_backward" in caplog.text
         assert {default.implementation for default in runs} == {"xla"}
@@ -294,7 +293,7 @@ class TestKernels:
 
     @needs_kernels
     def test_a_wrong_kernel_that_the_step_insists_on(self, monkeypatch):
-        plant(monkeypatch, "activation_forward", lambda r, sums: ({"y": r["y"] * np.nan}, sums))
+        plant(monkeypatch, "activation_forward", 0, lambda y: y * np.nan)
         insisting = functools.partial(jaxops.relu, implementation="interpret")
         with pytest.raises(ValueError, match=r"autotune: the kernel .* asks for it"):
             jaxops.autotune(insisting, X, candidates=BOTH)
@@ -302,24 +301,21 @@ class TestKernels:
     @needs_kernels
     @pytest.mark.slow
     @pytest.mark.parametrize(
-        ("name", "spoil", "fault"),
+        ("name", "is_spoilt", "spoil", "fault"),
         [
-            (
-                "forward",
-                lambda r, s: (r | {"gate": jax.tree.map(jnp.invert, r["gate"])}, s),
-                "gate",
-            ),
-            ("backward", lambda r, s: (r, {"dbias": s["dbias"].at[3].add(0.1)}), "the sum dbias"),
+            ("forward", lambda spec: spec.dtype == "uint8", jnp.invert, "result"),
+            ("backward", lambda spec: spec.summed, lambda sums: sums.at[3].add(0.1), "sum"),
         ],
     )
-    def test_wrong_bits_and_sums_are_seen(self, monkeypatch, name, spoil, fault):
+    def test_wrong_bits_and_sums_are_seen(self, monkeypatch, name, is_spoilt, spoil, fault):
         x = jax.ShapeDtypeStruct((128, 8), jnp.bfloat16)
         loss = jax.grad(lambda x, b: jaxops.bias_activation(x, b, "relu").sum(), (0, 1))
         with jaxops.default_implementation("interpret"):
-            launches = launches_in(jax.jit(loss).trace(x, np.ones(8, np.float32)).jaxpr)
-        (launch,) = (each for each in launches if each.kernel.formula.name.endswith(name))
-        plant(monkeypatch, f"activation_{name}", spoil)
-        assert fault_in(launch, jax.devices()[0]).startswith(f"{fault} differs")
+            launches = kernels_in(jax.jit(loss).trace(x, np.ones(8, np.float32)).jaxpr)
+        (launch,) = (each for each in launches if each.name.endswith(name))
+        (place,) = (i for i, spec in enumerate(launch.outputs) if is_spoilt(spec))
+        plant(monkeypatch, f"activation_{name}", place, spoil)
+        assert fault_in(launch, jax.devices()[0]).startswith(f"{fault} {place} differs")
 
     @needs_kernels
     @pytest.mark.slow
@@ -334,8 +330,8 @@ class TestKernels:
         x = normal("x", (99, 12), "bfloat16")
         with jaxops.default_implementation("interpret"), jax.numpy_dtype_promotion("strict"):
             traced = jax.jit(jax.grad(loss, (0, 1, 2))).trace(x, x, np.ones(12, np.float32))
-            launches = launches_in(traced.jaxpr)
-            assert sorted(launch.examples for launch in launches) == [1, 1, 1, 1, 2]
+            launches = kernels_in(traced.jaxpr)
+            assert sorted(launch.shape for launch in launches) == [(2, 99, 12), *[(99, 12)] * 4]
             assert [fault_in(launch, jax.devices()[0]) for launch in launches] == [None] * 5
 
     @needs_kernels
@@ -351,23 +347,20 @@ class TestKernels:
         assert step.implementation == "interpret" and list(step.seconds) == names
         assert_close(step(*args), gradient(*args), 1e-3)
 
-        def one_sum(results, sums):
-            return results, [sums[0].at[0, 0, 3].add(0.1)]
-
-        plant(monkeypatch, "rectified_backward", one_sum, RowKernel)
+        plant(monkeypatch, "rectified_backward", 0, lambda sums: sums.at[3].add(0.1))
         step = jaxops.autotune(gradient, *args, candidates=names[::-1])
         assert step.rejected == {
             "interpret": "the kernel rectified_backward on (32, 32) float32 failed its check: "
-            "the sum y1 differs from XLA's in 1 of its values"
+            "sum 0 differs from XLA's in 1 of its values"
         }
 
     @needs_kernels
     def test_kernels_lower_alike_for_a_card_under_names_that_change_nothing(self):
         def digest(name):
-            with current_default(dataclasses.replace(entry.DEFAULTS[name], one_device=True)):
+            with current_default(entry.DEFAULTS[name]):
                 traced = jax.jit(normalize).trace(jax.ShapeDtypeStruct((1024, 8), jnp.bfloat16))
                 lowered = traced.lower(lowering_platforms=("cuda",))
-            return contest.digest(lowered, launches_in(traced.jaxpr))
+            return contest.digest(lowered, kernels_in(traced.jaxpr))
 
         def normalize(x):
             return jaxops.batch_norm(x, X[:8], X[:8], jaxops.RunningStats.init(8), training=True)
@@ -417,9 +410,9 @@ class TestCache:
         monkeypatch.setattr(verdict.resources, "files", lambda package: tmp_path / package)
         assert not self.tune().cached and self.tune().cached
         engine = copy / "mosaic" / "block.py"
-        engine.write_text(engine.read_text().replace("total + term", "total - term"))
+        engine.write_text(engine.read_text().replace("+= term", "-= term"))
         assert not self.tune().cached and self.tune().cached
-        with _kernels.tuned(_kernels.Tuning(min_blocks=1)):
+        with _kernels.tuned(_kernels.Tuning(multiprocessors=1)):
             assert not self.tune().cached
 
     def test_a_folder_that_cannot_be_written(self, cache):
