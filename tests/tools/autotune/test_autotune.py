@@ -229,7 +229,7 @@ class TestRejection:
         step = jaxops.autotune(relu, X)
         assert step.implementation == "xla" and list(step.seconds) == ["xla"]
         assert "large array" in step.rejected["pallas-large"]
-        assert "activation_forward on (128, 8) float32 failed" in step.rejected["pallas"]
+        assert "activation_forward on (1024,) float32 failed" in step.rejected["pallas"]
         assert step.same_as["xla-unfolded"] == "xla"
         assert step.same_as["pallas-unfolded"] == "pallas"
         monkeypatch.setattr(entry, "has_kernels", lambda: False)
