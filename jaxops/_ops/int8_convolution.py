@@ -65,14 +65,20 @@ def hybrid_conv2d(
     return with_nans_of(x, y) if isinstance(w, Calibrated) else y
 
 
-def with_nans_of(inputs: Any, results: Any) -> Any:
-    """Give NaN for each example whose input is not finite, which a fixed range would hide."""
+def with_nans_of(x: Any, results: Any, further_inputs: Any = ()) -> Any:
+    """Give NaN for each example whose x is not finite, which a fixed range would hide.
+
+    In further inputs only a NaN counts, since a bias for attention may well hold -inf.
+    """
 
     def is_floats(array: Any) -> bool:
         return hasattr(array, "dtype") and is_float(array.dtype)
 
-    arrays = [jnp.atleast_1d(x) for x in jax.tree.leaves(inputs) if is_floats(x)]
-    flags = [jnp.isfinite(widen(x).sum(range(1, x.ndim))) for x in arrays]
+    def sums(tree: Any) -> list[Array]:
+        arrays = (jnp.atleast_1d(a) for a in jax.tree.leaves(tree) if is_floats(a))
+        return [widen(a).sum(range(1, a.ndim)) for a in arrays]
+
+    flags = [*map(jnp.isfinite, sums(x)), *(~jnp.isnan(total) for total in sums(further_inputs))]
 
     def marked(y: Any) -> Any:
         for is_finite in flags if is_floats(y) else ():

@@ -23,6 +23,7 @@ _ONLY_FATAL = 4
 # The error that is always allowed, and how far an input moves to show what rounding does.
 _IN_FLOAT32, _IN_FEWER_BITS = (3e-3, 2**-11), (0.05, 2**-7)
 _NUDGES = 4
+_FEW_BITS = {np.dtype(jnp.bfloat16), np.dtype(np.float16), np.dtype(np.int8)}
 
 
 def check_against_jax(
@@ -54,7 +55,7 @@ class _Reference:
 
     def __init__(self, program: Any, types: Sequence[Any], rng: np.random.Generator) -> None:
         dtypes = {getattr(v.aval, "dtype", None) for e in equations_in(program) for v in e.outvars}
-        self._is_coarse = bool(dtypes & {*map(np.dtype, (jnp.bfloat16, np.float16, np.int8))})
+        self._is_coarse = bool(dtypes & _FEW_BITS)
         self._rng, self._weights = rng, program.consts
         self._run = jax.jit(lambda *a: jax.core.eval_jaxpr(program.jaxpr, *a))
         # Positive ones are for a model that takes a root or a logarithm of its input.

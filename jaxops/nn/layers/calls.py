@@ -110,9 +110,9 @@ def tracked(method: Method) -> Method:
         finally:
             _current.reset(token)
         if not is_in_a_call() and _has_fixed_ranges(self):
-            # The state is no input. A check in each layer would cost a pass over every map.
-            inputs = args[:1], args[2:], {k: v for k, v in keywords.items() if k != "state"}
-            return with_nans_of(inputs, call.output[0]), *call.output[1:]
+            # Once, since a check in each layer would cost a pass over every map.
+            further = args[2:], {k: v for k, v in keywords.items() if k != "state"}
+            return with_nans_of(args[:1], call.output[0], further), *call.output[1:]
         return call.output
 
     run.parameters = parameters  # type: ignore[attr-defined]

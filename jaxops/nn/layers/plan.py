@@ -13,7 +13,7 @@ from jaxops._core.settings import fast_math
 from jaxops._ops.activation_lookup import ActivationLike
 from jaxops._ops.normalization.folding.running import max_pooled, with_shortcut
 from jaxops.nn.layers.base import AxisName, Layer
-from jaxops.nn.layers.calls import draws_nothing, is_logging
+from jaxops.nn.layers.calls import is_logging
 from jaxops.nn.layers.convolution import Conv2d
 from jaxops.nn.layers.functions import activated
 from jaxops.nn.layers.normalization import BatchNorm, FoldedNorm, GroupNorm, plus_residual
@@ -60,20 +60,6 @@ class Planned(Layer):
     def _draws(self) -> bool:
         made = (link for link in self._plan().path if link._way is None)
         return super()._draws() or any(node._draws() for link in made for _, node in walk(link))
-
-    @draws_nothing
-    def __call__(
-        self,
-        x: Any,
-        state: Any,
-        *,
-        training: bool,
-        axis_name: AxisName = None,
-        key: Array | None = None,
-        mask: Array | None = None,
-    ) -> tuple[Any, Any]:
-        (y,), state = run(self, self._plan(), x, state, training, axis_name, attention_mask=mask)
-        return y, state
 
 
 def links(nest: Any) -> list[Layer]:

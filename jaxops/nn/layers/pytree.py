@@ -34,14 +34,15 @@ def register(cls: Class, *attributes: str) -> Class:
     settings = [field for field in fields if field.metadata.get("static")]
     names = [field.name for field in settings]
     children = [field.name for field in fields if field not in settings]
+    every_name = [*children, *names, *attributes]
     keys = [jax.tree_util.GetAttrKey(name) for name in children]
     children_of, structure_of = _getter(children), _getter([*names, *attributes])
 
     def unflatten(structure: Any, values: Any) -> Any:
-        content = dict(zip(children + names, (*values, *structure), strict=False))
-        for name, value in zip(attributes, structure[len(names) :], strict=False):
-            if value is not None:
-                content[name] = value
+        content = dict(zip(every_name, (*values, *structure), strict=False))
+        for name in attributes:
+            if content.get(name, True) is None:
+                del content[name]
         return filled(cls, content)
 
     def serialize(structure: Any) -> bytes:
@@ -65,8 +66,8 @@ def register(cls: Class, *attributes: str) -> Class:
 def filled(cls: Any, content: dict[str, Any]) -> Any:
     """Return an instance with these attributes, which no check has looked at."""
     node = object.__new__(cls)
-    vars(node).update(content)
-    if hasattr(cls, "__post_init__"):
+    object.__setattr__(node, "__dict__", content)
+    if getattr(cls, "__post_init__", None):
         node.__post_init__()
     return node
 

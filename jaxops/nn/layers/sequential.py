@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
 import jax
+from jax import Array
 
 from jaxops.nn.layers import checks as check
-from jaxops.nn.layers.base import Layer
-from jaxops.nn.layers.plan import Plan, Planned
+from jaxops.nn.layers.base import AxisName, Layer
+from jaxops.nn.layers.calls import draws_nothing
+from jaxops.nn.layers.plan import Plan, Planned, run
 
 
 class Sequential(Planned):
@@ -24,6 +26,7 @@ class Sequential(Planned):
     """
 
     only_calls_parts = True
+    _follows_plan = True
 
     layers: Sequence[Layer]
 
@@ -49,6 +52,20 @@ class Sequential(Planned):
 
     def _plan(self) -> Plan:
         return Plan(self.layers)
+
+    @draws_nothing
+    def __call__(
+        self,
+        x: Any,
+        state: Any,
+        *,
+        training: bool,
+        axis_name: AxisName = None,
+        key: Array | None = None,
+        mask: Array | None = None,
+    ) -> tuple[Any, Any]:
+        (y,), state = run(self, self._plan(), x, state, training, axis_name, attention_mask=mask)
+        return y, state
 
     @overload
     def __getitem__(self, index: int) -> Layer: ...

@@ -81,6 +81,18 @@ def test_a_part_that_runs_by_itself_looks_for_nans_too(small):
         assert np.isnan(y).all((1, 2, 3)).tolist() == [True] + [False] * 15
 
 
+def test_a_further_input_may_hold_infinities_but_no_nan(small):
+    class Gated(nn.Layer):
+        conv: nn.Layer
+
+        def __call__(self, x, state, t, *, training):
+            return self.conv.apply(x * jax.nn.sigmoid(t)[:, None, None, None]), state
+
+    t = np.float32([np.nan, -np.inf, 0])
+    y, _ = Gated(small[0][1].path[0].conv)(X[:3], None, t, training=False)
+    assert np.isnan(y).any((1, 2, 3)).tolist() == [True, False, False]
+
+
 def test_only_layers_that_the_raw_input_reaches_get_no_range():
     class Skipping(nn.Stateless):
         only_calls_parts = True
