@@ -8,6 +8,7 @@ public reader. So no other file names them.
 import dataclasses
 import enum
 import functools
+import re
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -274,6 +275,23 @@ def literal_key(value: Any) -> Hashable:
         return ("array", id(value))
     array = np.asarray(value)
     return array.dtype, array.shape, array.tobytes()
+
+
+def trace_with_any_named_axes(function: Callable[..., None], arrays: Sequence[Any]) -> None:
+    """Trace a function that may name the axes of a vmap or shard_map that it is not inside.
+
+    JAX has no way to ask which axes a function names. Only the text of its error tells.
+    """
+    axes: dict[str, int] = {}
+    while True:
+        try:
+            jax.make_jaxpr(lambda *a: function(*a), axis_env=[*axes.items()])(*arrays)
+            return
+        except NameError as error:
+            found = re.search(r"unbound axis name: (.+?)(\. To fix|$)", str(error), re.MULTILINE)
+            if found is None or found[1] in axes:
+                raise
+            axes[found[1]] = 2
 
 
 def equations_in(program: Any) -> Iterator[Any]:

@@ -1,96 +1,160 @@
-"""Noticing what a traced function assigns in its arguments, and taking that back.
+"""Noticing what a traced function assigns in the objects that it can reach, and taking that back.
 
 The function gets the caller's own objects, so whatever it stores in them is a tracer. That is taken
 out at once, and the assignment is made again when the arrays have been computed.
 """
 
 import collections
-import random
+import contextlib
+import functools
+import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxops._tools.accelerate.recipes import Pieces, is_tracer, opened
+from jaxops._tools.accelerate.recipes import is_tracer
 
-_HOLD_NOTHING = (jax.Array, np.ndarray, int, float, str, type, types.ModuleType, types.FunctionType)
-_COLLECTIONS = (list, collections.deque, set)
-_ADVANCE_UNSEEN = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
+Contents = dict[Any, Any]
+
+_HOLD_NOTHING = (jax.core.Tracer, np.ndarray, np.generic, int, float, str, bytes, type(None))
+_HOLD_NOTHING += (type, types.ModuleType)  # type: ignore[assignment]
+_SEQUENCES = (list, collections.deque)
+_IMMUTABLE = (tuple, types.MethodType, functools.partial)
 
 
-def contents(holder: Any) -> dict[Any, Any]:
-    """Return a dict's items, a list's or set's by their index, or another object's attributes."""
-    if isinstance(holder, _HOLD_NOTHING):
-        return {}
-    if isinstance(holder, dict):
+def contents(holder: Any) -> Contents:
+    """Return a dict's items, a list's by their index, or another object's attributes."""
+    kind = type(holder)  # A proxy's own `__class__` may run code.
+    if issubclass(kind, dict):
         return dict(holder)
-    if isinstance(holder, _COLLECTIONS):
+    if issubclass(kind, (*_SEQUENCES, tuple)):
         return dict(enumerate(holder))
+    if kind is types.CellType:
+        with contextlib.suppress(ValueError):
+            return {"cell_contents": holder.cell_contents}
+    for special, names in _SPECIAL_ATTRIBUTES.items():
+        if issubclass(kind, special):
+            return {name: getattr(holder, name) for name in names}
     state: Any = object.__getstate__(holder)
     dicts = state if isinstance(state, tuple) else [state]  # The second has the slots.
     return {name: value for part in dicts if part for name, value in part.items()}
 
 
-def assign(holder: Any, new: dict[Any, Any]) -> None:
-    if isinstance(holder, dict):
-        holder.clear()
-        holder.update(new)
-    elif isinstance(holder, list | collections.deque):
+_SPECIAL_ATTRIBUTES = {
+    types.FunctionType: ("__closure__", "__defaults__", "__kwdefaults__"),
+    types.MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+}
+
+
+def assign(holder: Any, new: Contents) -> None:
+    old = contents(holder)
+    if isinstance(holder, _SEQUENCES):
         holder.clear()
         holder.extend(new.values())
-    else:
-        # Past the class's own `__setattr__`, which has already seen these values.
-        for name in contents(holder).keys() - new.keys():
-            object.__delattr__(holder, name)
-        for name, value in new.items():
-            object.__setattr__(holder, name, value)
+        return
+    # An object gets them past its class's own `__setattr__`, which has already seen these values.
+    is_dict = isinstance(holder, dict)
+    remove = holder.__delitem__ if is_dict else functools.partial(object.__delattr__, holder)
+    put = holder.__setitem__ if is_dict else functools.partial(object.__setattr__, holder)
+    if is_dict and [key for key in old if key in new] != [*new][: len(old.keys() & new.keys())]:
+        holder.clear()  # Its keys have changed places.
+        old = {}
+    for key in old.keys() - new.keys():
+        remove(key)
+    for key, value in _differing(new, old).items():
+        put(key, value)
 
 
-def name_of_a_tracer(items: dict[Any, Any]) -> Any:
-    return next((name for name, value in items.items() if Pieces(value, is_tracer).parts), None)
+def _differing(new: Contents, old: Contents) -> Contents:
+    return {key: value for key, value in new.items() if key not in old or value is not old[key]}
 
 
 class _Snapshot(NamedTuple):
     holder: Any
-    before: dict[Any, Any]
-    is_pytree: bool
-    """All of its state is in view, so that putting that back leaves it as it was."""
+    contents: Contents
+    is_in_pytree: bool
+    """It is a pytree in an argument, so no other thread is expected to change it."""
+
+
+def _reachable(roots: Iterable[Any], skipped: Container[int] = ()) -> dict[int, _Snapshot]:
+    found: dict[int, _Snapshot] = {}
+    queue = collections.deque((root, True) for root in roots)
+    while queue:
+        holder, is_in_pytree = queue.popleft()
+        if id(holder) in found or id(holder) in skipped or issubclass(type(holder), _HOLD_NOTHING):
+            continue
+        is_in_pytree &= issubclass(type(holder), _IMMUTABLE) or not _is_leaf(holder)
+        found[id(holder)] = snapshot = _Snapshot(holder, contents(holder), is_in_pytree)
+        queue += [(child, is_in_pytree) for child in snapshot.contents.values()]
+    return found
+
+
+def _is_leaf(value: Any) -> bool:
+    return jax.tree_util.all_leaves([value])
+
+
+def _named_globals(function: Any) -> tuple[Contents, list[Any]]:
+    """Return a function's globals, and those that it and its module's other functions name."""
+    function = inspect.unwrap(getattr(function, "func", function))
+    module: Contents = getattr(function, "__globals__", {})
+    named: Contents = {}
+    codes = [function.__code__] if module else []
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+        for name in (module.keys() & code.co_names) - named.keys():
+            named[name] = value = module[name]
+            if type(value) is types.FunctionType and value.__globals__ is module:
+                codes.append(value.__code__)
+    return module, [*named.values()]
 
 
 class Watch:
-    """Watches the pytrees in a value, its other objects, and the pytrees in their attributes."""
+    """Watches every object that a call can reach by its arguments, closure and own globals."""
 
-    def __init__(self, value: Any, skipped: list[Any]) -> None:
-        self.objects = {id(other): other for other in skipped}
-        self._watched: list[_Snapshot] = []
-        self.has_lasting_changes = False
-        queue = collections.deque([(value, True)])
-        while queue:
-            holder, is_in_pytree = queue.popleft()
-            if id(holder) in self.objects:
-                continue
-            self.objects[id(holder)] = holder
-            if isinstance(holder, _HOLD_NOTHING):
-                continue
-            self.has_lasting_changes |= isinstance(holder, _ADVANCE_UNSEEN)
-            inside = opened(holder)
-            if inside or is_in_pytree or isinstance(holder, (dict, *_COLLECTIONS)):
-                before, is_pytree = contents(holder), is_in_pytree and inside is not None
-                self._watched.append(_Snapshot(holder, before, is_pytree))
-                children = [*before.values(), *(inside[0] if inside else [])]
-                queue += [(child, is_pytree) for child in children]
+    def __init__(self, function: Any, args: Any, kwargs: Any) -> None:
+        module, named = _named_globals(function)
+        self._before = _reachable([function, args, kwargs, types.SimpleNamespace(named=named)])
+        self._before[id(module)] = _Snapshot(module, dict(module), False)
 
-    def taken_back(self) -> list[tuple[Any, dict[Any, Any]]]:
-        """Undo the assignments, and return each holder with what it should come to hold."""
-        changes = []
-        for holder, before, is_pytree in self._watched:
+    @property
+    def objects(self) -> list[Any]:
+        return [snapshot.holder for snapshot in self._before.values()]
+
+    def new_objects(self, roots: Iterable[Any]) -> list[Any]:
+        return [snapshot.holder for snapshot in _reachable(roots, self._before).values()]
+
+    def taken_back(self, ignored: Iterable[Any]) -> list[tuple[Any, Contents]]:
+        """Undo what was assigned in pytrees or holds a tracer. Return each holder's new contents.
+
+        Other changes stay, such as a counter's.
+        """
+        changes, skipped = [], {*map(id, ignored)}
+        for holder, before, is_in_pytree in self._before.values():
+            if id(holder) in skipped:
+                continue
             now = contents(holder)
-            new = {key: a for key, a in now.items() if key not in before or a is not before[key]}
+            new = _differing(now, before)
             if new or [*now] != [*before]:
-                self.has_lasting_changes |= not is_pytree
-                if is_pytree or name_of_a_tracer(new) is not None:
+                inside = map(contents, self.new_objects(new.values()))
+                if is_in_pytree or any(is_tracer(v) for c in [new, *inside] for v in c.values()):
                     assign(holder, before)
                     changes.append((holder, now))
         return changes
+
+    def with_tracers(self, new_objects: list[Any]) -> list[tuple[Any, Contents]]:
+        """Return the new objects that can be changed and hold a tracer, with their contents."""
+
+        def holds(value: Any) -> bool:
+            is_opened = issubclass(type(value), _IMMUTABLE) and id(value) not in self._before
+            return any(map(holds, contents(value).values())) if is_opened else is_tracer(value)
+
+        pairs = ((holder, contents(holder)) for holder in mutable(new_objects))
+        return [(holder, items) for holder, items in pairs if any(map(holds, items.values()))]
+
+
+def mutable(objects: Iterable[Any]) -> Iterator[Any]:
+    return (holder for holder in objects if not issubclass(type(holder), _IMMUTABLE))

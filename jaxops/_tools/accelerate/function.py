@@ -1,7 +1,6 @@
 """`accelerate`: from a Python function to its traced program and back."""
 
 import functools
-import re
 import sys
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -10,12 +9,13 @@ import jax
 import numpy as np
 from jax.extend import backend
 
+from jaxops._core.jaxprs import trace_with_any_named_axes
 from jaxops._core.settings import is_plain
 from jaxops._tools.accelerate.matching import MEASURED_PLATFORMS
 from jaxops._tools.accelerate.programs import Rewrite
 from jaxops._tools.accelerate.recipes import Pieces
 from jaxops._tools.accelerate.report import Finding, Report
-from jaxops._tools.accelerate.tracing import traced
+from jaxops._tools.accelerate.tracing import TracedCall
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -26,10 +26,10 @@ def accelerate(function: Callable[P, R]) -> "Accelerated[P, R]":
 
     It takes the same arguments and gives the same results and gradients, up to rounding, so
     differentiate and jit it as before. `function` is traced, as by `jax.jit`, and may use Flax,
-    Keras, Equinox or plain JAX. What it assigns in its arguments, in NNX's modules and in Keras'
-    variables is carried over. Whatever does not match one of the ops exactly is left alone, and so
-    is a whole program for any platform but a CPU or an NVIDIA GPU. If the trace shows nothing to
-    replace, `function` itself is then called.
+    Keras, Equinox or plain JAX. Its Python runs once for each call, and the arrays that it stores
+    in its arguments or in objects that it closes over are carried over. Whatever does not match one
+    of the ops exactly is left alone, and so is a whole program for any platform but a CPU or an
+    NVIDIA GPU.
 
     The result's `report(*args, **kwargs)` gives a `Report` of that call, without running it.
     Arrays may be given there as `jax.ShapeDtypeStruct`.
@@ -57,15 +57,13 @@ class Accelerated(Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if _why_left_whole() is None:
-            with traced(self.__wrapped__, args, kwargs) as call:
-                rewrite = Rewrite.outermost(call.program)
-                if rewrite.replaces or not call.can_run_again:
-                    if call.refusal:
-                        raise TypeError(call.refusal)
-                    result: R = call.finish(rewrite.run())
-                    return result
-        return self.__wrapped__(*args, **kwargs)
+        if _why_left_whole():
+            return self.__wrapped__(*args, **kwargs)
+        call = TracedCall(self.__wrapped__, args, kwargs)
+        with call.lending_objects():
+            program = call.trace()
+        result: R = call.finish(Rewrite.outermost(program).run())
+        return result
 
     def report(self, /, *args: P.args, **kwargs: P.kwargs) -> Report:
         """Say what this call would replace and leave, without running it."""
@@ -73,13 +71,15 @@ class Accelerated(Generic[P, R]):
             return Report((), (Finding("everything", "the top level", why),))
         kinds = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
         given = Pieces((args, kwargs), lambda value: isinstance(value, kinds))
+        call = TracedCall(self.__wrapped__, args, kwargs)
         findings: list[Finding] = []
 
         def plan(*arrays: Any) -> None:
-            with traced(self.__wrapped__, *given.recipe(arrays)) as call:
-                findings.extend(Rewrite.outermost(call.program).findings)
+            program = call.trace(lambda: given.recipe(arrays))
+            findings.extend(Rewrite.outermost(program).findings)
 
-        _trace_with_any_named_axes(plan, given.parts)
+        with call.lending_objects():
+            trace_with_any_named_axes(plan, given.parts)
         replaced = tuple(finding for finding in findings if finding.why is None)
         return Report(replaced, tuple(finding for finding in findings if finding.why))
 
@@ -112,17 +112,3 @@ def _default_platform() -> str:
     """Return "cuda" or "rocm" where `jax.default_backend` would say "gpu"."""
     default = backend.get_backend()
     return next(name for name, client in backend.backends().items() if client is default)
-
-
-def _trace_with_any_named_axes(function: Callable[..., None], arrays: list[Any]) -> None:
-    """Outside its vmap or shard_map, an axis name is unbound, and only the error tells which."""
-    axes: dict[str, int] = {}
-    while True:
-        try:
-            jax.make_jaxpr(lambda *a: function(*a), axis_env=[*axes.items()])(*arrays)
-            return
-        except NameError as error:
-            found = re.search(r"unbound axis name: (.+?)(\. To fix|$)", str(error), re.MULTILINE)
-            if found is None or found[1] in axes:
-                raise
-            axes[found[1]] = 2

@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 
+from jaxops._core.compat import trace_state
+
 _MASKABLE = {"float16", "bfloat16", "float32", "float64", "int32", "int64"}
 
 
@@ -38,15 +40,21 @@ def _scope_type(keras: Any) -> Any:
     class Scope(keras.StatelessScope):
         def __init__(self, updates: list[tuple[Any, Any]]) -> None:
             super().__init__(collect_losses=True, initialize_variables=False)
-            self.updates = updates
+            self.updates, self.level = updates, trace_state()
+            self.inner: list[tuple[Any, tuple[Any, Any]]] = []
 
         def add_update(self, update: tuple[Any, Any]) -> None:
-            super().add_update(update)
-            self.updates.append(update)
+            # Keras forgets what an RNN's cell assigns in its loop, such as a dropout's seed.
+            if trace_state() == self.level:
+                self.updates.append(update)
+            else:
+                self.inner.append((trace_state(), update))
 
         def get_current_value(self, variable: Any) -> Any:
-            if (value := super().get_current_value(variable)) is not None:
-                return value
+            here = [update for level, update in self.inner if level == trace_state()]
+            for other, value in reversed(self.updates + here):
+                if other is variable:
+                    return value
             self.__exit__()  # The value may be that of a scope further out, as it is in `fit`.
             try:
                 return variable.value

@@ -232,12 +232,12 @@ def _rewritten(program: Any, facts: tuple[Hashable, ...]) -> Any:
     key = program if program.consts else program.jaxpr
     original = weakref.ref(key)
 
-    def accelerated(*arguments: Any) -> tuple[list[Any], _StaticFindings]:
+    def rewritten(*arguments: Any) -> tuple[list[Any], _StaticFindings]:
         rewrite = Rewrite(closed(original()), facts)
         found = _StaticFindings(tuple(rewrite.findings), not rewrite.unportable())
         return rewrite.run(*arguments), found
 
-    return _bodies.setdefault(key, {}).setdefault(facts, jax.jit(accelerated))
+    return _bodies.setdefault(key, {}).setdefault(facts, jax.jit(rewritten))
 
 
 def _facts(equation: Equation, call: Call) -> tuple[Hashable, ...]:

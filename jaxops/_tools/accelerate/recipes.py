@@ -7,7 +7,7 @@ one object, and builds anew only what holds a part.
 import collections
 import functools
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ import jax
 Build = Callable[[list[Any]], Any]
 
 
-def opened(value: Any) -> tuple[list[Any], Build] | None:
+def _opened(value: Any) -> tuple[list[Any], Build] | None:
     """Return what `value` holds and how to build another like it, or `None` for a leaf."""
     if type(value) in (dict, collections.defaultdict):
         keys, factory = [*value], [value.default_factory] if type(value) is not dict else []
@@ -39,53 +39,46 @@ class Recipe(NamedTuple):
     steps: list[Callable[[Sequence[Any], list[Any]], Any]]
     """Each takes the parts and what the earlier steps built. The last builds the whole."""
 
-    def every_step(self, parts: Sequence[Any]) -> list[Any]:
+    def __call__(self, parts: Sequence[Any]) -> Any:
         built: list[Any] = []
         for step in self.steps:
             built.append(step(parts, built))
-        return built
-
-    def __call__(self, parts: Sequence[Any]) -> Any:
-        return self.every_step(parts)[-1]
+        return built[-1]
 
 
 class Pieces:
-    """A value, taken apart. An object whose id is in `stand_ins` is replaced and not opened."""
+    """A value, taken apart. An object whose id is in `kept` is not opened."""
 
     def __init__(
-        self, value: Any, is_part: Callable[[Any], bool], stand_ins: Mapping[int, Any] = {}
+        self, value: Any, is_part: Callable[[Any], bool], kept: Container[int] = ()
     ) -> None:
         self.parts: list[Any] = []
-        self.leaves: list[Any] = []
-        """Those that are neither parts nor replaced."""
         self.recipe = Recipe([])
-        self.sources: list[Any] = []
-        """What each step of the recipe stands for."""
-        self._is_part, self._stand_ins = is_part, stand_ins
+        self._sources: list[Any] = []  # Held, so that no other object takes one's id.
+        self._is_part, self._kept = is_part, kept
         self._places: dict[int, int] = {}
         self._changed: set[int] = set()
         self._place(value)
 
+    def holds_a_part(self, value: Any) -> bool:
+        return self._places[id(value)] in self._changed
+
     def _place(self, value: Any) -> int:
         if id(value) not in self._places:
             step = self._step(value)
-            self._places[id(value)] = place = len(self.sources)
+            self._places[id(value)] = place = len(self._sources)
             self._changed.update([place] if step else [])
             self.recipe.steps.append(step or (lambda *_: value))
-            self.sources.append(value)
+            self._sources.append(value)
         return self._places[id(value)]
 
     def _step(self, value: Any) -> Any:
         """Return how to build `value`, or `None` if it can stay as it is."""
-        if id(value) in self._stand_ins:
-            other = self._stand_ins[id(value)]
-            return None if other is value else lambda *_: other
         if self._is_part(value):
             index = len(self.parts)
             self.parts.append(value)
             return lambda parts, _: parts[index]
-        if (inside := opened(value)) is None:
-            self.leaves.append(value)
+        if id(value) in self._kept or (inside := _opened(value)) is None:
             return None
         places, build = [*map(self._place, inside[0])], inside[1]
         if self._changed.isdisjoint(places):
@@ -94,4 +87,4 @@ class Pieces:
 
 
 def is_tracer(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
+    return issubclass(type(value), jax.core.Tracer)

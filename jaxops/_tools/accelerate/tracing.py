@@ -1,4 +1,4 @@
-"""Tracing one call so that it leaves no mark, and later giving it the effects that it asked for."""
+"""Tracing one call so that it leaves no tracer, and later making the changes that it asked for."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -6,89 +6,73 @@ from typing import Any
 
 import jax
 
-from jaxops._tools.accelerate import keras_state
-from jaxops._tools.accelerate.assignments import Watch, assign, contents, name_of_a_tracer
-from jaxops._tools.accelerate.nnx_state import NnxState, is_nnx_object
+from jaxops._tools.accelerate import keras_state, nnx_state
+from jaxops._tools.accelerate.assignments import Watch, assign, mutable
 from jaxops._tools.accelerate.recipes import Pieces, is_tracer
-
-
-@contextlib.contextmanager
-def traced(function: Callable[..., Any], args: Any, kwargs: Any) -> Iterator["TracedCall"]:
-    given = Pieces((function, args, kwargs), is_nnx_object)
-    with contextlib.ExitStack() as stack:
-        yield TracedCall(given, stack, getattr(function, "__name__", "function"))
 
 
 class TracedCall:
     """The function gets the arguments as they are, so its program has them as constants."""
 
-    def __init__(self, given: Pieces, stack: contextlib.ExitStack, name: str) -> None:
-        self._nnx = NnxState(given.parts) if given.parts else None
-        if self._nnx:
-            stack.enter_context(self._nnx.crossing())
-        self.can_run_again = True
-        """False if the call changed an object in a way that cannot be taken back."""
-        self.refusal: str | None = None
-        """Why its result cannot be built from the program's."""
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self._function, self._watch = function, Watch(function, args, kwargs)
+        self._arguments = args, kwargs
+        self._nnx_states = nnx_state.changeable_here(self._watch.objects)
+
+    @contextlib.contextmanager
+    def lending_objects(self) -> Iterator[None]:
+        """`trace` must be called in this block, which gives NNX's objects back to the caller."""
+        try:
+            yield
+        finally:
+            nnx_state.move_here(self._nnx_states)
+
+    def trace(self, stand_ins: Callable[[], Any] | None = None) -> Any:
+        """Return the call's program. With `stand_ins` for its arguments, it is only to be read."""
 
         def flat() -> list[Any]:
+            nnx_state.move_here(self._nnx_states)
+            args, kwargs = stand_ins() if stand_ins else self._arguments
             with keras_state.held_back_updates() as updates:
-                return self._call(given, updates)
+                try:
+                    result = self._function(*args, **kwargs)
+                finally:
+                    changes = self._watch.taken_back(ignored=self._nnx_states)
+            return self._taken_apart(result, changes, updates, will_finish=not stand_ins)
 
-        flat.__name__ = name
-        masks = keras_state.masks_of(given.leaves)
+        flat.__name__ = getattr(self._function, "__name__", "function")
+        leaves = Pieces(self._arguments, lambda value: isinstance(value, jax.Array)).parts
+        masks = keras_state.masks_of(leaves)
         try:
-            self.program = jax.make_jaxpr(flat)()
+            return jax.make_jaxpr(flat)()
         finally:
-            keras_state.attach_masks(given.leaves, masks)  # Attention takes them off its inputs.
+            keras_state.attach_masks(leaves, masks)  # Attention takes them off its inputs.
 
-    def _call(self, given: Pieces, updates: list[Any]) -> list[Any]:
-        nnx = self._nnx
-        copies = nnx.copies() if nnx else []
-        before = nnx and nnx.snapshot(copies)
-        built = given.recipe.every_step(copies)
-        function, args, kwargs = built[-1]
-        watch = Watch(built[-1], skipped=copies)
-        try:
-            result = function(*args, **kwargs)
-        finally:
-            assignments = watch.taken_back()
-        self.can_run_again = not watch.has_lasting_changes
-
-        originals = watch.objects | dict(zip(map(id, built), given.sources, strict=True))
+    def _taken_apart(self, result: Any, changes: Any, updates: Any, will_finish: bool) -> list[Any]:
+        """Return the tracers, and keep how to put arrays in their places."""
+        new = self._watch.new_objects([result, *(v for _, now in changes for v in now.values())])
+        self._nnx_states += nnx_state.changeable_here(new)
+        filled = self._watch.with_tracers(new)
+        self._holders = [holder for holder, _ in changes + filled]
+        self._variables = [variable for variable, _ in updates]
         outcome = Pieces(
-            (result, assignments, updates),
-            lambda value: is_tracer(value) or bool(nnx and is_nnx_object(value)),
-            originals,
+            (result, [now for _, now in changes + filled], [value for _, value in updates]),
+            is_tracer,
+            kept={*map(id, self._watch.objects), *map(id, mutable(new))},
         )
-        self.refusal = next(filter(None, map(_refusal, outcome.leaves)), None)
-        tracers = [part if is_tracer(part) else None for part in outcome.parts]
-        returned = [part for part in outcome.parts if not is_tracer(part)]
-        changes = nnx and nnx.changes(copies, before, returned)
-        outputs = Pieces((tracers, keras_state.masks_of(tracers), changes), is_tracer)
+        outputs = Pieces((outcome.parts, keras_state.masks_of(outcome.parts)), is_tracer)
         self._outcome, self._outputs = outcome.recipe, outputs.recipe
+        for holder, now in filled if will_finish else ():
+            assign(holder, now | {k: None for k, v in now.items() if outcome.holds_a_part(v)})
         return outputs.parts
 
     def finish(self, arrays: Sequence[Any]) -> Any:
         """Given the program's results, make the call's changes and return its result."""
-        parts, masks, changes = self._outputs(arrays)
+        parts, masks = self._outputs(arrays)
         keras_state.attach_masks(parts, masks)
-        returned = iter(self._nnx.apply(*changes) if self._nnx else [])
-        result, assignments, updates = self._outcome(
-            [next(returned) if part is None else part for part in parts]
-        )
-        for holder, items in assignments:
+        result, contents, values = self._outcome(parts)
+        for holder, items in zip(self._holders, contents, strict=True):
             assign(holder, items)
-        for variable, value in updates:
+        for variable, value in zip(self._variables, values, strict=True):
             variable.assign(value)
         return result
-
-
-def _refusal(leaf: Any) -> str | None:
-    if (name := name_of_a_tracer(contents(leaf))) is None:
-        return None
-    kind = type(leaf).__name__
-    return (
-        f"accelerate: the function returns or stores a {kind} with an array in {name!r}, but a "
-        f"{kind} is not a pytree; use a dict or a NamedTuple, or register it with jax.tree_util"
-    )

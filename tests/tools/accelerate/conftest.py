@@ -1,3 +1,4 @@
+import importlib
 import os
 
 import jax
@@ -13,6 +14,9 @@ def rank_promotion():
 
 @pytest.fixture
 def nnx():
+    """The newest Flax cannot import it on every JAX, so CI insists on it where it can."""
+    if os.environ.get("JAXOPS_REQUIRE_NNX"):
+        return importlib.import_module("flax.nnx")
     return pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
 
 

@@ -16,6 +16,7 @@ from jax.extend import backend
 
 import jaxops
 from jaxops import accelerate
+from jaxops._core.jaxprs import calls_in
 from jaxops.testing import assert_op, assert_same
 from tests.support.accelerating import check, conv, drawn, max_pool, norm, outcome
 from tests.support.basics import assert_close
@@ -44,6 +45,31 @@ def test_it_looks_inside(name):
         return INSIDE[name](lambda x: unit(x, *rest), x)
 
     check(function, *ARGS, replaced=[UNIT])
+
+
+@pytest.mark.next_jax
+def test_it_looks_inside_a_checkpoint_and_a_scan_of_any_jax():
+    def block(x, w):
+        return jax.checkpoint(lambda x: jax.nn.standardize(unit(x, w, SCALE, BIAS)))(x)
+
+    def stack(x, w):
+        return lax.scan(lambda x, w: (block(x, w), x.sum()), x, jnp.stack([w, -w]))
+
+    check(block, X, W, replaced=[UNIT, "layer_norm"])
+    assert outcome(stack, X, W) == ({UNIT: 1, "layer_norm": 1}, [])
+    assert "batch_norm" in {call.name for call in calls_in(jax.make_jaxpr(accelerate(stack))(X, W))}
+    assert_close(jax.jit(accelerate(stack))(X, W), jax.jit(stack)(X, W), 1e-3)
+
+
+def test_alike_layers_share_one_program_even_under_their_own_checkpoints():
+    def stack(x):
+        for eps in (1e-3, 1e-3, 1e-3, 0.5):
+            x = jax.checkpoint(lambda x, eps=eps: jax.nn.standardize(x, epsilon=eps))(jnp.sin(x))
+        return x
+
+    calls = [c for c in calls_in(jax.make_jaxpr(accelerate(stack))(X)) if c.name == "accelerated"]
+    assert len(calls) == 4 and len({id(call.body) for call in calls}) == 2
+    assert_same(accelerate(stack), stack, X)
 
 
 @pytest.mark.every_jax

@@ -38,6 +38,7 @@ def penalty_gradient(apply):
     return jax.grad(penalty, (0, 1))
 
 
+@pytest.mark.next_jax
 def test_a_gradient_penalty_runs_the_steps_as_written(variables):
     def ops_in(compiled):
         return set(re.findall(r"jit\((\w+_norm|resize|bias_activation)\)", compiled.as_text()))

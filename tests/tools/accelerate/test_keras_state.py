@@ -46,7 +46,7 @@ def test_fit_leaves_out_the_padding(keras, method):
     assert_close(got, want, 1e-5)
 
 
-def test_an_arguments_mask_is_still_there_when_the_function_itself_runs(keras):
+def test_an_arguments_mask_is_still_there_when_nothing_is_replaced(keras):
     embed, attend = (
         keras.layers.Embedding(4, 2, mask_zero=True),
         keras.layers.MultiHeadAttention(1, 2),
@@ -70,6 +70,27 @@ def test_a_layer_that_is_built_by_its_first_call(keras):
     layer = keras.layers.Conv2D(2, 1)
     y = accelerate(layer)(X)
     assert_close(y, X @ layer.get_weights()[0][0, 0])
+
+
+def test_an_rnn_cell_that_holds_a_dropout(keras):
+    class Cell(keras.Layer):
+        state_size = 2
+
+        def __init__(self):
+            super().__init__()
+            self.dropout = keras.layers.Dropout(0.5, seed=0)
+
+        def call(self, x, states, training=False):
+            y = states[0] + self.dropout(x, training=training)
+            return y, [y]
+
+    def results(wrap):
+        rnn = keras.layers.RNN(Cell())
+        rnn.build(X[0].shape)
+        twice = wrap(lambda x: rnn(x, training=True) + rnn(2 * x, training=True))
+        return twice(X[0]), twice(X[1]), np.float32(rnn.cell.dropout.seed_generator.state.value)
+
+    assert_close(results(accelerate), results(lambda function: function))
 
 
 def test_a_backbone_inside_a_larger_model(keras):

@@ -1,5 +1,7 @@
 """NNX's objects come out of an accelerated function as they come out of the function."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxops import accelerate
 from tests.support.accelerating import drawn
-from tests.support.basics import assert_close
+from tests.support.basics import assert_close, run_python
 
 pytestmark = [
     pytest.mark.usefixtures("quick_compiles", "rank_promotion"),
@@ -93,6 +95,56 @@ def test_a_module_from_outside_a_transformation_may_be_read_but_not_changed(nnx,
         with pytest.raises(Exception, match="different trace level"):
             jax.jit(lambda x, loss=loss: accelerate(loss)(nnx, model, x))(X)
     assert all(map(np.array_equal, jax.tree.leaves(numbers(nnx, model)), before))
+
+
+def test_a_module_that_is_closed_over_or_held_by_a_plain_object(nnx, make):
+    def after_calls(wrap):
+        model = make()
+        model.temperature = nnx.Variable(np.float32(1))
+        trainer = types.SimpleNamespace(model=model)
+
+        @nnx.jit
+        def step(model):
+            return wrap(lambda x: model(x) * model.temperature[...])(X)
+
+        results = wrap(lambda x: model(x))(X), wrap(lambda t: t.model(X))(trainer), step(model)
+        return results, model(X), numbers(nnx, model)
+
+    assert_close(after_calls(accelerate), after_calls(lambda function: function), 1e-4)
+
+
+def test_a_report_changes_no_module(nnx, make):
+    model, other = make(), make()
+    assert len(accelerate(lambda x: sowing(nnx, model, x)).report(X).replaced) == 3
+    assert_close((model(X), numbers(nnx, model)), (other(X), numbers(nnx, other)), 1e-6)
+
+
+KERAS_ON_NNX = """
+import os
+os.environ.update(KERAS_BACKEND="jax", KERAS_NNX_ENABLED="true")
+import keras, numpy as np
+from jaxops import accelerate
+
+def fitted(method):
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Conv2D(2, 1, use_bias=False), keras.layers.BatchNormalization()]
+    model = keras.Sequential([keras.Input((3, 3, 2)), *layers])
+    if method:
+        setattr(model, method, accelerate(getattr(model, method)))
+    x = np.random.default_rng(0).standard_normal((4, 3, 3, 2), np.float32)
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    model.fit(x, x, shuffle=False, verbose=0)
+    model(x, training=True)
+    return np.concatenate([w.ravel() for w in model.get_weights()])
+
+want = fitted(None)
+print(max(abs(fitted(method) - want).max() for method in ("stateless_call", "call")))
+"""
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="it is slow, and once is enough")
+def test_keras_with_its_layers_as_nnx_modules(nnx):
+    assert float(run_python("-c", KERAS_ON_NNX)) < 1e-5
 
 
 def test_variables_that_are_references(nnx):

@@ -21,17 +21,47 @@ X, W = drawn([(2, 3, 3, 2), (1, 1, 2, 2)])
 Y = X @ W[0, 0]
 
 
-def test_where_nothing_is_replaced_the_function_itself_runs():
-    seen = []
+@pytest.mark.parametrize("layer", [jnp.sin, lambda x: conv(x, W)], ids=["left", "replaced"])
+def test_the_python_runs_once(layer):
+    numbers, rng = iter(range(5)), np.random.default_rng(0)
+    trainer = types.SimpleNamespace(schedule=types.SimpleNamespace(step=0))
 
-    def function(x, history):
-        seen.append(x + 1)
-        history.append("called")
-        return types.SimpleNamespace(y=seen[-1])
+    def function(x, rate, trainer):
+        rate *= 0.5
+        trainer.schedule.step += 1
+        return layer(x) * rate, next(numbers), rng.random()
 
-    history = []
-    assert accelerate(function)(jnp.ones(()), history).y is seen[-1]
-    assert float(seen[-1]) == 2 and history == ["called"]
+    rate = np.ones(())
+    y, number, draw = accelerate(function)(X, rate, trainer)
+    assert (rate, trainer.schedule.step, number, next(numbers)) == (0.5, 1, 0, 1)
+    assert [draw, rng.random()] == np.random.default_rng(0).random(2).tolist()
+    assert_close(y, layer(X) / 2)
+
+
+KEPT = types.SimpleNamespace()
+
+
+def keep(y):
+    global LAST
+    KEPT.y = LAST = y
+
+
+def test_arrays_are_carried_into_nested_objects_closures_and_globals():
+    trainer = types.SimpleNamespace(rngs=types.SimpleNamespace(key=jax.random.key(0)))
+    total = None
+
+    def function(trainer, x):
+        nonlocal total
+        trainer.rngs.key, _ = jax.random.split(trainer.rngs.key)
+        keep(y := conv(x, W))
+        total = y.sum()
+
+    assert accelerate(function).report(trainer, X).replaced
+    assert total is None and trainer.rngs.key == jax.random.key(0) and not vars(KEPT)
+    with jax.checking_leaks():
+        accelerate(function)(trainer, X)
+    assert trainer.rngs.key == jax.random.split(jax.random.key(0))[0]
+    assert_close((KEPT.y, LAST, total), (Y, Y, Y.sum()), 1e-5)
 
 
 @pytest.mark.parametrize("kind", [dict, FrozenDict, lambda d: collections.defaultdict(list, d)])
@@ -119,12 +149,18 @@ def test_an_argument_that_is_used_up_gives_each_call_its_next_value(make, take):
     assert [function(source), function(source)] == [take(twin), take(twin)]
 
 
-def test_an_array_in_a_new_object_that_is_not_a_pytree_is_refused():
-    def function(state, x):
-        state["y"] = conv(x, W)
-        return Plain(state["y"], [])
+def test_a_tracer_that_the_function_leaks_from_its_own_loop_does_no_harm():
+    def function(x, log):
+        return jax.lax.map(lambda row: log.append(row) or 2 * row, x)
 
-    state = {}
-    with pytest.raises(TypeError, match=r"a Plain with an array in 'last'.*register it"):
-        accelerate(function)(state, X)
-    assert state == {}
+    assert_close(accelerate(function)(X, []), 2 * X)
+
+
+def test_a_result_need_not_be_a_pytree():
+    def function(x):
+        y = conv(x, W)
+        return Plain((y, "y"), [Plain(2 * y, [])]), lambda: y
+
+    with jax.checking_leaks():
+        plain, get = accelerate(function)(X)
+    assert_close((plain.last[0], plain.history[0].last, get()), (Y, 2 * Y, Y))
