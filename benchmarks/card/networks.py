@@ -6,10 +6,11 @@ from typing import Any
 
 import jaxops
 from benchmarks import workloads
-from benchmarks.card.row import JaxProgram, Row, Setup, Target, TorchProgram
+from benchmarks.card.row import Decision, JaxProgram, Row, Setup, Target, TorchProgram
 from benchmarks.peers import flax_convnext, flax_peer, flax_vit
 from benchmarks.workloads import Function, Work
 from jaxops._kernels import recorded
+from jaxops._ops.normalization.folding.conditions import fold_name
 
 Network = Callable[[], tuple[Function, Function]]
 """Returns `init` and `apply`."""
@@ -49,7 +50,10 @@ def unchanged_models(setup: Setup) -> Iterator[Row]:
     torch = TorchProgram(functools.partial(_torch_resnet, depths, setup, side))
     (best, *_), (usual, *_) = row.targets
     more = (Target(best, ("torch.compile",), 1.0), Target(usual, ("xla-unfolded",), 1.0))
-    yield row._replace(rivals={**row.rivals, "torch.compile": torch}, targets=row.targets + more)
+    # A whole step that is slower folded turns the fold off, up to the size of its largest layer.
+    decides = Decision(fold_name(True), 2 * setup.batch * 56 * 56 * 256, "xla", "xla-unfolded")
+    rivals = {**row.rivals, "torch.compile": torch}
+    yield row._replace(rivals=rivals, targets=row.targets + more, decides=decides)
 
     convnext = functools.partial(flax_convnext.convnext_tiny, (1,) if setup.toy else (3, 3, 9, 3))
     yield _accelerated("ConvNeXt-tiny", convnext, setup, side, 1.25, "xla", "pallas-large")

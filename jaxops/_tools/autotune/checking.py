@@ -4,18 +4,47 @@ import dataclasses
 import functools
 import math
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental.custom_partitioning import custom_partitioning_p
 
 from jaxops._core.dtypes import is_float
-from jaxops._kernels.kernel import REDUCERS, Kernel
+from jaxops._core.jaxprs import equations_in
+from jaxops._kernels.kernel import REDUCERS, Kernel, kernels_in
 
 _TOLERANCE = 1e-4  # In float32, for another `exp` and another order of summing.
 _NUDGE = 2e-6  # Of the size of a sum's terms: more than another order of summing changes it by.
+
+
+def kernels_on_each_device(jaxpr: Any, devices: int) -> list[Kernel]:
+    """List a program's kernels, at the shapes that one of its `devices` will run.
+
+    Where XLA shards by itself, only it knows along which axis. This takes the first that divides.
+    """
+    calls = (eqn for eqn in equations_in(jaxpr) if eqn.primitive is custom_partitioning_p)
+    automatic = {kernel for eqn in calls for kernel in kernels_in(eqn.params["call"])}
+
+    def share(kernel: Kernel) -> Kernel:
+        shape = list(kernel.shape)
+        for axis in range(len(shape) - kernel.reduces if kernel in automatic else 0):
+            if shape[axis] % devices == 0:
+                shape[axis] //= devices
+                return kernel.reshaped(shape)
+        return kernel
+
+    return list(dict.fromkeys(map(share, kernels_in(jaxpr))))
+
+
+def run_check(check: Callable[..., Any], part: Any, device: jax.Device, **options: Any) -> Any:
+    """Return `check(part, seed)`, run on `device` alone. `options` are XLA's flags."""
+    with jax.set_mesh(jax.sharding.Mesh(np.array([device]), ("device",))):
+        jitted = jax.jit(functools.partial(check, part), compiler_options=options)
+        return jax.device_get(jitted(np.uint32(1)))
 
 
 def fault_in(kernel: Kernel, device: jax.Device) -> str | None:
@@ -23,10 +52,7 @@ def fault_in(kernel: Kernel, device: jax.Device) -> str | None:
     if kernel.implementation == "pallas_on_cuda":  # Or XLA might be compared with itself.
         kernel = dataclasses.replace(kernel, implementation="pallas")
     # XLA must round where the formula does, as a kernel will.
-    options = {"xla_allow_excess_precision": False}
-    with jax.set_mesh(jax.sharding.Mesh(np.array([device]), ("device",))):
-        count = jax.jit(functools.partial(_count_wrong_values, kernel), compiler_options=options)
-        counts = jax.device_get(count(np.uint32(1)))
+    counts = run_check(_count_wrong_values, kernel, device, xla_allow_excess_precision=False)
     faults = [
         f"{'sum' if spec.summed else 'result'} {i} differs from XLA's in {n:,} of its values"
         for i, (n, spec) in enumerate(zip(counts, kernel.outputs, strict=True))

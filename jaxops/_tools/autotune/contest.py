@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import logging
-import re
 import statistics
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -11,13 +10,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops._core.settings import DEFAULTS, Default, using
-from jaxops._kernels.choice import version_obstacle
-from jaxops._kernels.kernel import Kernel, kernels_in
+from jaxops._core.settings import DEFAULTS, using
+from jaxops._kernels.choice import only_xla, version_obstacle
+from jaxops._kernels.kernel import Kernel
 from jaxops._kernels.library_calls import LibraryCall, library_calls_in
 from jaxops._ops.normalization.folding.site import Site, sites_in
 from jaxops._tools.autotune import timing
-from jaxops._tools.autotune.checking import fault_in
+from jaxops._tools.autotune.checking import fault_in, kernels_on_each_device
 from jaxops._tools.autotune.fold_checking import fault_in_fold
 from jaxops._tools.autotune.library_checking import fault_in_library_call
 from jaxops._tools.autotune.processes import from_any_process, from_every_process
@@ -27,18 +26,12 @@ _log = logging.getLogger("jaxops")
 _WARM_UPS = 2
 _NO_KERNEL = (
     "no op in the step can be a kernel; each has its own implementation=, or arrays that are "
-    "float64, integer or sharded outside jax.shard_map"
+    "float64, integer or sharded along the axis that it sums"
 )
 
 
 def is_cuda(device: jax.Device) -> bool:
     return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
-
-
-def digest(lowered: jax.stages.Lowered, launches: Sequence[Kernel]) -> str:
-    """Hash a program. Names stand in for the kernels' code, which holds tracebacks that vary."""
-    text = re.sub(r'\b(kernel_hash|module) = "[^"]*"', "", lowered.as_text())
-    return hashlib.sha256(f"{text}{launches}".encode()).hexdigest()
 
 
 class Contest:
@@ -55,33 +48,33 @@ class Contest:
         self.device = next(d for d in devices if d.process_index == jax.process_index())
         self.rejected: dict[str, str] = {}
         self._faults: dict[Hashable, str | None] = {}
-        self._lowered: dict[str, jax.stages.Lowered] = {}
-
-    def default(self, name: str) -> Default:
-        return DEFAULTS[name]
+        self._fingerprints: dict[str, str] = {}
 
     def trace(self, name: str) -> jax.stages.Traced:
         args, kwargs = self.arguments
-        with using(self.default(name)):
+        with using(DEFAULTS[name]):
             return self.step.trace(*args, **kwargs)
 
-    def launches(self, name: str) -> list[Kernel]:
-        return kernels_in(self.trace(name).jaxpr)
+    def kernels(self, name: str) -> list[Kernel]:
+        return kernels_on_each_device(self.trace(name).jaxpr, len(self.devices))
 
     def library_calls(self, name: str) -> list[LibraryCall]:
         return library_calls_in(self.trace(name).jaxpr)
 
     def kernel_names(self, name: str) -> list[str]:
-        return list(map(str, [*self.launches(name), *self.library_calls(name)]))
+        return list(map(str, [*self.kernels(name), *self.library_calls(name)]))
 
     def folds(self, name: str) -> list[Site]:
         return sites_in(self.trace(name).jaxpr)
 
     def fingerprint(self, name: str) -> str:
-        if name not in self._lowered:
-            with using(self.default(name)):
-                self._lowered[name] = self.trace(name).lower()
-        return digest(self._lowered[name], self.launches(name))
+        """Hash a program. Names stand in for its kernels, whose code holds addresses that vary."""
+        if name not in self._fingerprints:
+            kernels = self.kernel_names(name)
+            with using(DEFAULTS[name]), only_xla(bool(kernels)):
+                text = self.trace(name).lower().as_text()
+            self._fingerprints[name] = hashlib.sha256(f"{text}{kernels}".encode()).hexdigest()
+        return self._fingerprints[name]
 
     def run(self, candidates: Sequence[str]) -> Verdict:
         names = self._passing(candidates, self._obstacle)
@@ -136,7 +129,7 @@ class Contest:
         return from_every_process(repeats)[0]
 
     def _wrong_kernel(self, name: str) -> str | None:
-        fault = self._first_fault("kernel", fault_in, self.launches(name))
+        fault = self._first_fault("kernel", fault_in, self.kernels(name))
         return fault or self._first_fault(
             "call of", fault_in_library_call, self.library_calls(name)
         )
@@ -158,8 +151,8 @@ class Contest:
 
     def _compile(self, name: str) -> None:
         """Apart from the first run, where a failure would leave the other processes waiting."""
-        with using(self.default(name)):
-            self._lowered[name].compile()
+        with using(DEFAULTS[name]):
+            self.trace(name).lower().compile()
 
     def _time(self, names: list[str]) -> dict[str, list[float]]:
         """The candidates take turns, so that all meet the same clock speed and the same load."""
@@ -167,7 +160,7 @@ class Contest:
 
         def sample(name: str) -> None:
             args, kwargs = jax.block_until_ready(jax.tree.map(self._expendable, self.arguments))
-            with using(self.default(name)):
+            with using(DEFAULTS[name]):
                 samples[name].append(timing.seconds_for(lambda: self._results(args, kwargs)))
 
         for _ in range(_WARM_UPS):

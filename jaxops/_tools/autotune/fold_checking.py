@@ -7,27 +7,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxops._core.dtypes import widen
-from jaxops._core.settings import DEFAULTS, using
+from jaxops._core.settings import DEFAULTS, current_default, using
 from jaxops._ops.normalization.arguments import NormArguments
 from jaxops._ops.normalization.folding import running
 from jaxops._ops.normalization.folding.conv_bn import OP, ConvBN
 from jaxops._ops.normalization.folding.products import rounded
 from jaxops._ops.normalization.folding.site import Site
 from jaxops._ops.normalization.running_stats import RunningStats
-from jaxops._tools.autotune.checking import noise
+from jaxops._tools.autotune.checking import noise, run_check
 
 ROUNDINGS = 4
 _VARIANCE_TOLERANCE = 0.002  # In any one channel, beyond what the two ops' rounding leaves.
 
 
 def fault_in_fold(site: Site, device: jax.Device) -> str | None:
-    with jax.set_mesh(jax.sharding.Mesh(np.array([device]), ("device",))):
-        errors = jax.jit(functools.partial(differences, site))(np.uint32(0))
-    return fault_among(jax.device_get(errors), site)
+    return fault_among(run_check(differences, site, device), site)
 
 
 def fault_among(errors: dict[str, float], site: Site) -> str | None:
@@ -108,7 +105,7 @@ def _layer(
             OP, y, scale, bias, stats, decay=0, implementation="xla", **options
         )
         mode = dataclasses.replace(norm.mode, activation=None if i else activation)
-        layers.append(ConvBN(x, w, conv, norm._replace(mode=mode)))
+        layers.append(ConvBN(x, w, conv, norm._replace(mode=mode), current_default.value))
     if len(layers) == 1:
         result, *all_stats = running.apply(layers[0], *arrays["residual"])
     else:

@@ -1,23 +1,20 @@
 """Running a library's kernel beside XLA's route on the device, forward and backward."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxops._core.dtypes import is_float
 from jaxops._kernels.library_calls import LibraryCall
-from jaxops._tools.autotune.checking import noise
+from jaxops._tools.autotune.checking import noise, run_check
 from jaxops._tools.autotune.fold_checking import ROUNDINGS, error_in_norm
 
 
 def fault_in_library_call(call: LibraryCall, device: jax.Device) -> str | None:
     """Say which results differ from XLA's by more than rounding."""
-    with jax.set_mesh(jax.sharding.Mesh(np.array([device]), ("device",))):
-        errors, limit = jax.device_get(jax.jit(functools.partial(_errors, call))(np.uint32(0)))
+    errors, limit = run_check(_errors, call, device)
     faults = [
         f"{name} differs from XLA's by {error:.1e}"
         for name, error in errors.items()

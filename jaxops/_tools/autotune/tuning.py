@@ -9,6 +9,7 @@ import jaxlib.version
 
 from jaxops._core.compat import has_kernels
 from jaxops._core.settings import DEFAULTS, Default, named_default
+from jaxops._kernels import recorded
 from jaxops._kernels.mosaic.tuning import current_tuning
 from jaxops._tools.autotune import verdict as cache
 from jaxops._tools.autotune.contest import Contest, is_cuda
@@ -45,8 +46,9 @@ def autotune(
             donated and sharded arguments then hold. It runs many times, callbacks included.
         args: Real arguments for it, placed as they will be later. They are left as they were.
         candidates: Names that `default_implementation` takes. On an NVIDIA GPU the default is XLA,
-            kernels on large arrays and kernels everywhere, each folded and unfolded. With a JAX too
-            old for the kernels it is XLA, folded and unfolded, and on other devices `"xla"` alone.
+            kernels on large arrays and kernels everywhere, each folded and unfolded. A card with
+            a recorded run also gets `"auto"`, and a JAX too old for the kernels goes without
+            them. Other devices get `"xla"` alone.
         kwargs: Keyword arguments for the step.
 
     >>> x = jnp.array([-1.0, 2.0])
@@ -83,18 +85,20 @@ def autotune(
     # If nothing could run, the cause may pass: another program may have held the memory.
     if verdict != own and set(names) - verdict.rejected.keys() - verdict.same_as.keys():
         cache.write(key, verdict)
-    return TunedStep(jitted, contest.default(verdict.implementation), verdict, cached=bool(known))
+    return TunedStep(jitted, DEFAULTS[verdict.implementation], verdict, cached=bool(known))
 
 
 def _suited_to(device: jax.Device) -> tuple[str, ...]:
     if not is_cuda(device):
         return ("xla",)
-    return _CUDA_CANDIDATES if has_kernels() else ("xla", "xla-unfolded")
+    names = _CUDA_CANDIDATES if has_kernels() else ("xla", "xla-unfolded")
+    return (*names, "auto") if recorded.is_recorded(device.device_kind) else names
 
 
 def _needs_checking(default: Default, device: jax.Device) -> bool:
-    may_fold = default.folding == "always" or (default.folding != "never" and is_cuda(device))
-    return may_fold or default.implementation != "xla"
+    depends_on_the_card = default.recorded or default.folding == "where it pays"
+    is_forced = default.folding == "always" or default.implementation != "xla"
+    return is_forced or (depends_on_the_card and is_cuda(device))
 
 
 def _checked_names(candidates: Iterable[str]) -> list[str]:

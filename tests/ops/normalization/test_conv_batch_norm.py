@@ -14,6 +14,7 @@ from jaxops._ops.normalization.folding import conditions, products
 from jaxops._ops.normalization.folding.site import sites_in
 from tests.support.basics import KERNELS, assert_close, x64
 from tests.support.forced_fold import forced_fold
+from tests.support.recorded_runs import deciding, runs_in, write_run
 
 RNG = np.random.default_rng(0)
 X, W, SCALE = (np.float32(RNG.normal(size=shape)) for shape in [(4, 3, 3, 2), (1, 1, 2, 5), 5])
@@ -69,6 +70,23 @@ def test_where_it_folds(call, where, monkeypatch):
         with jaxops.default_implementation(setting):
             found += [name] * folds(**call)
     assert found == where.split()
+
+
+def test_a_recorded_run_turns_the_fold_off_where_it_was_slower(monkeypatch, tmp_path):
+    monkeypatch.setattr(conditions, "_compute_capability", lambda: 9.0)
+    small, large = ({"shape": (batch, 14, 14, 64), "outputs": 256} for batch in (64, 128))
+    size = 2 * 64 * 14 * 14 * 256
+    write_run(tmp_path / "run.jsonl", deciding("fold in training", {size: 0.99, 2 * size: 1.0}))
+    assert folds(**small)
+    with runs_in(tmp_path):
+        assert not folds(**small) and folds(**large) and folds(**small, **FIXED)
+        assert folds(**small, implementation="xla")
+
+
+def test_the_ops_own_implementation_says_where_it_folds():
+    assert folds(implementation="xla-folded")
+    with jaxops.default_implementation("xla-folded"):
+        assert folds(implementation="xla") and not folds(implementation="xla-unfolded")
 
 
 def test_a_cpu_does_not_fold():

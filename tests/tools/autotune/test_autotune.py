@@ -25,6 +25,7 @@ from tests.support.basics import (
     output_of,
     python_process,
 )
+from tests.support.recorded_runs import runs_in, write_run
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -355,17 +356,13 @@ class TestKernels:
         }
 
     @needs_kernels
-    def test_kernels_lower_alike_for_a_card_under_names_that_change_nothing(self):
-        def digest(name):
-            with current_default(entry.DEFAULTS[name]):
-                traced = jax.jit(normalize).trace(jax.ShapeDtypeStruct((1024, 8), jnp.bfloat16))
-                lowered = traced.lower(lowering_platforms=("cuda",))
-            return contest.digest(lowered, kernels_in(traced.jaxpr))
-
+    def test_kernels_are_one_program_under_names_that_change_nothing(self):
         def normalize(x):
             return jaxops.batch_norm(x, X[:8], X[:8], jaxops.RunningStats.init(8), training=True)
 
-        first, second, third = map(digest, ["pallas", "pallas-unfolded", "xla"])
+        x = jax.ShapeDtypeStruct((1024, 8), jnp.bfloat16)
+        fingerprint = contest.Contest(jax.jit(normalize), (x,), {}, jax.devices()[:1]).fingerprint
+        first, second, third = map(fingerprint, ["pallas", "pallas-unfolded", "xla"])
         assert first == second != third
 
 
@@ -485,3 +482,30 @@ def test_processes_take_one_choice(tmp_path):
             ["xla-unfolded", {"xla-folded": "ValueError: only here"}, cached]
             for cached in (False, True)
         ]
+
+
+@needs_kernels
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_sharded_step_gets_kernels_that_are_checked_at_one_devices_size(kind, monkeypatch):
+    """Off a card, the kernels of a "pallas" default are traced, split and then run through XLA."""
+    checked = []
+    for module in (entry, contest):
+        monkeypatch.setattr(module, "is_cuda", lambda device: True)
+    monkeypatch.setattr(contest, "fault_in", lambda kernel, _: checked.append(kernel.shape))
+    mesh = jax.make_mesh((4,), ("batch",), (kind,), devices=jax.devices("cpu"))
+    x = jax.device_put(normal("x", (32, 16)), jax.NamedSharding(mesh, jax.P("batch")))
+    for _ in range(2):
+        jax.clear_caches()
+        step = jaxops.autotune(lambda x: jaxops.rms_norm(x, None, eps=0.0), x)
+    assert step.implementation == "pallas" and step.cached, step
+    assert step.same_as["pallas-unfolded"] == "pallas" and checked == [(8, 16)]
+    assert step(x).sharding.spec[0] == "batch"
+    assert_close(step(x), np.asarray(x) / np.sqrt(np.square(np.asarray(x)).mean(1, keepdims=True)))
+
+
+def test_a_card_with_a_recorded_run_also_tries_its_default(monkeypatch, tmp_path):
+    monkeypatch.setattr(entry, "is_cuda", lambda device: True)
+    assert "auto" not in str(jaxops.autotune(relu, X))
+    write_run(tmp_path / "run.jsonl", [])
+    with runs_in(tmp_path):
+        assert jaxops.autotune(relu, X).same_as["auto"] == "xla"

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array, export
 
 from jaxops._core.dtypes import compute_dtype, is_float
-from jaxops._core.settings import current_default
 from jaxops._kernels import recorded
 from jaxops._kernels.formulas.activation_table import ACTIVATIONS
 from jaxops._ops.normalization.clips import CLIPS
@@ -26,16 +25,12 @@ _TENSOR_CORES = {"float16": 7.0, "bfloat16": 8.0}
 
 def folds(*layers: ConvBN, residual: Array | None = None) -> bool:
     """Tell whether to fold one layer, or to make one product of several that are added up."""
-    setting, first = current_default.value.folding, layers[0]
-    if (
-        setting == "never"
-        or not all(map(_is_possible, layers))
-        or not all(map(_is_accurate, layers))
-    ):
+    first, settings = layers[0], {layer.default.folding for layer in layers}
+    if "never" in settings or not all(_is_possible(one) and _is_accurate(one) for one in layers):
         return False
     if residual is not None and (residual.dtype != first.x.dtype or _splits_examples(residual)):
         return False
-    return setting == "always" or _pays(layers)
+    return settings == {"always"} or (_pays(layers) and not _was_slower(first))
 
 
 def fold_name(training: bool) -> str:
@@ -47,7 +42,7 @@ def pools_first(layer: ConvBN) -> bool:
     """Tell whether to put a max pool before the norm that precedes it."""
     activation = layer.norm.mode.activation
     is_rising = activation is None or activation in CLIPS
-    return is_rising and current_default.value.folding != "never"
+    return is_rising and layer.default.folding != "never"
 
 
 def _is_possible(layer: ConvBN) -> bool:
@@ -91,6 +86,14 @@ def _pays(layers: tuple[ConvBN, ...]) -> bool:
         and rows >= _MIN_ROWS_PER_INPUT * inputs
         and PixelPieces.of(first.x, pixels, MOST_ROWS).rows >= _MIN_PIECE_ROWS_PER_INPUT * inputs
     )
+
+
+def _was_slower(layer: ConvBN) -> bool:
+    """Tell whether a recorded run speaks against the fold. A symbolic size counts as small."""
+    y = layer.output_type
+    size = 0 if export.is_symbolic_dim(y.size) else y.size * y.dtype.itemsize
+    name = fold_name(layer.norm.mode.training)
+    return layer.default.recorded and recorded.lost(name, y.dtype, size)
 
 
 def _compute_capability() -> float:

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxops._core import checks
 from jaxops._core.dtypes import cast
+from jaxops._core.settings import Default, default_for
 from jaxops._ops.convolution import convolve
 from jaxops._ops.normalization.arguments import NormArguments
 from jaxops._ops.normalization.running_stats import RunningStats
@@ -23,6 +24,8 @@ class ConvBN(NamedTuple):
     w: Array
     conv: Convolution
     norm: NormArguments
+    default: Default
+    """What its `implementation=` stands for, which also says where to fold."""
 
     @classmethod
     def checked(
@@ -49,7 +52,7 @@ class ConvBN(NamedTuple):
         norm = NormArguments.checked(
             OP, y, scale, bias, stats, channel_axis=channel_axis, **options
         )
-        return cls(x, w, conv, norm)
+        return cls(x, w, conv, norm, default_for(OP, options.get("implementation")))
 
     @property
     def output_type(self) -> jax.ShapeDtypeStruct:

@@ -101,7 +101,7 @@ def _one_product(
     if residual is not None:
         residual = jnp.moveaxis(lax.broadcast_to_rank(residual, 4), axis, -1)
     w = jnp.concatenate([cast(layer.matrix(), dtype) for layer in layers])
-    norms = [(norm.scale, norm.bias, norm.eps[None]) for *_, norm in layers]
+    norms = [(each.norm.scale, each.norm.bias, each.norm.eps[None]) for each in layers]
     scale, bias, eps = jax.tree.map(lambda *a: jnp.stack([cast(v, dtype) for v in a]), *norms)
     fold = Fold(mode, tuple(layer.inputs for layer in layers), first.conv.precision)
     y, (*rows, count) = normalize_products(x, w, scale, bias, residual, eps, fold=fold)
