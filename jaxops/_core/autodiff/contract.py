@@ -1,6 +1,9 @@
 """What `differentiable` asks of a call and of a rule, and the errors for breaking that."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -29,6 +32,64 @@ def check_call(op: str, arrays: Sequence[Any], options: Mapping[str, Any]) -> No
                 f"{op}: the option {name} must be hashable, got {type(option).__name__}; pass "
                 "arrays and traced values by position, and use a tuple in place of a list"
             ) from None
+
+
+def without_closure(op: str, role: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `function`, such that it refuses to read a traced array that it closes over.
+
+    JAX would give that array a gradient of zero, or fail far from the cause.
+    """
+    if not _can_reach_a_tracer(function):
+        return function
+
+    def checked(*arrays: Any, **options: Any) -> Any:
+        # It may only ask for the array's shape or dtype, which does no harm.
+        with contextlib.suppress(jax.errors.UnexpectedTracerError):
+            constants = jax.make_jaxpr(lambda *a: function(*a, **options))(*arrays).consts
+            if not any(isinstance(constant, jax.core.Tracer) for constant in constants):
+                return function(*arrays, **options)
+        raise TypeError(
+            f"{op}: {role} must get every traced array as an argument, got a function that closes "
+            "over one; pass that array to the op by position, and return a gradient or None for it"
+        )
+
+    return checked
+
+
+def _can_reach_a_tracer(function: Callable[..., Any]) -> bool:
+    found = {id(function): function}
+    queue = [function]
+    for value in queue:
+        held: list[Any] = [value.__self__] if inspect.ismethod(value) else []
+        if isinstance(value, functools.partial):
+            held += [value.func, value.args, value.keywords]
+        elif inspect.isfunction(value):
+            held += value.__defaults__ or ()
+            for cell in value.__closure__ or ():
+                with contextlib.suppress(ValueError):  # It is not assigned yet.
+                    held += [cell.cell_contents]
+        new = {id(leaf): leaf for leaf in jax.tree.leaves(held) if id(leaf) not in found}
+        found |= new
+        queue += new.values()
+    return any(isinstance(value, jax.core.Tracer) for value in queue)
+
+
+def given_the_arguments(op: str, backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `backward`, with a hint if it fails, where `saved` is the tuple of arguments."""
+
+    def hinted(saved: tuple[Any, ...], g: Any, **options: Any) -> Any:
+        try:
+            return backward(saved, g, **options)
+        except (TypeError, AttributeError) as error:
+            if type(error) not in (TypeError, AttributeError):
+                raise
+            names = "(x,)" if len(saved) == 1 else ", ".join(f"x{i}" for i in range(len(saved)))
+            raise TypeError(
+                f"{op}: backward(saved, g) failed with {error!r}; saved is a tuple of the op's "
+                f"positional arguments, so check that it is unpacked, as in `{names} = saved`"
+            ) from error
+
+    return hinted
 
 
 def pair(op: str, rule: str, returned: Any) -> tuple[Any, Any]:

@@ -34,7 +34,8 @@ def differentiable(
     derived from `backward`. It works under `vmap`, `scan`, `jax.checkpoint` and sharding.
 
     Arrays go by position: JAX or NumPy arrays of a real dtype, Python scalars, or `None`. Options
-    go by keyword. They are hashable, and each new value is compiled anew.
+    go by keyword. They are hashable, and each new value is compiled anew. The functions must not
+    close over a traced array.
 
     Args:
         value: `value(*arrays, **options)` gives the result.
@@ -61,6 +62,13 @@ def differentiable(
     if not isinstance(name, str | None):
         raise TypeError(f"differentiable: name must be a string, got {name!r}")
     op_name = name or getattr(value, "__name__", "op").lstrip("_")
+    documentation = value.__doc__
+    value = contract.without_closure(op_name, "value", value)
+    if forward is None:
+        backward = contract.given_the_arguments(op_name, backward)
+    else:
+        forward = contract.without_closure(op_name, "forward", forward)
+    backward = contract.without_closure(op_name, "backward", backward)
 
     def checked(result: Any) -> Any:
         rule = "with has_aux=True, the result must be a pair (result, aux)"
@@ -97,7 +105,7 @@ def differentiable(
         return _with_forward_mode(op, primal if linear else op, has_aux)(*arrays)
 
     call = jitted_op(op_name, run)
-    call.__doc__ = value.__doc__
+    call.__doc__ = documentation
     return call
 
 

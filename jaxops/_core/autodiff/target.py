@@ -1,7 +1,11 @@
 """What is known about a program only once it is lowered: its platform and its devices."""
 
-import re
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy
 
 
 class Target(NamedTuple):
@@ -27,6 +31,19 @@ def _mesh_axes(module: Any) -> int:
 
     A mesh from jit's `in_shardings` is in no array's type, so only the module shows it.
     """
-    texts = [str(op.attributes[i].attr) for op in module.body for i in range(len(op.attributes))]
-    meshes = re.findall(r"mesh<\[(.*?)\]", " ".join(texts))
-    return max((sum(n != "1" for n in re.findall(r'"=(\d+)', mesh)) for mesh in meshes), default=0)
+    counts = [0]
+    for attribute in _meshes(module):
+        with contextlib.suppress(ValueError):  # It only names a mesh, which has an op of its own.
+            axes = map(sdy.MeshAxisAttr, sdy.MeshAttr(attribute).axes)
+            counts.append(sum(axis.size > 1 for axis in axes))
+    return max(counts)
+
+
+def _meshes(module: Any) -> Iterator[Any]:
+    for op in module.body:
+        if "mesh" in op.attributes:
+            yield op.attributes["mesh"]
+        for name in ("arg_attrs", "res_attrs"):
+            for entry in map(ir.DictAttr, op.attributes[name] if name in op.attributes else ()):
+                if "sdy.sharding" in entry:
+                    yield sdy.TensorShardingAttr(entry["sdy.sharding"]).mesh_or_ref

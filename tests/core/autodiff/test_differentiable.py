@@ -175,3 +175,26 @@ def test_a_wrong_rule_is_named(mode, backward, error, message):
 def test_a_wrong_call_is_named(call, message):
     with pytest.raises(TypeError, match=message):
         call()
+
+
+@pytest.mark.parametrize("slope", [jnp.cos, lambda x: x**2, lambda x: x.sum()])
+def test_a_rule_that_does_not_unpack_what_was_saved_is_told_so(slope):
+    op = differentiable(jnp.sin, lambda x, g: (g * slope(x),))
+    with pytest.raises(TypeError, match=r"^sin: backward.*`\(x,\) = saved`"):
+        jax.grad(op)(1.0)
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize("role", ["value", "backward"])
+def test_a_function_that_reads_a_traced_array_from_its_closure_is_refused(role):
+    def scaled(x, w):
+        functions = {"value": lambda x: 2 * x, "backward": lambda _, g: (2 * g.astype(w.dtype),)}
+        reading = {"value": lambda x: w * x, "backward": lambda _, g: (w * g,)}
+        return differentiable(**functions | {r: reading[r] for r in roles}, name="mine")(x)
+
+    roles = []
+    assert jax.jit(jax.grad(scaled))(1.0, 2.0) == 2
+    roles = [role]
+    for transformed in (jax.jit(jax.grad(scaled, (0, 1))), jax.grad(jax.jit(scaled))):
+        with pytest.raises(TypeError, match=f"^mine: {role} .* closes over one"):
+            transformed(1.0, 2.0)
