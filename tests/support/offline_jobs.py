@@ -14,6 +14,7 @@ from jax import ShapeDtypeStruct
 import jaxops
 from benchmarks import workloads
 from benchmarks.measuring import offline, traffic
+from jaxops._ops.int8_convolution import calibrated_conv2d
 
 
 def kernel_count(compiled):
@@ -194,6 +195,8 @@ def int8_layers(card):
 
     def compiled(x, weight):
         def layer(x, weight):
+            if isinstance(weight, jaxops.Calibrated):  # As in a model, which looks for NaNs once.
+                return calibrated_conv2d(x, weight, None, stride=1, padding=1, groups=1)
             return jaxops.nn.Conv2d(weight, padding=1).apply(x)
 
         return offline.compile_for(card, layer, x, weight)

@@ -20,7 +20,7 @@ from jaxops._core.jaxprs import equations_in
 from jaxops._tools.onnx.graph import Node, where
 
 _ONLY_FATAL = 4
-# The error that is always allowed, and how far an input moves to show what rounding does.
+# The error that is always allowed, and how far inputs and weights move to show what rounding does.
 _IN_FLOAT32, _IN_FEWER_BITS = (3e-3, 2**-11), (0.05, 2**-7)
 _NUDGES = 4
 _FEW_BITS = {np.dtype(jnp.bfloat16), np.dtype(np.float16), np.dtype(np.int8)}
@@ -65,7 +65,7 @@ class _Reference:
                 for t in types
             ]
             self.inputs = [a.astype(t.dtype) for a, t in zip(self.inputs, types, strict=True)]
-            self._results = self._results_for(self.inputs)
+            self._results = self._results_for(self._weights, self.inputs)
             if all(np.isfinite(y).all() for y in self._results):
                 break
 
@@ -80,21 +80,22 @@ class _Reference:
             error = _relative_error(got, want)
             if error <= allowed or (self._is_coarse and got.dtype.kind != "f"):
                 continue  # In few bits, near ties for an argmax are common.
-            nudged = (self._results_for(self._nudged(nudge))[i] for _ in range(_NUDGES))
-            if not any(error <= 4 * _relative_error(y, want) for y in nudged):
+            nudged = (self._nudged_results(nudge)[i] for _ in range(_NUDGES))
+            if not any(error <= 3 * _relative_error(y, want) for y in nudged):
                 return f"its {name} is {error:.1%} off"
         return None
 
-    def _results_for(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return [np.asarray(y, np.float64) for y in self._run(self._weights, *inputs)]
+    def _results_for(self, weights: Sequence[Any], inputs: Sequence[Any]) -> list[np.ndarray]:
+        return [np.asarray(y, np.float64) for y in self._run(weights, *inputs)]
 
-    def _nudged(self, share: float) -> list[np.ndarray]:
-        return [
-            np.asarray(a * self._rng.uniform(1 - share, 1 + share, a.shape)).astype(a.dtype)
-            if is_float(a.dtype)
-            else a
-            for a in self.inputs
-        ]
+    def _nudged_results(self, share: float) -> list[np.ndarray]:
+        def nudged(a: Any) -> Any:
+            if not is_float(a.dtype):
+                return a
+            factors = self._rng.uniform(1 - share, 1 + share, a.shape)
+            return np.asarray(np.asarray(a) * factors).astype(a.dtype)
+
+        return self._results_for([*map(nudged, self._weights)], [*map(nudged, self.inputs)])
 
 
 def _relative_error(got: np.ndarray, want: np.ndarray) -> float:

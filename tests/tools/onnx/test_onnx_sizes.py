@@ -233,3 +233,13 @@ def test_attention_embeddings_and_fused_formulas_serve_any_size(path):
     nn.export_onnx(path, model, None, normal(1, 4, 4, 8), t[:1], any_size=True)
     want = jax.jit(lambda x, t: model(x, None, t, training=False)[0])(x, t)
     np.testing.assert_allclose(run(path, x, t)[0], want, atol=1e-5)
+
+
+def test_what_half_precision_explains_is_no_reason_to_refuse(path):
+    """JAX rounds two near results to bfloat16 before it subtracts them, and the file does not."""
+    table, w = nn.Embedding(normal(2, 4), jnp.bfloat16), normal(4, 8)
+    first, second = nn.Dense(w), nn.Dense(w * (1 + 0.01 * normal(4, 8, seed=1)))
+    model = as_model(lambda ids: first.apply(table.apply(ids)) - second.apply(table.apply(ids)))
+    nn.export_onnx(path, model, None, ids := np.int32([0, 1]))
+    want = np.float32(model(ids, None, training=False)[0])
+    assert 0.05 < np.linalg.norm(run(path, ids)[0] - want) / np.linalg.norm(want) < 0.5
