@@ -11,7 +11,7 @@ import pytest
 from jax import P
 
 import jaxops
-from tests.support.basics import assert_close, normal, x64
+from tests.support.basics import KERNELS, assert_close, normal, x64
 from tests.support.losses import in_chunks, products_in
 from tests.support.reference import relative_error
 
@@ -72,20 +72,32 @@ def test_a_loss_has_float32s_accuracy_and_its_gradient_one_rounding(dtype, optio
     assert_close(got, in_float64(with_grads(lambda z: optax_loss(z, LABELS, **options)), logits))
 
 
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("reduction", ["mean", pytest.param("none", marks=pytest.mark.slow)])
+def test_the_kernels_give_the_same(kernel, reduction):
+    """A mean in chunks runs one kernel for both passes, and whole logits run one for each."""
+    args, options = head_arguments(), OPTIONS | {"reduction": reduction}
+    with in_chunks(1100 if reduction == "mean" else 2**30):
+        ours = with_grads(head(jaxops.linear_cross_entropy, implementation=kernel, **options))
+        got = ours(*args)
+    assert_close(got, in_float64(with_grads(head(optax_head, **options)), *args))
+
+
 def test_large_logits_lose_no_digits():
     logits, options = 1e6 + normal("logits", (*LABELS.shape, 37)), {"label_smoothing": 0.1}
     got = with_grads(lambda z: jaxops.cross_entropy(z, LABELS, **options))(logits)
     assert_close(got, in_float64(with_grads(lambda z: optax_loss(z, LABELS, **options)), logits))
 
 
-def test_ignored_rows_forbidden_classes_and_labels_beyond_the_last():
+def test_ignored_rows_forbidden_classes_and_labels_beyond_the_last(implementation):
     inf, nan = np.inf, np.nan
     logits = np.float32([[nan, inf, 0], [-inf, -inf, -inf], [0, -inf, 0], [0, -inf, 0], [1, 2, 3]])
 
     @jax.jit
     def results(z, smoothing):
         def loss(z):
-            return jaxops.cross_entropy(z, np.int8([-1, -7, 0, 1, 3]), label_smoothing=smoothing)
+            options = {"label_smoothing": smoothing, "implementation": implementation}
+            return jaxops.cross_entropy(z, np.int8([-1, -7, 0, 1, 3]), **options)
 
         gradient = jax.grad(lambda z: loss(z).sum())
         return loss(z), gradient(z), jax.grad(lambda z: jnp.sin(gradient(z)).sum())(z)
@@ -121,6 +133,7 @@ def test_a_head_gives_the_loss_of_its_logits(reduction, chunk_bytes):
     assert_close(got, in_float64(with_grads(head(optax_head, **options)), *args))
 
 
+@pytest.mark.slow
 def test_each_rows_loss_has_second_derivatives_in_chunks():
     def curvature(loss):
         def total(*args):

@@ -25,16 +25,34 @@ CHUNK_BYTES = 1.2 * 2**30
 """On each device. Every chunk reads and writes all of the weight's gradient, so they are few."""
 
 
-def chunk_count(rows: Any, w: Array, dtype: Any, *others: Array) -> int:
-    """Return how many chunks the logits need, if they are spread over the arrays' mesh."""
-    size = rows * w.shape[1] * jnp.dtype(dtype).itemsize
+def automatically_sharded(function: Callable[..., Any], specs: Any, *args: Any) -> Any:
+    """Explicit sharding has no rule for a product over a sharded axis, or for cutting chunks."""
+    shardings = (jax.typeof(a).sharding for a in jax.tree.leaves(args))
+    mesh = next((sharding.mesh for sharding in shardings if any(sharding.spec)), None)
+    if mesh is None:
+        return function(*args)
+    results = jax.tree.map(functools.partial(jax.NamedSharding, mesh), specs)
+    return jax.sharding.auto_axes(function, out_sharding=results)(*args)
+
+
+def chunk_count(rows: Any, classes: Any, dtype: Any, *types: Any) -> int:
+    """Return how many chunks the logits need, if they are spread over the mesh of these types."""
+    size = rows * classes * jnp.dtype(dtype).itemsize
     if export.is_symbolic_dim(size):
         return 1
-    return max(min(math.ceil(size / _devices(w, *others) / CHUNK_BYTES), rows), 1)
+    return max(min(math.ceil(size / _devices(*types) / CHUNK_BYTES), rows), 1)
 
 
-def _devices(*arrays: Array) -> int:
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in arrays)]
+def thrifty_chunk_count(rows: Any, classes: Any, dtype: Any, x: Any, w: Any) -> int:
+    """Return fewer, or 1, where the weight's float32 gradient would cost what the chunks save."""
+    if (count := chunk_count(rows, classes, dtype, x, w)) == 1:
+        return 1
+    most = rows // (2 * x.shape[-1] * _devices(x, w))  # Chunks that are as large as that gradient.
+    return min(count, most) if most >= 4 else 1
+
+
+def _devices(*types: Any) -> int:
+    meshes = [jax.sharding.get_abstract_mesh(), *(like.sharding.mesh for like in types)]
     return max(
         math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
         for mesh in meshes
@@ -77,8 +95,17 @@ def _sweep(
     x: Array, w: Array, bias: Any, labels: Array, g: LogitStats | None, *, head: ChunkedHead
 ) -> tuple[LogitStats, Any]:
     """Return the statistics. Given their gradient, also return those of x, w and the bias."""
+    run = functools.partial(_in_chunks, head=head)
+    specs = jax.tree.map(lambda a: jax.typeof(a).sharding.spec, (x, w, bias))
+    rows = head.passes.filled(jax.P(*tuple(specs[0])[:-1]))
+    return automatically_sharded(run, (rows, g and specs), x, w, bias, labels, g)
+
+
+def _in_chunks(
+    x: Array, w: Array, bias: Any, labels: Array, g: LogitStats | None, *, head: ChunkedHead
+) -> tuple[LogitStats, Any]:
     rows = labels.size
-    step = 8 * _devices(x, w, labels)
+    step = 8 * _devices(jax.typeof(x), jax.typeof(w))
     length = -(-rows // (head.count * step)) * step
 
     # A chunk takes every `count`th row, so it is sharded as the rows are.

@@ -14,9 +14,8 @@ from jaxops._core import checks
 from jaxops._core.autodiff.rule import jitted_op
 from jaxops._core.dtypes import cast, compute_dtype, float_result_type
 from jaxops._core.settings import Implementation, is_plain
-from jaxops._core.sharding import explicit_sharding
 from jaxops._kernels.choice import choose
-from jaxops._ops.losses.chunks import ChunkedHead, chunk_count
+from jaxops._ops.losses.chunks import ChunkedHead, automatically_sharded, chunk_count
 from jaxops._ops.losses.statistics import LogitPasses, LogitStats, logit_stats
 
 Reduction = Literal["mean", "sum", "none"]
@@ -109,7 +108,9 @@ def linear_cross_entropy(
         raise ValueError(f"{op}: reduction must be one of {get_args(Reduction)}, got {reduction!r}")
     dtype = float_result_type(x, w)
     terms = _checked_terms(op, label_smoothing, z_loss)
-    count = 1 if is_plain() else chunk_count(labels.size, w, dtype, x, labels)
+    count = (
+        1 if is_plain() else chunk_count(labels.size, w.shape[1], dtype, *map(jax.typeof, (x, w)))
+    )
     chunk = jax.ShapeDtypeStruct((labels.size // count, w.shape[1]), dtype)
     head = ChunkedHead(_passes(op, terms, soft_cap, implementation, chunk, x, w), count, dtype)
     return _linear_cross_entropy(
@@ -223,14 +224,9 @@ def _of_head(
 
 
 def _with_any_sharding(*arrays: Any, head: ChunkedHead, reduction: Reduction) -> Array:
-    """Explicit sharding has no rule for a product over a sharded axis, or for cutting chunks."""
     run = functools.partial(_of_head, head=head, reduction=reduction)
-    x, labels = arrays[0], arrays[3]
-    sharding = explicit_sharding(jax.typeof(x), *jax.tree.leaves(arrays))
-    if sharding is None:
-        return run(*arrays)
-    spec = jax.P(*tuple(sharding.spec)[: labels.ndim if reduction == "none" else 0])
-    return jax.sharding.auto_axes(run, out_sharding=sharding.update(spec=spec))(*arrays)
+    rows = tuple(jax.typeof(arrays[0]).sharding.spec)[:-1] if reduction == "none" else ()
+    return automatically_sharded(run, jax.P(*rows), *arrays)
 
 
 _cross_entropy = jitted_op("cross_entropy", _of_logits)

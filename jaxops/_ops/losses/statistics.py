@@ -52,7 +52,8 @@ class LogitPasses:
     def run(self, formula: Callable[..., Any], *arrays: Any) -> Any:
         if self.choice == "xla":
             return formula(*arrays, passes=self)
-        return _KERNELS[formula](*arrays, passes=self, choice=self.choice)
+        leaves, tree = jax.tree.flatten(arrays)
+        return _kernel(*leaves, formula=formula, tree=tree, passes=self, choice=self.choice)
 
     def filled(self, value: Array) -> LogitStats:
         """Return `value` in every wanted field."""
@@ -144,9 +145,11 @@ def _both(
     return stats, _gradient(logits, bias, labels, stats, g, passes=passes)
 
 
-_KERNELS = {
-    f: as_kernels("cross_entropy", f, overwrites=0) for f in (_statistics, _gradient, _both)
-}
+def _on_leaves(*leaves: Array, formula: Callable[..., Any], tree: Any, passes: LogitPasses) -> Any:
+    return formula(*tree.unflatten(leaves), passes=passes)
+
+
+_kernel = as_kernels("cross_entropy", _on_leaves, overwrites=0)
 
 
 def _value(*arrays: Any, passes: LogitPasses) -> LogitStats:
