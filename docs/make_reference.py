@@ -28,28 +28,75 @@ _LAYERS = """# Layers and models
 Every public name of `jaxops.nn`. A layer also has the methods of the class that it derives from.
 The examples assume the same as [those of the ops](reference.md), and `import huggingface_hub`."""
 
+# Each heading, with the names under it in the order that a reader needs them.
+_OP_GROUPS = {
+    "Speed up a model": """accelerate Report autotune TunedStep default_implementation
+        Implementation fast_math keep_freed_memory""",
+    "Write and test an op of your own": "fuse differentiable testing.assert_op testing.assert_same",
+    "Compute a loss": "cross_entropy linear_cross_entropy",
+    "Attend over a sequence": "attention rotary",
+    "Normalise": "layer_norm rms_norm group_norm batch_norm conv_batch_norm RunningStats",
+    "Apply an activation": """relu relu6 leaky_relu gelu silu sigmoid tanh softplus hard_sigmoid
+        hard_swish hard_tanh glu bias_activation ActivationLike""",
+    "Convolve": """conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d Padding
+        PaddingMode Pair""",
+    "Pool and resize": "max_pool avg_pool adaptive_avg_pool resize ResizeMethod",
+    "Compute in int8": """quantize dequantize fake_quantize hybrid_dense hybrid_conv2d Quantized
+        Balanced Calibrated""",
+    "Save and load": "save load LeftOut",
+    "Port code from NeuZephyr, nnlib, SystemDS, ONE or AMP": """abs add avg_pool_backward axpby Axis
+        axpy batch_norm_backward batch_norm_forward BatchNormSaved bias_add bias_multiply
+        conv2d_backward_data conv2d_backward_filter divide equals fill hadamard log matmul max
+        max_pool_backward min multiply_scale_factor no_grad rand reduce relu_backward relu_max_pool
+        relu_max_pool_backward scalar_mul subtract sum transform transpose""",
+}
+_LAYER_GROUPS = {
+    "Use a pretrained model": """load_pretrained load_class_names read_image Preprocess
+        save_pretrained load_timm_resnet""",
+    "Create a known network": """create_model list_models resnet18 resnet34 resnet50 mobilenet_v2
+        efficientnet_b0 Classifier Chain ResNet ConvNeXt EfficientNet MobileNet""",
+    "Put layers together": """Sequential ResidualBlock ConvNorm SqueezeExcite InvertedResidual
+        ConvNeXtBlock summary""",
+    "Write a layer of your own": "Layer Stateless static Lambda AxisName",
+    "Multiply by weights": """Dense DenseOptions Embedding Attention Conv1d Conv2d Conv3d
+        ConvOptions ConvTranspose1d ConvTranspose2d ConvTranspose3d ConvTransposeOptions
+        LayerScale""",
+    "Normalise": "BatchNorm BatchNormOptions LayerNorm RMSNorm GroupNorm GlobalResponseNorm",
+    "Activate and drop out": "Activation Dropout DropPath",
+    "Pool and reshape": "MaxPool AvgPool AdaptiveAvgPool GlobalAvgPool Upsample Flatten",
+    "Fine-tune": "freeze unfreeze Frozen FrozenState carry_state recalibrate",
+    "Deploy": "for_inference InferenceReport Int8Report FoldedNorm export_onnx",
+}
+
 
 def pages() -> dict[str, str]:
     return {
-        "reference.md": _page(_OPS, {"": jaxops, "testing.": jaxops.testing}),
-        "reference_nn.md": _page(_LAYERS, {"": jaxops.nn}),
+        "reference.md": _page(_OPS, _OP_GROUPS, {"": jaxops, "testing.": jaxops.testing}),
+        "reference_nn.md": _page(_LAYERS, _LAYER_GROUPS, {"": jaxops.nn}),
     }
 
 
-def _page(opening: str, modules: dict[str, ModuleType]) -> str:
+def _page(opening: str, groups: dict[str, str], modules: dict[str, ModuleType]) -> str:
     values = {
         prefix + name: getattr(module, name)
         for prefix, module in modules.items()
-        for name in sorted(module.__all__, key=lambda name: (name.lower(), name))
+        for name in module.__all__
         if not inspect.ismodule(getattr(module, name))
     }
-    index = " · ".join(f"[`{name}`](#{name.lower().replace('.', '')})" for name in values)
-    entries = (f"## `{name}`\n\n" + "\n\n".join(_entry(name, v)) for name, v in values.items())
-    return "\n\n".join([_NOTICE, opening, index.replace(" · ", " ·\n"), *entries]) + "\n"
+    if strays := values.keys() ^ set(" ".join(groups.values()).split()):
+        raise LookupError(f"the groups in {__file__} must list the public names; see {strays}")
+    index, sections = [], []
+    for heading, names in groups.items():
+        links = (f"[`{name}`](#{name.lower().replace('.', '')})" for name in names.split())
+        index.append(f"- **{heading}:**\n  " + " ·\n  ".join(links))
+        sections.append(f"## {heading}")
+        for name in names.split():
+            sections += [f"### `{name}`", *_entry(name, values[name])]
+    return "\n\n".join([_NOTICE, opening, "\n".join(index), *sections]) + "\n"
 
 
 def _entry(name: str, value: Any) -> Iterator[str]:
-    if typing.get_origin(value) or not callable(value):
+    if typing.get_origin(value) or value is str or not callable(value):
         yield from _alias(name)
     elif typing.is_typeddict(value):
         yield from _prose(value.__doc__)
@@ -63,7 +110,7 @@ def _entry(name: str, value: Any) -> Iterator[str]:
 
 def _alias(name: str) -> Iterator[str]:
     """Read a type from the source, since how it prints depends on the versions at hand."""
-    for path in sorted([*DOCS.parent.glob("jaxops/**/*.py"), *DOCS.parent.glob("custom_k*/*.py")]):
+    for path in sorted(DOCS.parent.glob("jaxops/**/*.py")):
         if re.search(rf"^{name}\b", source := path.read_text(encoding="utf-8"), re.M):
             body = ast.parse(source).body
             for statement, after in zip(body, [*body[1:], None], strict=True):

@@ -75,7 +75,7 @@ def test_the_reference_is_current_and_has_every_public_name():
     described = {
         prefix + name
         for file, prefix in prefixes.items()
-        for name in re.findall(r"^## `(.*)`\n\n[^#]", pages[file], re.M)
+        for name in re.findall(r"^### `(.*)`\n\n[^#]", pages[file], re.M)
     }
     assert described == {name for name, value in EXPORTED.items() if not inspect.ismodule(value)}
 
