@@ -12,6 +12,7 @@ nav:
   - Guide:
       - training.md
       - layers.md
+      - losses.md
       - checkpoints.md
       - pretrained.md
       - adapting.md

@@ -11,7 +11,7 @@ import optax
 from jax import Array, P, lax
 
 from image_data import Split
-from jaxops import nn
+from jaxops import cross_entropy, nn
 
 AXIS = "batch"
 LABEL_SMOOTHING = 0.1
@@ -57,8 +57,7 @@ def make_step(
     def step(learner: Learner, images: Array, labels: Array) -> tuple[Learner, Array]:
         def loss_of(model: nn.Layer) -> tuple[Array, Any]:
             logits, state = model(images, learner.state, training=training, axis_name=AXIS)
-            targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[1]), LABEL_SMOOTHING)
-            loss = optax.softmax_cross_entropy(logits.astype(jnp.float32), targets).mean()
+            loss = cross_entropy(logits, labels, label_smoothing=LABEL_SMOOTHING).mean()
             accuracy = jnp.mean(logits.argmax(axis=1) == labels)
             metrics = lax.pmean(jnp.stack([loss, accuracy]), AXIS)
             return metrics[0], (state, metrics)

@@ -36,6 +36,7 @@ SECTIONS = {
     "networks": "benchmarks.card.networks:unchanged_models",
     "errors": "benchmarks.card.ops:errors",
     "norms": "benchmarks.card.ops:norms",
+    "loss": "benchmarks.card.loss:rows",
     "defaults": "benchmarks.card.ops:defaults",
     "switches": "benchmarks.card.ops:switches",
     "kernels": "benchmarks.card.ops:kernels",
