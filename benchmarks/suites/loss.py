@@ -20,7 +20,7 @@ from benchmarks.workloads import Function, Work
 Head = tuple[int, int, int]
 """The rows, the features and the classes."""
 
-ON_A_CPU = [(128, 64, 10), (256, 512, 1000), (2048, 256, 50_257), (8192, 64, 50_257)]
+ON_A_CPU = [(128, 64, 10), (256, 512, 1000), (2048, 256, 50_257), (6656, 64, 50_257)]
 COUNTED = [
     (16_384, 2048, 128_256),
     (16_384, 1024, 151_936),

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -70,7 +70,7 @@ class ChunkedHead:
     precision: Any = None
 
     def stats(self, *arrays: Any) -> LogitStats:
-        known, _ = _sweep(*lax.stop_gradient(arrays), None, head=self)
+        known, _ = _all_chunks(lax.stop_gradient(arrays), None, self)
         return _with_gradient(*arrays, *known, head=self)
 
     def loss(
@@ -84,21 +84,21 @@ class ChunkedHead:
         return (offset + total).astype(offset.dtype), stats
 
     def product(self, a: Array, b: Array, axes: tuple[int, int], **options: Any) -> Array:
-        numbers = (([axes[0]], [axes[1]]), ([], []))
+        numbers: Any = (([axes[0]], [axes[1]]), ([], []))
         return lax.dot_general(a, b, numbers, self.precision, **options)
 
     def wide_product(self, a: Array, b: Array, axes: tuple[int, int]) -> Array:
         return wide_product(functools.partial(self.product, axes=axes), a, b, self.dtype)
 
 
-def _sweep(
-    x: Array, w: Array, bias: Any, labels: Array, g: LogitStats | None, *, head: ChunkedHead
+def _all_chunks(
+    arrays: Sequence[Any], g: LogitStats | None, head: ChunkedHead
 ) -> tuple[LogitStats, Any]:
     """Return the statistics. Given their gradient, also return those of x, w and the bias."""
     run = functools.partial(_in_chunks, head=head)
-    specs = jax.tree.map(lambda a: jax.typeof(a).sharding.spec, (x, w, bias))
+    specs = jax.tree.map(lambda a: jax.typeof(a).sharding.spec, (*arrays[:3],))
     rows = head.passes.filled(jax.P(*tuple(specs[0])[:-1]))
-    return automatically_sharded(run, (rows, g and specs), x, w, bias, labels, g)
+    return automatically_sharded(run, (rows, g and specs), *arrays, g)
 
 
 def _in_chunks(
@@ -121,7 +121,8 @@ def _in_chunks(
 
     unit = _unit(g, head.dtype) if g else 1
     chunks = (split(x), split(labels, -1), jax.tree.map(lambda a: split(a / unit), g))
-    results, sums = [], None
+    results: list[Any] = []
+    sums: Any = None
     # Not a scan, for which XLA would copy a transposed table and fill the sums with zeros.
     for i in range(head.count):
         chunk = jax.tree.map(operator.itemgetter(i), chunks)
@@ -151,7 +152,7 @@ def _one_chunk(
 def _unit(g: LogitStats, dtype: Any) -> Any:
     """Return a unit for the logits' gradient, in which it neither vanishes nor overflows.
 
-    A mean makes it too small for float16, and a loss scale is not known until the loop has ended.
+    A mean makes it too small for float16, and a loss scale is known only after the last chunk.
     """
     if dtype != jnp.float16:
         return 1
@@ -167,17 +168,18 @@ def _dot(slopes: LogitStats, stats: LogitStats) -> Array:
     def term(slope: Array, stat: Array) -> Array:
         return slope * jnp.where((slope != 0) | jnp.isfinite(stat), stat, 0)
 
-    return sum(jax.tree.leaves(jax.tree.map(term, slopes, stats))).sum()
+    return jnp.sum(sum(jax.tree.leaves(jax.tree.map(term, slopes, stats))))
 
 
+# The operands of both ops below are x, w, the bias and the labels, and then a `LogitStats`.
 def _sum_value(*arrays: Any, head: ChunkedHead) -> tuple[Array, LogitStats]:
-    stats, _ = _sweep(*arrays[:4], None, head=head)
+    stats, _ = _all_chunks(arrays[:4], None, head)
     return _dot(LogitStats(*arrays[4:]), stats), stats
 
 
 def _sum_forward(*arrays: Any, head: ChunkedHead) -> tuple[Any, Any]:
     slopes = LogitStats(*arrays[4:])
-    stats, gradients = _sweep(*arrays[:4], slopes, head=head)
+    stats, gradients = _all_chunks(arrays[:4], slopes, head)
     return (_dot(slopes, stats), stats), (*gradients, None, *stats)
 
 
@@ -200,7 +202,7 @@ def _known_forward(*arrays: Any, head: ChunkedHead) -> tuple[LogitStats, Any]:
 
 
 def _known_backward(arrays: Any, g: LogitStats, *, head: ChunkedHead) -> Any:
-    return *_sweep(*arrays, g, head=head)[1], None, *[None] * len(g)
+    return *_all_chunks(arrays, g, head)[1], None, *[None] * len(g)
 
 
 _with_gradient = differentiable(

@@ -153,7 +153,7 @@ def _passes(
     *others: Array,
 ) -> LogitPasses:
     if soft_cap is not None and not (
-        isinstance(soft_cap, numbers.Real) and 0 < soft_cap < math.inf
+        isinstance(soft_cap, numbers.Real) and 0 < float(soft_cap) < math.inf
     ):
         raise ValueError(
             f"{op}: soft_cap must be a positive Python number or None, got {soft_cap!r}"
@@ -162,7 +162,7 @@ def _passes(
         name for name, term in zip(("total", "squared"), terms, strict=True) if term is not None
     )
     choice = choose(op, implementation, logits, saves_passes=True, others=others)
-    return LogitPasses(soft_cap and float(soft_cap), frozenset(extras), choice)
+    return LogitPasses(None if soft_cap is None else float(soft_cap), frozenset(extras), choice)
 
 
 def as_int32(labels: Array, classes: Any) -> Array:

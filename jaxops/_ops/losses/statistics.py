@@ -55,7 +55,7 @@ class LogitPasses:
         leaves, tree = jax.tree.flatten(arrays)
         return _kernel(*leaves, formula=formula, tree=tree, passes=self, choice=self.choice)
 
-    def filled(self, value: Array) -> LogitStats:
+    def filled(self, value: Any) -> LogitStats:
         """Return `value` in every wanted field."""
         return LogitStats(value, value, value, **dict.fromkeys(self.extras, value))
 

@@ -32,11 +32,16 @@ def is_logsumexp(flow: Dataflow, equation: Equation) -> bool:
     if len(equation.inputs) != 1 or not aval.ndim or not is_usual_float(aval.dtype):
         return False
     keepdims = equation.outputs[0].aval.ndim == aval.ndim
-    own = _steps_with_tangent(functools.partial(jax.nn.logsumexp, axis=-1, keepdims=keepdims), aval)
     try:
-        return own == _steps_with_tangent(lambda z: bind(flow.jaxpr, equation.eqn, [z])[0], aval)
+        given = _steps_with_tangent(lambda z: bind(flow.jaxpr, equation.eqn, [z])[0], aval)
     except Exception:  # A rule may raise, to forbid differentiating its function.
         return False
+    own: Any = functools.partial(jax.nn.logsumexp, axis=-1, keepdims=keepdims)
+    for _ in range(aval.ndim):  # Each axis of rows may have come from a vmap.
+        if given == _steps_with_tangent(own, aval):
+            return True
+        own = jax.vmap(own)
+    return False
 
 
 def _steps_with_tangent(function: Callable[..., Any], aval: Any) -> Hashable:

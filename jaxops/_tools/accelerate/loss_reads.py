@@ -1,6 +1,5 @@
 """Finding what a program computes from each row of logits that their statistics also give."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -52,7 +51,7 @@ class LogitReader:
         self._size, self._classes = z.aval.size, z.aval.shape[-1]
         self.mixes: dict[Value, Mix] = {}
         self.reads: list[Read] = []
-        self.looks_like_a_loss = False
+        self.looks_like_a_loss = False  # Whether anything picks from such an array, or weighs it.
         for equation in flow.equations:
             if equation.depth <= self.logits.source.depth:
                 continue
@@ -136,34 +135,27 @@ class LogitReader:
         if not self._is_full(terms) or terms.aval.ndim - 1 not in axes:
             return
         factors = [*self._factors(terms)]
-        mixes, targets, rows = (
-            [f for f in factors if type(f) is kind] for kind in (Mix, OneHot, PerRow)
-        )
+        mixes = [factor for factor in factors if isinstance(factor, Mix)]
+        targets = [factor for factor in factors if isinstance(factor, OneHot)]
+        rows = [factor for factor in factors if isinstance(factor, PerRow)]
         labels = {target.labels for target in targets} - {None}
         if None in factors or len(mixes) != 1 or len(labels) > 1:
             return
-        off, on = functools.reduce(
-            np.multiply, (t.levels.astype(float) for t in targets), np.ones(2)
-        ).tolist()
+        off, on = (math.prod(float(target.levels[i]) for target in targets) for i in (0, 1))
         mix, classes, shape = mixes[0], self._classes, terms.aval.shape[:-1]
 
         def compute(stats: LogitStats, has_class: Array, arrays: Arrays) -> Array:
-            sums = (
-                (on - off) * jnp.where(has_class, mix.of(stats.picked, stats), 0)
-                if on != off
-                else 0
-            )
+            sums = jnp.zeros_like(stats.picked)
+            if on != off:
+                sums += (on - off) * jnp.where(has_class, mix.of(stats.picked, stats), 0)
             if off:
                 sums += off * mix.of(stats.total, stats, classes)
-            sums = jnp.broadcast_to(sums, has_class.shape)
             for row in rows:
                 sums *= row.read(arrays, sums.shape).astype(sums.dtype)
             return sums.reshape(shape).sum([axis for axis in axes if axis < len(shape)])
 
-        if on or off:
-            inputs = tuple(row.view.value for row in rows)
-            extra = "total" if off else None
-            yield Read(equation.outputs[0], compute, extra, next(iter(labels), None), inputs)
+        inputs, extra = tuple(row.view.value for row in rows), "total" if off else None
+        yield Read(equation.outputs[0], compute, extra, next(iter(labels), None), inputs)
 
     def _factors(self, value: Value) -> Iterator[Any]:
         """Yield a full-size product's factors, with `None` for one that is of no known kind."""

@@ -13,9 +13,9 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxops._core.jaxprs import bind
+from jaxops._core.jaxprs import Call, bind, uses
 from jaxops._kernels.choice import choose
-from jaxops._ops.losses.chunks import ChunkedHead, thrifty_chunk_count
+from jaxops._ops.losses.chunks import ChunkedHead, chunk_count, thrifty_chunk_count
 from jaxops._ops.losses.statistics import LogitPasses, LogitStats, logit_stats
 from jaxops._tools.accelerate.dataflow import Arrays, Dataflow, Value
 from jaxops._tools.accelerate.first_order import FirstOrder
@@ -31,6 +31,17 @@ from jaxops._tools.accelerate.views import is_usual_float, typed_as
 PRIMITIVES = {"reduce_max", "stop_gradient", "is_finite", "exp", "log", "abs", "sign", "tanh"}
 PRIMITIVES |= {"iota", "eq", "lt", "gather", "concatenate", "slice", "argmax", "square", "pow"}
 """Those of the jitted helpers that the pattern must be followed through."""
+
+
+def may_hide_a_head(call: Call) -> bool:
+    """A jitted model that returns logits large enough for chunks must be read with its loss."""
+    types = [
+        aval
+        for aval in call.body.out_avals
+        if getattr(aval, "ndim", 0) > 1 and is_usual_float(aval.dtype)
+    ]
+    counts = (chunk_count(aval.size, 1, aval.dtype, aval) for aval in types)
+    return any(count > 1 for count in counts) and uses(call.body, ["dot_general"])
 
 
 def candidates(flow: Dataflow) -> Iterator[Candidate]:

@@ -109,7 +109,9 @@ def _any_replaced(findings: Sequence[Finding]) -> bool:
 
 def _is_small_helper(call: Call) -> bool:
     """`jnp.var` and the like are jitted, and a pattern must be followed through them."""
-    return call.is_plain_jit and all(map(_may_be_in_a_pattern, call.body.eqns))
+    return call.is_plain_jit and (
+        all(map(_may_be_in_a_pattern, call.body.eqns)) or losses.may_hide_a_head(call)
+    )
 
 
 def _may_be_in_a_pattern(eqn: Any) -> bool:

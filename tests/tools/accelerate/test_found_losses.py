@@ -62,6 +62,7 @@ def selected(z, labels):
 SCALARS = {
     "optax": lambda z, labels: masked_mean(by_optax(z, labels), labels),
     "optax, unmasked": lambda z, labels: by_optax(z, labels).sum(),
+    "mapped": lambda z, labels: jax.vmap(by_optax)(z, labels % CLASSES).mean(),
     "clipped": lambda z, labels: -picked(nn.log_softmax(z), labels, mode="clip").mean(),
     "one_hot": lambda z, labels: jnp.mean(-nn.one_hot(labels, CLASSES) * nn.log_softmax(z)),
 } | {f.__name__: f for f in (smoothed, gemmas, with_metrics, indexed, selected)}
@@ -105,9 +106,9 @@ def test_a_loss_keeps_its_results_for_any_label(name, chunk_bytes, op):
         assert_unchanged(function, *args)
 
 
-def test_a_tied_table_in_half_precision_with_a_cast():
+def test_a_jitted_model_with_a_tied_table_in_half_precision():
     def loss(x, table, scale, labels):
-        z = jnp.einsum("btd,vd->btv", x, table).astype("float32")
+        z = jax.jit(lambda x: jnp.einsum("btd,vd->btv", jnp.cos(x), table))(x).astype("float32")
         return scale * SCALARS["optax"](z, labels)
 
     args = X.astype("bfloat16"), W.T.astype("bfloat16"), 2.0, LABELS
