@@ -61,7 +61,7 @@ def _timed(head: Head) -> list[str]:
     x = jax.random.normal(keys[0], (rows, features))
     w = jax.random.normal(keys[1], (features, classes)) / features**0.5
     args = x, w, jax.random.randint(keys[2], (rows,), 0, classes)
-    repeats = min(max(int(1e10 / (rows * (features + 100) * classes)), 3), 2000)
+    repeats = min(max(int(1e10 / (rows * (features + 100) * classes)), 3), 900)
     calls = {name: timing.runner(work(name, head, "float32"), args) for name in LOSSES}
     seconds = timing.race(calls, repeats)
     if importlib.util.find_spec("torch"):
@@ -71,7 +71,7 @@ def _timed(head: Head) -> list[str]:
         calls = {
             f.__name__: peer.runner(f, head, "float32", "cpu") for f in (peer.plain, peer.chunked)
         }
-        seconds |= timing.race(calls, repeats)
+        seconds |= timing.race(calls, repeats // 3)
     return [
         title(head),
         *(f"{1e3 * s:.3g}" if s < 0.1 else f"{1e3 * s:,.0f}" for s in seconds.values()),
