@@ -7,12 +7,14 @@ In the subscripts, `n` is the batch, `h` a head of the keys, `g` one of the quer
 it, `q` and `k` the positions, and `f` a feature.
 """
 
+import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, export, lax
 
@@ -22,6 +24,8 @@ from jaxops._core.dtypes import cast, widen
 from jaxops._core.settings import is_plain
 from jaxops._ops.attention.band import Band
 from jaxops._ops.wide_product import wide_product
+
+_MOST_UNADDED = 5  # The blocks' gradients of the keys wait until they are this many times the keys.
 
 
 class Scoring(NamedTuple):
@@ -54,8 +58,9 @@ def score_blocks(queries: Any, keys: Any, features: Any, band: Band) -> list[Sco
         return [ScoreBlock(slice(0, queries), slice(0, keys))]
     # Each block reads the keys and writes a gradient for them, which its rows must outweigh.
     worthwhile = queries // max(256, 2 * features)
-    # Each is also compiled on its own, since their shapes differ.
-    count = max(1, min(worthwhile, 8 if queries <= 8192 else 16))
+    # Those of a band differ in shape, so each is compiled on its own.
+    most = 16 if queries > 8192 or (band == Band() and queries >= 64 * features) else 8
+    count = max(1, min(worthwhile, most))
     rows = 8 * math.ceil(queries / count / 8)  # Tensor cores work on multiples of 8.
     ranges = [slice(start, min(start + rows, queries)) for start in range(0, queries, rows)]
     return [ScoreBlock(own, band.keys_of(own, keys)) for own in ranges]
@@ -165,45 +170,62 @@ def _block_gradients(
     )
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Part:
+    """A gradient for a range of the keys."""
+
+    array: Any
+    start: int = dataclasses.field(metadata={"static": True})
+
+    def padded(self, axis: int, keys: Any) -> Array:
+        if self.array.shape[axis] == keys:
+            return self.array
+        widths = [(0, 0)] * self.array.ndim
+        widths[axis] = (self.start, keys - self.start - self.array.shape[axis])
+        return jnp.pad(self.array, widths)
+
+
 def _backward(saved: Any, g: Array, *, scoring: Scoring) -> tuple[Array | None, ...]:
     q, k, v, mask, bias = saved
     _, keys, heads, features = k.shape
     blocks = score_blocks(q.shape[1], keys, features, scoring.band)
     q, k, v, g = _grouped(q, heads), k.swapaxes(1, 2), v.swapaxes(1, 2), _grouped(g, heads)
-    done: list[_BlockGradients] = []
+    dq: list[Array] = []
+    dk: list[_Part] = []
+    dv: list[_Part] = []
+    dbias: list[_Part] = []
     for block in blocks:
         own_q, own_g = q[..., block.queries, :], g[..., block.queries, :]
         if len(blocks) > 1:  # Or XLA may keep the forward pass's scores, or those of every block.
-            own_q, own_g, done[-1:] = barrier((own_q, own_g, done[-1:]))
+            own_q, own_g, dq[-1:], dk[-1:], dv[-1:], dbias[-1:] = barrier(
+                (own_q, own_g, dq[-1:], dk[-1:], dv[-1:], dbias[-1:])
+            )
         own_k, own_v = k[:, :, block.keys], v[:, :, block.keys]
-        done.append(_block_gradients(own_q, own_k, own_v, mask, bias, own_g, block, scoring))
-    dq, dk, dv, dbias = zip(*done, strict=True)
+        found = _block_gradients(own_q, own_k, own_v, mask, bias, own_g, block, scoring)
+        dq.append(found.q)
+        dbias.append(_Part(found.bias, block.keys.start))
+        dk, dv = (
+            [*parts, _Part(x, block.keys.start)] for parts, x in [(dk, found.k), (dv, found.v)]
+        )
+        # Adding after each block would cost more passes, and only at the end more memory.
+        if len(blocks) > 1 and sum(part.array.shape[2] for part in dk) >= _MOST_UNADDED * keys:
+            dk, dv = ([_Part(_total(p.padded(2, keys) for p in parts), 0)] for parts in (dk, dv))
     return (
         _ungrouped(jnp.concatenate(dq, 3)),
-        _total(_padded(dk, blocks, 2, keys)).swapaxes(1, 2),
-        _total(_padded(dv, blocks, 2, keys)).swapaxes(1, 2),
+        *(_total(part.padded(2, keys) for part in parts).swapaxes(1, 2) for parts in (dk, dv)),
         None,
-        None if bias is None else _bias_gradient(dbias, blocks, bias.shape),
+        None if bias is None else _bias_gradient(dbias, bias.shape),
     )
 
 
-def _padded(parts: Sequence[Array], blocks: list[ScoreBlock], axis: int, keys: Any) -> list[Array]:
-    """Extend each block's part along `axis`, from its own keys to all of them."""
-    padded = []
-    for part, block in zip(parts, blocks, strict=True):
-        widths = [(0, 0)] * part.ndim
-        widths[axis] = (block.keys.start, keys - block.keys.stop)
-        padded.append(part if part.shape[axis] == keys else jnp.pad(part, widths))
-    return padded
-
-
-def _total(parts: Sequence[Array]) -> Array:
+def _total(parts: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, map(widen, parts))
 
 
-def _bias_gradient(parts: Sequence[Array], blocks: list[ScoreBlock], shape: Any) -> Array:
-    parts = _padded(parts, blocks, 3, shape[3])
-    return _total(parts) if shape[2] == 1 else jnp.concatenate(parts, 2)
+def _bias_gradient(parts: list[_Part], shape: Any) -> Array:
+    padded = [part.padded(3, shape[3]) for part in parts]
+    return _total(padded) if shape[2] == 1 else jnp.concatenate(padded, 2)
 
 
 attention_in_blocks = differentiable(_attention, _backward, name="attention")

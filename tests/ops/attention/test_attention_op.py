@@ -36,6 +36,11 @@ def test_blocks_have_the_values_and_gradients_of_float64(queries, keys, bias, op
     assert_matches_float64([*operands(queries, keys), normal("bias", bias)], 1e-5, **options)
 
 
+def test_many_blocks_add_up_their_gradients_on_the_way():
+    assert len(score_blocks(1800, 5, 2, Band())) == 7
+    assert_matches_float64(operands(1800, 5, features=2), 1e-5)
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 5e-3), ("float16", 7e-4)])
 def test_half_precision_has_float32_scores(dtype, tolerance):
     """Scores near 500, which half precision could not tell apart."""

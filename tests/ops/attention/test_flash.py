@@ -13,6 +13,7 @@ from jaxops._kernels.library_calls import library_calls_in
 from jaxops._ops.attention import flash
 from tests.support.attention_checks import assert_matches_float64, operands
 from tests.support.basics import assert_close, normal
+from tests.support.recorded_runs import deciding, runs_in, write_run
 
 pytestmark = [
     pytest.mark.usefixtures("quick_compiles"),
@@ -151,3 +152,28 @@ def test_without_a_card_it_is_refused():
         pytest.skip("there is a card")
     with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
         jaxops.attention(*ARGS, implementation="pallas")
+
+
+def test_with_no_setting_it_runs_only_where_a_recorded_run_says_that_it_won(card, tmp_path):
+    card(9, 0)
+    small, large = operands(6, 6, "bfloat16"), operands(64, 64, "bfloat16")
+    speeds = {small[0].nbytes: 1.02, large[0].nbytes: 2.0}
+    write_run(tmp_path / "run.jsonl", deciding("attention", speeds))
+    assert cudnn_calls(gradient(), *large) == 0
+    with runs_in(tmp_path):
+        assert [cudnn_calls(gradient(), *args) for args in (small, large)] == [0, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_autotune_checks_it(is_wrong, monkeypatch):
+    if is_wrong:  # A library that ignores the mask.
+        own = jax.nn.dot_product_attention
+        monkeypatch.setattr(
+            jax.nn, "dot_product_attention", lambda *a, **kw: own(*a, **kw | {"is_causal": False})
+        )
+    jax.clear_caches()
+    step = jaxops.autotune(gradient(causal=True), *ARGS, candidates=["xla", "interpret"])
+    jax.clear_caches()
+    assert ("cuDNN's attention" in step.rejected.get("interpret", "")) == is_wrong, step
+    assert ("interpret" in step.seconds) != is_wrong

@@ -10,7 +10,7 @@ from jax import NamedSharding, P, lax
 
 import jaxops
 from jaxops._kernels.library_calls import library_calls_in
-from jaxops._tools.accelerate.attention import replacement
+from jaxops._tools.accelerate.attention import gain
 from tests.support.accelerating import check, drawn, outcome
 from tests.support.basics import assert_close, needs_kernels, value_and_pullback
 
@@ -24,7 +24,7 @@ PADDING = np.arange(T) >= np.array([[2], [0]])  # On the left, so two causal row
 @pytest.fixture
 def any_size(monkeypatch):
     """Replace attention even where it is too small to gain."""
-    monkeypatch.setattr(replacement, "_check_blocks_gain", lambda *_: None)
+    monkeypatch.setattr(gain, "of_blocks", lambda *_: ("cpu", "cuda"))
     yield
     jax.clear_caches()
 

@@ -1,4 +1,4 @@
-"""Finding attention, deciding whether the op would gain, and giving the original's results."""
+"""Finding attention, and running the op so that it gives the original's results."""
 
 import dataclasses
 import functools
@@ -13,8 +13,9 @@ from jax import Array, export, lax
 
 from jaxops._core.dtypes import cast, compute_dtype, widen
 from jaxops._ops.attention.band import Band
-from jaxops._ops.attention.blocks import Scoring, score_blocks
+from jaxops._ops.attention.blocks import Scoring
 from jaxops._ops.attention.dot_product import attend, choose_route, laid_out_by_xla
+from jaxops._tools.accelerate.attention import gain
 from jaxops._tools.accelerate.attention.axes import AttentionAxes, first_product, second_product
 from jaxops._tools.accelerate.attention.evaluation import evaluated
 from jaxops._tools.accelerate.attention.masks import Condition, banded, known_mask
@@ -22,14 +23,13 @@ from jaxops._tools.accelerate.attention.scores import Scores, scores_behind
 from jaxops._tools.accelerate.attention.softmax import may_be_in_a_softmax
 from jaxops._tools.accelerate.attention.steps import ON_WEIGHTS, follows_a_product, source
 from jaxops._tools.accelerate.dataflow import Arrays, Dataflow, Equation, Value
-from jaxops._tools.accelerate.first_order import FirstOrder
-from jaxops._tools.accelerate.matching import Candidate, Op
+from jaxops._tools.accelerate.first_order import FirstOrder, Gains
+from jaxops._tools.accelerate.matching import MEASURED_PLATFORMS, Candidate, Op
 from jaxops._tools.accelerate.report import Mismatch
 from jaxops._tools.accelerate.views import Labels, View, is_usual_float, typed_as
 
 # A score that is replaced by less than this has a weight of exactly 0, in any working model.
 _HIDDEN, _HIDDEN_IN_FLOAT16 = -1e7, -2.9e4
-_FEWEST_QUERIES = 128  # With fewer, the scores are no larger than the keys.
 
 
 def candidates(flow: Dataflow) -> Iterator[Candidate]:
@@ -44,8 +44,8 @@ def candidates(flow: Dataflow) -> Iterator[Candidate]:
 
 def _read(flow: Dataflow, product: Equation, side: int) -> Op:
     found = FoundAttention.of(flow, product, side)
-    found.check_gain()
-    return FirstOrder(flow, found, also_forward=True)
+    platforms = found.platforms_that_gain()
+    return FirstOrder(flow, found, gains=lambda _: Gains(platforms, platforms))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,13 +157,19 @@ class FoundAttention:
             y = jnp.where(sees[..., None], y, jnp.nan if -np.inf in self.scores.fills else mean)
         return self.axes.restored(y, self.labels, self.result.aval.shape)
 
-    def check_gain(self) -> None:
-        def check(*given: Array) -> None:
-            q, k, v, mask, bias = self._operands(*given)
-            if choose_route(q, k, v, mask, bias, self.scoring, None) == "xla":
-                _check_blocks_gain(q, k, mask is not None, self.scoring)
+    def platforms_that_gain(self) -> tuple[str, ...]:
+        found = []
 
-        jax.make_jaxpr(check)(*(value.aval for value in self.inputs))
+        def decide(*given: Array) -> None:
+            q, k, v, mask, bias = self._operands(*given)
+            is_flash = choose_route(q, k, v, mask, bias, self.scoring, None) != "xla"
+            has_mask = mask is not None
+            found.extend(
+                MEASURED_PLATFORMS if is_flash else gain.of_blocks(q, k, has_mask, self.scoring)
+            )
+
+        jax.make_jaxpr(decide)(*(value.aval for value in self.inputs))
+        return tuple(found)
 
 
 def _checked_dtype(products: list[Any], operands: tuple[Value, ...]) -> Any:
@@ -209,28 +215,3 @@ def _hidden_parts(
     known = known_mask(is_visible, bias, axes.query, axes.key)
     is_only_a_mask = known.is_exact and not array[is_visible].any()
     return known.band, visible, [] if is_only_a_mask else scores.biases
-
-
-def _check_blocks_gain(q: Array, k: Array, has_mask: bool, scoring: Scoring) -> None:
-    """Refuse unless XLA's route moves fewer bytes, in a value and a gradient, than the original.
-
-    The factors count how often XLA reads or writes each array for an H100.
-    """
-    (_, queries, heads, features), keys = q.shape, k.shape[1]
-    other = "cuDNN, which autotune can choose on a recent card, may still gain"
-    if queries < _FEWEST_QUERIES:
-        raise Mismatch(f"with {queries} queries, its scores are too few to matter")
-    weight = q.dtype.itemsize
-    score = weight if scoring.rounds_products else max(weight, 4)
-    key = weight * features * k.shape[2] / heads
-    blocks = score_blocks(queries, keys, features, scoring.band)
-    ours = 8 * (weight * features * queries + key * keys) if has_mask else 0
-    for block in blocks:
-        rows, columns = (part.stop - part.start for part in block)
-        ours += rows * columns * (4 * score + 10 * weight)
-        ours += 0 if len(blocks) == 1 else columns * key * (10 if columns == keys else 20)
-    if ours >= 0.98 * queries * keys * (7 * score + 6 * weight):
-        hidden = "too little of it" if scoring.band != Band() else "none of it"
-        raise Mismatch(
-            f"blocks would move no fewer bytes, since a constant mask hides {hidden}; {other}"
-        )
