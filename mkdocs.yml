@@ -13,6 +13,7 @@ nav:
       - training.md
       - layers.md
       - losses.md
+      - attention.md
       - checkpoints.md
       - pretrained.md
       - adapting.md

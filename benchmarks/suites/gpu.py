@@ -37,6 +37,7 @@ SECTIONS = {
     "errors": "benchmarks.card.ops:errors",
     "norms": "benchmarks.card.ops:norms",
     "loss": "benchmarks.card.loss:rows",
+    "attention": "benchmarks.card.attention:rows",
     "defaults": "benchmarks.card.ops:defaults",
     "switches": "benchmarks.card.ops:switches",
     "kernels": "benchmarks.card.ops:kernels",
