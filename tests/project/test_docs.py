@@ -27,7 +27,7 @@ EXPORTED = {
 PUBLIC = {
     name: value
     for name, value in EXPORTED.items()
-    if not inspect.ismodule(value) and not typing.get_origin(value) and callable(value)
+    if callable(value) and not typing.get_origin(value) and value is not str
 }
 
 
