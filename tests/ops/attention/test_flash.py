@@ -166,7 +166,8 @@ def test_with_no_setting_it_runs_only_where_a_recorded_run_says_that_it_won(card
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_wrong", [False, True])
-def test_autotune_checks_it(is_wrong, monkeypatch):
+def test_autotune_checks_it(is_wrong, monkeypatch, tmp_path):
+    monkeypatch.setenv("JAXOPS_CACHE_DIR", str(tmp_path))
     if is_wrong:  # A library that ignores the mask.
         own = jax.nn.dot_product_attention
         monkeypatch.setattr(
