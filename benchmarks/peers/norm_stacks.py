@@ -1,6 +1,6 @@
 """Residual blocks around the norms of Llama, Gemma, Flax and a DiT, as their authors write them.
 
-A block has two small products and no attention, so that its norms are much of its work.
+A block has the two products of an MLP and no attention, so that its norms count for more.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from benchmarks.workloads import Function, Work
 
-SHAPE, DEPTH, EPS = (8, 1024, 1024), 3, 1e-6
+SHAPE, DEPTH, EPS = (8, 1024, 1024), 2, 1e-6
 Weights = dict[str, Array]
 
 
@@ -82,7 +82,7 @@ def work(name: str, form: str, wrap: Function, shape: tuple[int, ...] = SHAPE) -
         return ShapeDtypeStruct(shape, jnp.bfloat16)
 
     width, layers = shape[-1], (DEPTH,) if "scan" in form else ()
-    shapes = {"up": (width, width), "down": (width, width), "modulation": (64, 3 * width)}
+    shapes = {"up": (width, 4 * width), "down": (4 * width, width), "modulation": (64, 3 * width)}
     shapes |= dict.fromkeys(("scale", "bias"), (width,))  # type: ignore[arg-type]
     weights = {key: typed(*layers, *own) for key, own in shapes.items()}
     x = typed(*shape)

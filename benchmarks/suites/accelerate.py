@@ -4,6 +4,8 @@ python -m benchmarks accelerate [PATTERN]                 # training steps on th
 python -m benchmarks accelerate [PATTERN] --layers        # single layers on the CPU
 python -m benchmarks accelerate [PATTERN] --counts        # training steps, compiled for an H100
 python -m benchmarks accelerate [PATTERN] --layers --counts
+python -m benchmarks accelerate [PATTERN] --norms         # stacks of norms, compiled for an H100
+python -m benchmarks accelerate --compile                 # tracing and compiling 100 layers
 
 Counting needs JAX's CUDA plugin, but no GPU. A pattern picks rows by their names.
 """
@@ -12,10 +14,12 @@ import argparse
 import functools
 import os
 import re
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
@@ -29,6 +33,7 @@ from benchmarks.peers import (
     flax_peer,
     flax_unet,
     flax_vit,
+    norm_stacks,
 )
 from benchmarks.suites import cpu
 from benchmarks.workloads import Function, Shape, Work
@@ -36,7 +41,7 @@ from jaxops import accelerate
 
 REPEATS, PHOTOS = 5, (16, 128, 128, 3)
 CPU_LAYER, GPU_LAYER = (8, 32, 32, 128), (128, 32, 32, 256)
-DEFAULTS = ("xla", "pallas-large")
+DEFAULTS = ("auto", "pallas-large")
 
 
 def keras_mobilenet_v2() -> tuple[Function, Function]:
@@ -155,8 +160,38 @@ def counted_step(name: str) -> list[str]:
 def counted_layer(name: str, dtype: str) -> Iterator[str]:
     yield name
     for job in flax_layers.JOBS:
-        flax, own = counts(functools.partial(flax_layers.work, name, job, GPU_LAYER, dtype), "xla")
+        flax, own = counts(functools.partial(flax_layers.work, name, job, GPU_LAYER, dtype), "auto")
         yield f"{own.over(flax).moved:.2f}, {own.over(flax).launches:.2f}"
+
+
+def counted_norms(name: str, form: str) -> list[str]:
+    plain, *ours = counts(functools.partial(norm_stacks.work, name, form), *DEFAULTS)
+    ratios = (own.over(plain) for own in ours)
+    return [name, form, *(f"{ratio.moved:.3f}, {ratio.scratch:.3f}" for ratio in ratios)]
+
+
+class Transformer(nn.Module):
+    """It is narrow, since only the length of its program matters."""
+
+    depth: int
+
+    @nn.compact
+    def __call__(self, x: Any) -> Any:
+        for _ in range(self.depth):
+            x += nn.MultiHeadDotProductAttention(4)(nn.LayerNorm()(x))
+            x += nn.Dense(128)(nn.gelu(nn.Dense(512)(nn.LayerNorm()(x))))
+        return x
+
+
+def compile_seconds(wrap: Function, depth: int) -> float:
+    """Time the tracing and compiling of a transformer's gradient, for the default device."""
+    model, x = Transformer(depth), jax.ShapeDtypeStruct((4, 64, 128), "float32")
+    variables = jax.eval_shape(model.init, jax.random.key(0), x)
+    gradient = jax.jit(jax.grad(lambda *args: jnp.square(wrap(model.apply)(*args)).sum()))
+    jax.clear_caches()
+    start = time.perf_counter()
+    gradient.lower(variables, x).compile()
+    return time.perf_counter() - start
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -164,20 +199,31 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("pattern", nargs="?", default="")
     parser.add_argument("--layers", action="store_true")
     parser.add_argument("--counts", action="store_true")
+    parser.add_argument("--norms", action="store_true")
+    parser.add_argument("--compile", nargs="?", type=int, const=100, metavar="LAYERS")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="of single layers")
     parser.add_argument("--page-faults", action="store_true", help="leave the allocator as it is")
     args = parser.parse_args(arguments)
     table = flax_layers.LAYERS if args.layers else STEPS if args.counts else MODELS
+    table = norm_stacks.BLOCKS if args.norms else table
     if not (names := [name for name in table if re.search(args.pattern, name)]):
         parser.error(f"the pattern matches none of {', '.join(table)}")
     dtype = args.dtype or ("bfloat16" if args.counts else "float32")
     print(f"JAX {jax.__version__}")
-    if args.counts:
+    if args.counts or args.norms:
         offline.devices("h100")
     elif not args.page_faults:
         jaxops.keep_freed_memory()
 
-    if args.layers and args.counts:
+    if args.compile:
+        before, after = (compile_seconds(wrap, args.compile) for wrap in WRAPS)
+        row = [args.compile, f"{before:.1f}", f"{after:.1f}", f"{after / before:.2f}"]
+        timing.print_table(["layers", "unchanged, s", "accelerated, s", "ratio"], [row])
+    elif args.norms:
+        header = ["bytes moved, scratch, over the unchanged stack's", "form", *DEFAULTS]
+        rows = (counted_norms(name, form) for name in names for form in norm_stacks.FORMS)
+        timing.print_table(header, rows)
+    elif args.layers and args.counts:
         header = [f"bytes, launches over Flax's; {GPU_LAYER} in {dtype}", *flax_layers.JOBS]
         timing.print_table(header, ([*counted_layer(name, dtype)] for name in names))
     elif args.layers:

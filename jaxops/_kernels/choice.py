@@ -1,5 +1,6 @@
 """The one place that decides whether XLA or a kernel runs."""
 
+import contextvars
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -20,6 +21,8 @@ only_xla = jax.make_user_context(False)
 """Overrides even an op's own `implementation=`, to give a kernel something to be compared with."""
 in_formula = jax.make_user_context(False)
 """Whether a kernel's formula is being traced. The ops that it calls become part of that kernel."""
+verdicts = contextvars.ContextVar[list[str | None] | None]("verdicts", default=None)
+"""While `accelerate` makes a report: for each choice, why no kernel runs, or `None`."""
 
 
 def choose(
@@ -37,6 +40,8 @@ def choose(
     are those of `obstacle_to_a_kernel`.
     """
     default = default_for(op, requested)
+    if (log := verdicts.get()) is not None:
+        log.append(why_no_kernel(op, x, saves_passes=saves_passes, dtype=dtype, **details))
     if only_xla.value or in_formula.value or _passed_over(op, default, x, saves_passes):
         return "xla"
     if obstacle := obstacle_to_a_kernel(x, dtype, **details):

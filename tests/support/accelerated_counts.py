@@ -5,8 +5,8 @@ import json
 import sys
 
 from benchmarks.measuring import offline
-from benchmarks.peers import flax_convnext, flax_layers, flax_unet, flax_vit
-from benchmarks.suites.accelerate import GPU_LAYER, classifier_step, counts
+from benchmarks.peers import flax_convnext, flax_layers, flax_unet, flax_vit, norm_stacks
+from benchmarks.suites.accelerate import DEFAULTS, GPU_LAYER, classifier_step, counts
 
 
 def ratios(make, default):
@@ -26,7 +26,18 @@ def networks():
 
 def layers(job, *names):
     work = flax_layers.work
-    return {n: ratios(functools.partial(work, n, job, GPU_LAYER, "bfloat16"), "xla") for n in names}
+    return {
+        n: ratios(functools.partial(work, n, job, GPU_LAYER, "bfloat16"), "auto") for n in names
+    }
+
+
+def norms(name):
+    found = {}
+    for form in norm_stacks.FORMS:
+        plain, *own = counts(functools.partial(norm_stacks.work, name, form), *DEFAULTS)
+        for default, count in zip(DEFAULTS, own, strict=True):
+            found[f"{form}, {default}"] = count.over(plain)._asdict()
+    return found
 
 
 if __name__ == "__main__":

@@ -4,9 +4,11 @@ import dataclasses
 
 from jax import Array
 
+from jaxops._ops.activation_lookup import lookup
 from jaxops._ops.activations import bias_activation
 from jaxops._tools.accelerate.activations import FoundActivation, activation_after
 from jaxops._tools.accelerate.dataflow import Arrays, Dataflow, Equation, Value
+from jaxops._tools.accelerate.matching import require_a_kernel_on_a_gpu
 from jaxops._tools.accelerate.views import SplitView, View, check_types, is_usual_float, typed_as
 
 
@@ -39,7 +41,10 @@ class BiasActivation:
         operands = _operands(equation)
         assert operands
         check_types(activation.result, operands[0])
-        return cls(*operands, activation)
+        op = cls(*operands, activation)
+        if lookup("accelerate", activation.argument).gate:
+            require_a_kernel_on_a_gpu(op)
+        return op
 
     @property
     def name(self) -> str:

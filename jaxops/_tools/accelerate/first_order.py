@@ -6,8 +6,8 @@ gradients again is slower than differentiating the original twice, as a gradient
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 import jax
 from jax import Array
@@ -33,19 +33,11 @@ def sharing_traces() -> Iterator[None]:
         _shared.reset(token)
 
 
-class Gains(NamedTuple):
-    """The platforms on which an op runs where no gradient is taken, and where one is."""
-
-    forward: Sequence[str] = ()
-    gradient: Sequence[str] = MEASURED_PLATFORMS
-
-
 class FirstOrder:
     """An op that runs where one gradient is taken, and with `also_forward` where none is.
 
-    `gains` can say instead, from the operands, on which platforms. On the others, a gradient runs
-    the original steps again. XLA merges the two runs, except across a loop, where that saves
-    storing what is between them.
+    Outside `platforms`, a gradient runs the original steps again. XLA merges the two runs, except
+    across a loop, where that saves storing what lies between them.
     """
 
     def __init__(
@@ -54,42 +46,41 @@ class FirstOrder:
         op: Op,
         *,
         also_forward: bool = False,
-        gains: Callable[[Arrays], Gains] | None = None,
+        platforms: Sequence[str] = MEASURED_PLATFORMS,
     ) -> None:
         self._original = OriginalSteps(flow, op.inputs, op.outputs)
         self.name, self.inputs, self.outputs = op.name, self._original.inputs, op.outputs
-        self._op = op
-        self._gains = gains or (lambda _: Gains(MEASURED_PLATFORMS if also_forward else ()))
+        self.op, self._also_forward, self._platforms = op, also_forward, platforms
         # The steps as written can be transposed if they are linear, as a solver needs.
         options: Any = {"forward": self._forward, "linear": True, "name": "accelerated"}
-        key = (op.name, also_forward, self._original.key())
+        key = (op.name, also_forward, platforms, self._original.key())
         own = differentiable(self._value, self._backward, **options)
         self._shared = _shared.get({}).setdefault(key, own)
 
     def run(self, arrays: Arrays) -> list[Array]:
-        return list(self._shared(*(arrays[v] for v in self.inputs), gains=self._gains(arrays)))
+        return list(self._shared(*(arrays[v] for v in self.inputs)))
 
     def _replaced(self, *operands: Array) -> list[Array]:
-        return self._op.run(dict(zip(self.inputs, operands, strict=True)))
+        return self.op.run(dict(zip(self.inputs, operands, strict=True)))
 
-    def _value(self, *operands: Array, gains: Gains) -> list[Array]:
-        forms = dict.fromkeys(gains.forward, self._replaced)
+    def _value(self, *operands: Array) -> list[Array]:
+        forms = dict.fromkeys(self._platforms if self._also_forward else (), self._replaced)
         return list(by_platform(*operands, default=self._original, **forms))
 
-    def _forward(self, *operands: Array, gains: Gains) -> tuple[list[Array], Any]:
+    def _forward(self, *operands: Array) -> tuple[list[Array], Any]:
         # The choice of platform is not differentiated, and XLA drops what it leaves unused.
         detached = stop_gradient(operands)
         results, pullback = jax.vjp(self._replaced, *detached)
-        forms = dict.fromkeys(gains.gradient, lambda *_: results)
+        forms = dict.fromkeys(self._platforms, lambda *_: results)
         chosen = by_platform(*detached, default=self._original, **forms)
         return standing_for(self._original, chosen, *operands), (pullback, operands)
 
-    def _backward(self, saved: Any, g: list[Array], *, gains: Gains) -> Any:
+    def _backward(self, saved: Any, g: list[Array]) -> Any:
         def as_written(operands: Sequence[Array], g: list[Array]) -> Any:
             return _of_floats(jax.vjp(self._original, *operands)[1](g))
 
         pullback, operands = saved
-        forms = dict.fromkeys(gains.gradient, lambda _, g: _of_floats(pullback(g)))
+        forms = dict.fromkeys(self._platforms, lambda _, g: _of_floats(pullback(g)))
         chosen = by_platform(*stop_gradient((operands, g)), default=as_written, **forms)
         return standing_for(as_written, chosen, operands, g)
 

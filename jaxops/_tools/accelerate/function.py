@@ -7,14 +7,13 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
 import numpy as np
-from jax.extend import backend
 
 from jaxops._core.jaxprs import trace_with_any_named_axes
-from jaxops._core.settings import is_plain
-from jaxops._tools.accelerate.matching import MEASURED_PLATFORMS
+from jaxops._core.settings import current_default, is_plain
+from jaxops._tools.accelerate.matching import MEASURED_PLATFORMS, default_platform
 from jaxops._tools.accelerate.programs import Rewrite
 from jaxops._tools.accelerate.recipes import Pieces
-from jaxops._tools.accelerate.report import Finding, Report
+from jaxops._tools.accelerate.report import Finding, Report, asks_about_kernels, report_of
 from jaxops._tools.accelerate.tracing import TracedCall
 
 P = ParamSpec("P")
@@ -22,7 +21,7 @@ R = TypeVar("R")
 
 
 def accelerate(function: Callable[P, R]) -> "Accelerated[P, R]":
-    """Return `function` with jaxops' convolutions, pools and norms inside.
+    """Return `function` with jaxops' convolutions, pools, norms, attention and losses inside.
 
     It takes the same arguments and gives the same results and gradients, up to rounding, so
     differentiate and jit it as before. `function` is traced, as by `jax.jit`, and may use Flax,
@@ -78,10 +77,12 @@ class Accelerated(Generic[P, R]):
             program = call.trace(lambda: given.recipe(arrays))
             findings.extend(Rewrite.outermost(program).findings)
 
-        with call.lending_objects():
+        expects_kernels = (
+            default_platform() != "cpu" or current_default.value.implementation != "xla"
+        )
+        with call.lending_objects(), asks_about_kernels(expects_kernels):
             trace_with_any_named_axes(plan, given.parts)
-        replaced = tuple(finding for finding in findings if finding.why is None)
-        return Report(replaced, tuple(finding for finding in findings if finding.why))
+        return report_of(findings)
 
     def __get__(self, instance: Any, owner: type | None = None) -> "Accelerated[..., R]":
         bind = getattr(type(self.__wrapped__), "__get__", None)
@@ -103,12 +104,6 @@ class Accelerated(Generic[P, R]):
 def _why_left_whole() -> str | None:
     if is_plain():
         return 'the default implementation is "plain", which asks for standard operations'
-    if (platform := _default_platform()) not in MEASURED_PLATFORMS:
+    if (platform := default_platform()) not in MEASURED_PLATFORMS:
         return f"jaxops is not known to be as fast as plain JAX on {platform}"
     return None
-
-
-def _default_platform() -> str:
-    """Return "cuda" or "rocm" where `jax.default_backend` would say "gpu"."""
-    default = backend.get_backend()
-    return next(name for name, client in backend.backends().items() if client is default)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -20,7 +21,7 @@ from jaxops._ops.normalization.folding.conv_bn import ConvBN
 from jaxops._ops.normalization.moments import Moments
 from jaxops._ops.normalization.running_stats import RunningStats
 from jaxops._tools.accelerate.convolutions import ConvOptions
-from jaxops._tools.accelerate.dataflow import Arrays, Copies
+from jaxops._tools.accelerate.dataflow import Arrays, Copies, Value
 from jaxops._tools.accelerate.pools import FoundPool
 from jaxops._tools.accelerate.spans import BatchSpan
 from jaxops._tools.accelerate.views import View, arranged, typed_as
@@ -33,7 +34,29 @@ class _Unaveraged(arguments.NormArguments):
         return RunningStats(moments.shift + moments.correction, moments.variance)
 
 
-def run(span: BatchSpan, with_statistics: bool, arrays: Arrays) -> list[Any]:
+@dataclasses.dataclass(frozen=True)
+class BatchNormOp:
+    span: BatchSpan
+    statistics: Sequence[Value] = ()
+    """Those of `span.statistics`, if the op provides them."""
+
+    @property
+    def name(self) -> str:
+        return self.span.name
+
+    @property
+    def inputs(self) -> list[Value]:
+        return self.span.inputs
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [self.span.result, *self.statistics]
+
+    def run(self, arrays: Arrays) -> list[Any]:
+        return _run(self.span, bool(self.statistics), arrays)
+
+
+def _run(span: BatchSpan, with_statistics: bool, arrays: Arrays) -> list[Any]:
     """Return the span's result, and then perhaps the values of `span.statistics`."""
     main = _NormOperands(span, arrays)
     calls, labels = [main], span.norm.labels

@@ -19,7 +19,7 @@ from jaxops import accelerate
 from jaxops._core.jaxprs import calls_in
 from jaxops.testing import assert_op, assert_same
 from tests.support.accelerating import check, conv, drawn, max_pool, norm, outcome
-from tests.support.basics import assert_close
+from tests.support.basics import KERNELS, assert_close
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -310,6 +310,32 @@ def test_the_report_names_the_layer_inside_a_call():
         "left 1",
         "  convolution at stem/a f32[4,3,3,2]: it states its own precision",
     ]
+
+
+def several_ops(x, w):
+    for _ in range(2):
+        x = jax.nn.standardize(jax.nn.relu(x @ w[0, 0] + BIAS[None, None, None]))
+    return jax.checkpoint(unit)(x, w, SCALE, BIAS)
+
+
+@pytest.mark.skipif(not KERNELS, reason="needs a JAX with kernels")
+def test_the_report_says_where_no_kernel_runs():
+    def report(default):
+        with jaxops.default_implementation(default):
+            return accelerate(several_ops).report(X, W)
+
+    assert not report("interpret").without_kernel and not report("xla").without_kernel
+    small = report("pallas-large")
+    assert sorted(f[:2] for f in small.without_kernel) == sorted(f[:2] for f in small.replaced)
+    assert "layer_norm at f32[4,3,3,2] and 1 more: the array has under 4 MiB" in str(small)
+
+
+def test_a_gpu_without_kernels_keeps_what_xla_does_as_well(monkeypatch):
+    monkeypatch.setattr(backend, "backends", lambda: {"cuda": backend.get_backend()})
+    replaced, reasons = outcome(several_ops, X, W)
+    assert replaced == {UNIT: 1} and len(reasons) == 4
+    assert all(why.startswith("on a GPU it gains only as a kernel, and ") for why in reasons)
+    assert outcome(lambda x: lax.map(jax.nn.standardize, x), X) == ({"layer_norm": 1}, [])
 
 
 @pytest.mark.every_jax

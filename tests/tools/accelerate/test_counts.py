@@ -24,7 +24,15 @@ def test_short_networks_keep_their_gains():
 
 
 def test_layers_are_no_worse_without_kernels():
-    names = ["layer norm + GELU", "residual + layer norm", "layer norm to float32"]
-    names += ["group norm + SiLU in float32", "dense + ReLU", "bilinear resize"]
+    names = ["group norm + SiLU in float32", "dense + GELU", "bilinear resize"]
     for name, ratios in counted("layers", "both passes", *names).items():
-        assert ratios["moved"] <= 1.05 and ratios["launches"] <= 2, (name, ratios)
+        assert ratios["moved"] <= 1.01 and ratios["scratch"] <= 1.05, (name, ratios)
+        assert ratios["launches"] <= 2, (name, ratios)
+
+
+@pytest.mark.parametrize("name", ["Llama", "Gemma", "Flax RMSNorm", "DiT"])
+def test_norms_are_no_worse_in_any_kind_of_stack(name):
+    found = counted("norms", name)
+    for case, ratios in found.items():
+        assert ratios["moved"] <= 1.01 and ratios["scratch"] <= 1.05, (case, ratios)
+    assert found["scan, auto"]["scratch"] < 0.9 and found["unrolled, pallas-large"]["moved"] < 1
