@@ -43,7 +43,7 @@ def _meshes(module: Any) -> Iterator[Any]:
     for op in module.body:
         if "mesh" in op.attributes:
             yield op.attributes["mesh"]
-        for name in ("arg_attrs", "res_attrs"):
-            for entry in map(ir.DictAttr, op.attributes[name] if name in op.attributes else ()):
+        for name in filter(op.attributes.__contains__, ("arg_attrs", "res_attrs")):
+            for entry in map(ir.DictAttr, op.attributes[name]):
                 if "sdy.sharding" in entry:
                     yield sdy.TensorShardingAttr(entry["sdy.sharding"]).mesh_or_ref

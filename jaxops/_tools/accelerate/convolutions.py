@@ -18,7 +18,7 @@ PerAxis = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class ConvOptions:
+class ConvGeometry:
     """A convolution's options, in jaxops' terms."""
 
     stride: PerAxis
@@ -47,7 +47,7 @@ class Conv:
     equation: Equation
     x: Value
     w: View
-    geometry: ConvOptions
+    geometry: ConvGeometry
     output_padding: PerAxis | None
     """Only a transposed convolution has it."""
 
@@ -79,7 +79,7 @@ class Conv:
         elif zeros := _zero_padding(x, lhs):
             x, pads = zeros[0], pads + zeros[1]
         sides = tuple((before, after) for before, after in pads.tolist())
-        geometry = ConvOptions(stride, sides, dilation, params["feature_group_count"], axis)
+        geometry = ConvGeometry(stride, sides, dilation, params["feature_group_count"], axis)
         return cls(equation, x, _unrounded(w), geometry, extra)
 
     @property

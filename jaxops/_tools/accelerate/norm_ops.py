@@ -20,7 +20,7 @@ from jaxops._ops.normalization.folding.conditions import pools_first
 from jaxops._ops.normalization.folding.conv_bn import ConvBN
 from jaxops._ops.normalization.moments import Moments
 from jaxops._ops.normalization.running_stats import RunningStats
-from jaxops._tools.accelerate.convolutions import ConvOptions
+from jaxops._tools.accelerate.convolutions import ConvGeometry
 from jaxops._tools.accelerate.dataflow import Arrays, Copies, Value
 from jaxops._tools.accelerate.pools import FoundPool
 from jaxops._tools.accelerate.spans import BatchSpan
@@ -179,7 +179,7 @@ class _NormOperands:
 class _StatisticsFormula:
     """How a norm's statistics follow from its operands."""
 
-    geometry: ConvOptions | None
+    geometry: ConvGeometry | None
     channel_axis: int
     names: Names
     count: int

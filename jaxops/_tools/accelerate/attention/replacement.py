@@ -23,7 +23,7 @@ from jaxops._tools.accelerate.attention.scores import Scores, scores_behind
 from jaxops._tools.accelerate.attention.softmax import may_be_in_a_softmax
 from jaxops._tools.accelerate.attention.steps import ON_WEIGHTS, follows_a_product, source
 from jaxops._tools.accelerate.dataflow import Arrays, Dataflow, Equation, Value
-from jaxops._tools.accelerate.first_order import FirstOrder, Gains
+from jaxops._tools.accelerate.first_order import FirstOrder
 from jaxops._tools.accelerate.matching import MEASURED_PLATFORMS, Candidate, Op
 from jaxops._tools.accelerate.report import Mismatch
 from jaxops._tools.accelerate.views import Labels, View, is_usual_float, typed_as
@@ -45,7 +45,7 @@ def candidates(flow: Dataflow) -> Iterator[Candidate]:
 def _read(flow: Dataflow, product: Equation, side: int) -> Op:
     found = FoundAttention.of(flow, product, side)
     platforms = found.platforms_that_gain()
-    return FirstOrder(flow, found, gains=lambda _: Gains(platforms, platforms))
+    return FirstOrder(flow, found, also_forward=True, platforms=platforms)
 
 
 @dataclasses.dataclass(frozen=True)
