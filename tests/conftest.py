@@ -8,6 +8,7 @@ import pytest
 
 # The workers, which inherit these, keep every core busy, so further threads would only add work.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share one card.
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 
 jax.config.update("jax_num_cpu_devices", 4)

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxops._core.autodiff.rule import jitted_op
 from jaxops._core.compat import vary, varying_axes
+from jaxops._core.jaxprs import uses
 from jaxops._core.settings import DEFAULTS, Implementation, current_default, using
 from jaxops._kernels.choice import Choice, choose, in_formula, insists
 from jaxops._kernels.primitive import with_rules
@@ -28,15 +29,21 @@ def call_fused(
     largest = max(arrays, key=lambda a: a.size if isinstance(a.size, int) else float("inf"))
     decide = functools.partial(choose, op, implementation, largest, "float32", others=arrays)
     options = KernelOptions(op, op, decide(saves_passes=True), insists(implementation))
-    if run := _as_kernel(options, function, arrays, decide(saves_passes=False) != "xla"):
-        return run()
+    results = _as_kernel(options, function, arrays, decide(saves_passes=False) != "xla")
+    if results is not NotImplemented:
+        return results
 
     default = current_default.value
     with using(dataclasses.replace(DEFAULTS["xla"], folding=default.folding)):
+        # Within another fused function, that one decides what is widened and what is kept.
+        if in_fused_function.value or default.plain:
+            return function(*arrays)
         traced, operands = TracedFunction.of(function, arrays)
-    # Within another fused function, that one decides what is kept.
-    runs_once = in_fused_function.value or default.plain or traced.jaxpr.effects
-    return traced.tree.unflatten((traced if runs_once else traced.keeping_little)(*operands))
+        if traced.gains_from_widening:
+            return traced.tree.unflatten(traced.keeping_little(*operands))
+        if uses(traced.jaxpr, ["mapped_with"]):  # Our ops in it have expected to be widened.
+            return function(*arrays)
+    return traced.tree.unflatten(jax.core.eval_jaxpr(traced.jaxpr, (), *operands))
 
 
 def as_kernels(op: str, formula: Callable[..., Any], overwrites: int | None = None) -> Any:
@@ -45,16 +52,20 @@ def as_kernels(op: str, formula: Callable[..., Any], overwrites: int | None = No
     `overwrites` is the place of an array whose memory a result of the same type may take.
     """
 
-    def run(*arrays: Any, choice: Choice, **settings: Any) -> Any:
-        present, tree = jax.tree.flatten(arrays)
-
+    def run(*present: Array, tree: Any, choice: Choice, **settings: Any) -> Any:
         def function(*leaves: Array) -> Any:
             return formula(*tree.unflatten(leaves), **settings)
 
         options = KernelOptions(op, op, choice, choice == "pallas", overwrites)
-        return (_as_kernel(options, function, present) or (lambda: function(*present)))()
+        results = _as_kernel(options, function, present)
+        return function(*present) if results is NotImplemented else results
 
-    return jitted_op(op, run)
+    def call(*arrays: Any, **settings: Any) -> Any:
+        present, tree = jax.tree.flatten(arrays)
+        return jitted(*present, tree=tree, **settings)
+
+    jitted = jitted_op(op, run)
+    return call
 
 
 def _as_kernel(
@@ -62,10 +73,10 @@ def _as_kernel(
     function: Callable[..., Any],
     arrays: Sequence[Array],
     whatever_it_saves: bool = True,
-) -> Callable[[], Any] | None:
-    """Plan the call, or return `None` to leave it to XLA."""
+) -> Any:
+    """Return the function's results, or `NotImplemented` to leave it to XLA."""
     if options.choice == "xla" or not all(a.size for a in arrays):
-        return None
+        return NotImplemented
     # Under shard_map, this is what sums the gradient of a replicated argument.
     arrays = vary(list(arrays), varying_axes(arrays))
     with in_formula(True):
@@ -78,9 +89,10 @@ def _as_kernel(
         split = call.split(operands)
         if traced.jaxpr.effects:
             raise NotAFormulaError("has a side effect, such as a print or a check")
-        if not whatever_it_saves and not split.saves_passes:
-            return None
+        if not whatever_it_saves and not split.kernel.reduces:  # XLA needs only one pass too.
+            return NotImplemented
         run = with_rules(split, call, operands)
     except NotAFormulaError as error:
-        return options.give_way(error)
-    return lambda: traced.tree.unflatten(run(*operands))
+        options.give_way(error)
+        return NotImplemented
+    return traced.tree.unflatten(run(*operands))

@@ -16,14 +16,14 @@ _IDENTITIES = frozenset(
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Value:
+class InlinedValue:
     """An argument, a constant, or one result of a primitive."""
 
     aval: Any
     position: int | None = None
     constant: Any = None
     primitive: core.Primitive | None = None
-    operands: tuple["Value", ...] = ()
+    operands: tuple["InlinedValue", ...] = ()
     params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     index: int = 0
     """Which of the primitive's results it is."""
@@ -39,16 +39,18 @@ class Value:
 
 
 class Inlined(NamedTuple):
-    values: list[Value]
+    values: list[InlinedValue]
     """Each comes after its operands."""
-    outputs: list[Value]
+    outputs: list[InlinedValue]
 
     @classmethod
     def of(cls, closed: Any) -> "Inlined":
-        values = [Value(aval, position) for position, aval in enumerate(closed.in_avals)]
+        values = [InlinedValue(aval, position) for position, aval in enumerate(closed.in_avals)]
         return cls(values, _inline(closed, list(values), values))
 
-    def needed_for(self, roots: Iterable[Value], known: Container[Value] = ()) -> list[Value]:
+    def needed_for(
+        self, roots: Iterable[InlinedValue], known: Container[InlinedValue] = ()
+    ) -> list[InlinedValue]:
         """Return what `roots` are made from, going no further back than the `known`."""
         needed = set(roots)
         for value in reversed(self.values):
@@ -57,7 +59,7 @@ class Inlined(NamedTuple):
         return [value for value in self.values if value in needed]
 
     def evaluate(
-        self, roots: Sequence[Value], arguments: Any, known: Mapping[Value, Array]
+        self, roots: Sequence[InlinedValue], arguments: Any, known: Mapping[InlinedValue, Array]
     ) -> list[Array]:
         """Compute `roots` as JAX code. `arguments` is indexed by position."""
         found = dict(known)
@@ -74,14 +76,16 @@ class Inlined(NamedTuple):
         return [found[value] for value in roots]
 
 
-def _inline(closed: Any, arguments: Sequence[Value], values: list[Value]) -> list[Value]:
+def _inline(
+    closed: Any, arguments: Sequence[InlinedValue], values: list[InlinedValue]
+) -> list[InlinedValue]:
     """Append a jaxpr's values to `values`, and return its outputs."""
 
-    def add(aval: Any, **fields: Any) -> Value:
-        values.append(Value(aval, **fields))
+    def add(aval: Any, **fields: Any) -> InlinedValue:
+        values.append(InlinedValue(aval, **fields))
         return values[-1]
 
-    def read(var: Any) -> Value:
+    def read(var: Any) -> InlinedValue:
         return add(var.aval, constant=var.val) if isinstance(var, core.Literal) else known[var]
 
     jaxpr = closed.jaxpr

@@ -33,6 +33,8 @@ def partitioned(kernel: Kernel, operands: Sequence[Array]) -> list[Array]:
 
 def _explicitly(kernel: Kernel, operands: Sequence[Array], mesh: Any) -> list[Array]:
     split = _mesh_axes(kernel, [jax.typeof(a).sharding for a in operands], mesh)
+    if not any(split):
+        return kernel(*operands)
     if kernel.reduces and split[-1]:
         raise NotAFormulaError(f"sums along the last axis, which is sharded over {split[-1]}")
     inputs, outputs = (

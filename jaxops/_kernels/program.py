@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
-from jaxops._kernels.inlining import Inlined, Value
+from jaxops._kernels.inlining import Inlined, InlinedValue
 
 Substitutes = Mapping[str, Callable[..., Array]]
 
@@ -77,14 +77,14 @@ class Step(NamedTuple):
         return function(*operands, **dict(self.params))
 
 
-Node = Input | Constant | Step
+Instruction = Input | Constant | Step
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
     """Only what the outputs need, with calls inlined. Custom derivative rules are left behind."""
 
-    nodes: tuple[Node, ...]
+    nodes: tuple[Instruction, ...]
     outputs: tuple[int, ...]
 
     @classmethod
@@ -98,8 +98,8 @@ class Program:
     def read(
         cls,
         inlined: Inlined,
-        roots: Sequence[tuple[Value, Axes]],
-        number: Callable[[Value, Axes], Any],
+        roots: Sequence[tuple[InlinedValue, Axes]],
+        number: Callable[[InlinedValue, Axes], Any],
         shape: tuple[int, ...] | None = None,
     ) -> "Program":
         """Return the steps that lead to `roots`. `number` says which input an argument or iota is.
@@ -112,7 +112,9 @@ class Program:
             raise NotAFormulaError(f"uses {unknown[0]}")
 
         # A value's axes follow from how it is used, and one value may be used in several ways.
-        uses: dict[Value, dict[Axes, list[tuple[Value, Axes]]]] = {value: {} for value in values}
+        uses: dict[InlinedValue, dict[Axes, list[tuple[InlinedValue, Axes]]]] = {
+            value: {} for value in values
+        }
         for value, axes in roots:
             uses[value][axes] = []
         for value in reversed(values):
@@ -190,13 +192,15 @@ def stored_dtype(aval: Any) -> np.dtype:
     return np.dtype(f"{aval.dtype.kind}4") if is_scalar else aval.dtype
 
 
-def axes_by_dimension(value: Value, axes: Axes) -> list[int | None]:
+def axes_by_dimension(value: InlinedValue, axes: Axes) -> list[int | None]:
     """Line `axes` up with the value's own shape, with `None` where its size is 1."""
     labels = iter(axes)
     return [None if size == 1 else next(labels) for size in value.aval.shape]
 
 
-def _sources(value: Value, axes: Axes, shape: tuple[int, ...]) -> list[tuple[Value, Axes]]:
+def _sources(
+    value: InlinedValue, axes: Axes, shape: tuple[int, ...]
+) -> list[tuple[InlinedValue, Axes]]:
     """Return the operands of a value that varies along `axes`, each with the axes that it has."""
     if not value.operands:
         return []
@@ -233,7 +237,7 @@ def _sources(value: Value, axes: Axes, shape: tuple[int, ...]) -> list[tuple[Val
     raise NotAFormulaError(f"uses {value.name}")
 
 
-def _scalar(value: Value) -> Any:
+def _scalar(value: InlinedValue) -> Any:
     if isinstance(value.constant, jax.core.Tracer):
         raise NotAFormulaError("closes over a traced value")
     if value.sizes:
@@ -245,11 +249,11 @@ class _Nodes:
     """A program as it is built. Equal nodes are merged, and half precision is only ever stored."""
 
     def __init__(self) -> None:
-        self.nodes: list[Node] = []
+        self.nodes: list[Instruction] = []
         self._dtypes: list[np.dtype] = []
-        self._positions: dict[Node, int] = {}
+        self._positions: dict[Instruction, int] = {}
 
-    def add(self, node: Node, dtype: np.dtype) -> int:
+    def add(self, node: Instruction, dtype: np.dtype) -> int:
         if node not in self._positions:
             self._positions[node] = len(self.nodes)
             self.nodes.append(node)
@@ -270,7 +274,7 @@ class _Nodes:
                     return source
         return self.add(Step(lax.convert_element_type_p, (position,), (), dtype), dtype)
 
-    def step(self, value: Value, operands: list[int], dtype: np.dtype) -> int:
+    def step(self, value: InlinedValue, operands: list[int], dtype: np.dtype) -> int:
         assert value.primitive
         if value.name == "convert_element_type":
             return self.converted(operands[0], dtype)
@@ -282,6 +286,8 @@ class _Nodes:
             ]
         if value.params.get("out_dtype") not in (None, wide):
             raise NotAFormulaError(f"uses {value.name} with an out_dtype")
-        params = () if value.name in REDUCTIONS else tuple(value.params.items())
+        # Mosaic takes no hint about accuracy, and its default is the accurate one.
+        named = ((key, None if key == "accuracy" else x) for key, x in value.params.items())
+        params = () if value.name in REDUCTIONS else tuple(named)
         step = Step(value.primitive, tuple(operands), params, wide)
         return self.converted(self.add(step, wide), dtype)

@@ -1,21 +1,21 @@
 """Finding the values for each row that a gradient need not work out again, such as a mean."""
 
-from jaxops._kernels.inlining import Inlined, Value
+from jaxops._kernels.inlining import Inlined, InlinedValue
 from jaxops._kernels.program import REDUCTIONS
 
 EXTREMES = ("reduce_max", "reduce_min")
 _LEAST_CHANNELS = 256  # With fewer, a row's few floats would add more than 2% to the bytes.
 
 
-def row_statistics(gradient: Inlined, shape: tuple[int, ...], saved: int) -> list[Value]:
+def row_statistics(gradient: Inlined, shape: tuple[int, ...], saved: int) -> list[InlinedValue]:
     """Return the last values that it makes from reductions of its first `saved` arguments alone."""
-    if shape[-1] < _LEAST_CHANNELS or len(shape) < 2 or compares_extremes(gradient):
+    if shape[-1] < _LEAST_CHANNELS or len(shape) < 2 or _compares_extremes(gradient):
         return []
     values = gradient.needed_for(gradient.outputs)
     later = _following(
         values, {v for v in values if v.position is not None and v.position >= saved}
     )
-    statistics: set[Value] = set()
+    statistics: set[InlinedValue] = set()
     for value in values:
         is_reduced = value.name in REDUCTIONS and value.operands[0].sizes == shape
         is_made = is_reduced or not statistics.isdisjoint(value.operands)
@@ -25,7 +25,7 @@ def row_statistics(gradient: Inlined, shape: tuple[int, ...], saved: int) -> lis
     return [value for value in needed if value in statistics]
 
 
-def compares_extremes(gradient: Inlined) -> bool:
+def _compares_extremes(gradient: Inlined) -> bool:
     """Whether it looks for the values that equal a maximum, which needs them to the last bit."""
     values = gradient.needed_for(gradient.outputs)
     after = _following(values, {value for value in values if value.name in EXTREMES})
@@ -36,7 +36,7 @@ def compares_extremes(gradient: Inlined) -> bool:
     )
 
 
-def _following(values: list[Value], starts: set[Value]) -> set[Value]:
+def _following(values: list[InlinedValue], starts: set[InlinedValue]) -> set[InlinedValue]:
     found = set(starts)
     for value in values:
         if not found.isdisjoint(value.operands):

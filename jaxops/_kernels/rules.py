@@ -18,7 +18,7 @@ from jaxops._core.autodiff.tangents import jvp_of_perturbed, perturbed, zeros_of
 from jaxops._core.barriers import barrier
 from jaxops._core.dtypes import is_float
 from jaxops._kernels.choice import Choice, in_formula, refusal
-from jaxops._kernels.inlining import Value
+from jaxops._kernels.inlining import InlinedValue
 from jaxops._kernels.primitive import Flat, with_rules
 from jaxops._kernels.program import NotAFormulaError
 from jaxops._kernels.row_statistics import row_statistics
@@ -146,7 +146,7 @@ class _Gradient:
         """The places, among the arrays and then the results, of what stays in memory for it."""
         self.kept: Sequence[int] = ()
         self.split: Split | None = None
-        self.statistics: list[Value] = []
+        self.statistics: list[InlinedValue] = []
         everything, types = range(len(self.types)), [*self.types, *self.g.values()]
         try:
             plans = [

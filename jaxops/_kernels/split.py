@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxops._core.compat import vary, varying_axes_of_type
 from jaxops._core.dtypes import cast, is_float
 from jaxops._core.sharding import reshard_like
-from jaxops._kernels.inlining import Inlined, Value
+from jaxops._kernels.inlining import Inlined, InlinedValue
 from jaxops._kernels.kernel import ArraySpec, Kernel
 from jaxops._kernels.mosaic.phases import MOST_INSTRUCTIONS, Schedule
 from jaxops._kernels.mosaic.primitives import missing_primitive
@@ -25,13 +25,13 @@ from jaxops._kernels.program import (
     stored_dtype,
 )
 
-Use = tuple[Value, Axes]
+Use = tuple[InlinedValue, Axes]
 
 
-class _Source(NamedTuple):
+class _Origin(NamedTuple):
     """What the kernel computes for one of its outputs, and the axes that it sums that over."""
 
-    value: Value
+    value: InlinedValue
     axes: Axes
     summed: Axes = ()
 
@@ -41,9 +41,9 @@ class Split:
     inlined: Inlined
     kernel: Kernel
     """Its shape is that of the largest value, without the axes of size 1."""
-    operands: list[Value]
+    operands: list[InlinedValue]
     """For each of the kernel's, an argument or an iota."""
-    places: dict[Value, int]
+    places: dict[InlinedValue, int]
     """The values that the kernel gives, each with its place among the kernel's outputs."""
 
     @classmethod
@@ -60,7 +60,7 @@ class Split:
             raise NotAFormulaError(f"has an axis of more than {MOST_INDEX:,} elements")
         reader = _Reader(inlined, shape, may_sum)
 
-        sources: dict[Value, _Source] = {}
+        sources: dict[InlinedValue, _Origin] = {}
         wanted = set(inlined.outputs)
         for value in reversed(values):
             if value in wanted:
@@ -130,12 +130,6 @@ class Split:
     def bytes_read(self) -> int:
         return sum(like.size * like.dtype.itemsize for like in self.kernel.operand_types)
 
-    @property
-    def saves_passes(self) -> bool:
-        """XLA needs one pass for elementwise work, and more where either direction has a sum."""
-        rank = len(self.kernel.shape)
-        return self.kernel.reduces or any(0 < len(x.axes) < rank for x in self.kernel.operands)
-
 
 def _retyped(array: Array, like: Any) -> Array:
     return cast(jnp.asarray(array), like.dtype).reshape(like.shape)
@@ -150,21 +144,21 @@ class _Reader:
     def read(self, roots: Sequence[Use]) -> tuple[Program, list[Use]]:
         numbers: dict[Any, tuple[int, Use]] = {}
 
-        def number(value: Value, axes: Axes) -> int:
+        def number(value: InlinedValue, axes: Axes) -> int:
             key = (value.position, value.aval.dtype, axes)  # So that equal iotas are one.
             return numbers.setdefault(key, (len(numbers), (value, axes)))[0]
 
         program = Program.read(self.inlined, roots, number, self.shape)
         return program, [use for _, use in numbers.values()]
 
-    def over_all_rows(self, value: Value) -> Axes | None:
+    def over_all_rows(self, value: InlinedValue) -> Axes | None:
         """Return the axes of a value that has an element, or a row of them, for each row."""
         # A vector's scalars are better summed by every block than as one long row.
         is_vector = len(self.shape) == 1 and self.may_sum
         shapes = [self.shape] if is_vector else [self.shape, self.shape[:-1]]
         return tuple(range(len(value.sizes))) if value.sizes in shapes else None
 
-    def as_result(self, value: Value) -> _Source | None:
+    def as_result(self, value: InlinedValue) -> _Origin | None:
         axes = self.over_all_rows(value)
         if axes is None:
             if not self.may_sum and value.primitive:
@@ -177,16 +171,16 @@ class _Reader:
                 return None
             raise
         is_copy = not program.steps and all(own == axes for _, own in operands)
-        return _Source(value, axes) if operands and not is_copy else None
+        return _Origin(value, axes) if operands and not is_copy else None
 
-    def as_sum(self, value: Value) -> _Source | None:
+    def as_sum(self, value: InlinedValue) -> _Origin | None:
         """Read a value as a sum over rows, with the casts, reshapes and sums that follow it."""
         if not self.may_sum or not value.operands or not is_float(value.aval.dtype):
             return None
         inner = value.operands[0]
         if value.name == "reduce_sum" and (axes := self.over_all_rows(inner)) is not None:
             try:
-                source = _Source(inner, axes) if self.read([(inner, axes)])[1] else None
+                source = _Origin(inner, axes) if self.read([(inner, axes)])[1] else None
             except NotAFormulaError:
                 source = self.as_sum(inner)
         elif value.name == "reduce_sum" or _keeps_the_order(value):
@@ -200,7 +194,7 @@ class _Reader:
         summed = tuple(sorted({*source.summed, *further}))
         return source._replace(summed=summed) if summed else None
 
-    def _require_small(self, value: Value) -> None:
+    def _require_small(self, value: InlinedValue) -> None:
         """A result that does not cover the rows may not be made from an array that does."""
         for source in self.inlined.needed_for([value]):
             is_shrunk = source.sizes != self.shape and any(
@@ -212,7 +206,7 @@ class _Reader:
                 raise NotAFormulaError(f"uses {source.name}")
 
 
-def _keeps_the_order(value: Value) -> bool:
+def _keeps_the_order(value: InlinedValue) -> bool:
     """Whether it is its operand, but for the dtype and for axes of size 1."""
     is_such = value.name in ("convert_element_type", "broadcast_in_dim", "reshape", "squeeze")
     moves = value.name == "reshape" and value.params["dimensions"] is not None

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,25 +11,32 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Literal
 
+from jaxops._core.autodiff.tangents import jvp_of_perturbed, perturbed
 from jaxops._core.dtypes import cast, is_float, widen
-from jaxops._core.jaxprs import bind, call_of, uses
+from jaxops._core.jaxprs import Call, CallKind, bind, call_of, closed, uses
 from jaxops._kernels.choice import in_formula
 from jaxops._kernels.inlining import Inlined
 from jaxops._kernels.picking import picked_from_rows
 from jaxops._kernels.program import ELEMENTWISE, HALVES, ON_BITS, REARRANGING, REDUCTIONS
-from jaxops._kernels.row_statistics import EXTREMES, compares_extremes
+from jaxops._kernels.row_statistics import EXTREMES
 
 in_fused_function = jax.make_user_context(False)
 """Whether one is being traced. Its values are then worked out on the way, and not in memory."""
 
 _ARITHMETIC = (ELEMENTWISE | REARRANGING | REDUCTIONS | {"stop_gradient"}) - ON_BITS
+_CHEAP = REARRANGING | frozenset(
+    """
+    abs add add_any and convert_element_type div eq ge gt integer_pow le lt max min mul ne neg
+    not or reduce_sum select_n slice square sub
+    """.split()  # noqa: SIM905
+)
 _KEPT = "fused_result"
 _is_reused = jax.checkpoint_policies.save_only_these_names(_KEPT)
 
 
 def _is_kept(primitive: Any, *operands: Any, **params: Any) -> bool:
     """Whether XLA keeps a value between the passes. A row's sum is small, and saves a pass."""
-    if primitive.name in REDUCTIONS:
+    if primitive.name == "reduce_sum":
         return any(operands[0].shape[axis] != 1 for axis in params["axes"])
     return bool(_is_reused(primitive, *operands, **params))
 
@@ -60,10 +67,10 @@ class TracedFunction:
         """Return the trace and its operands."""
         # Through a new function, or JAX would reuse a trace whose closure has changed since.
         with in_fused_function(True):
-            closed, types = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*arrays)
-        jaxpr = closed.jaxpr
+            trace, types = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*arrays)
+        jaxpr = trace.jaxpr
         jaxpr = jaxpr.replace(constvars=(), invars=[*jaxpr.constvars, *jaxpr.invars])
-        return cls(jaxpr, jax.tree.structure(types)), [*closed.consts, *arrays]
+        return cls(jaxpr, jax.tree.structure(types)), [*trace.consts, *arrays]
 
     @property
     def reused(self) -> list[int]:
@@ -85,25 +92,29 @@ class TracedFunction:
             and v.aval.shape[-1] != 1
         ]
 
+    @property
+    def gains_from_widening(self) -> bool:
+        """Whether XLA should run it in float32, and work it out again for the gradient.
+
+        It would store a costly value in float32 rather than compute it twice. So only the likes of
+        a norm gain. So does anything in float16, whose sums and products overflow.
+        """
+        values = Inlined.of(closed(self.jaxpr)).values
+        largest = max((value.sizes for value in values), key=len, default=())
+        on_every_element = {x.name for x in values if any(a.sizes == largest for a in x.operands)}
+        is_like_a_norm = "reduce_sum" in on_every_element and on_every_element <= _CHEAP
+        return is_like_a_norm or any(var.aval.dtype == jnp.float16 for var in self.jaxpr.invars)
+
     def keeping_little(self, *operands: Array) -> list[Array]:
         """Return the results, such that their gradient computes most values again."""
-        named = functools.partial(self, is_named=True)
+        if self.jaxpr.effects:
+            return self(*operands)
         has_barriers = jax.default_backend() in ("cpu", "gpu")  # As with `barrier`.
         # A maximum's gradient goes to the values that equal it, and is shared by their count. XLA
         # may round them otherwise in each pass, so all of that must come from the same one.
-        policy = _is_reused if self._differentiates_an_extreme(operands) else _is_kept
+        policy = _is_reused if uses(self.jaxpr, EXTREMES) else _is_kept
+        named = functools.partial(self, is_named=True)
         return jax.checkpoint(named, prevent_cse=has_barriers, policy=policy)(*operands)
-
-    def _differentiates_an_extreme(self, operands: Sequence[Array]) -> bool:
-        def gradients(*operands: Array) -> Any:
-            results, pullback = jax.vjp(
-                lambda *a: [y for y in self(*a) if is_float(y.dtype)], *operands
-            )
-            return [g for g in pullback(results) if is_float(g.dtype)]
-
-        if not uses(self.jaxpr, EXTREMES):
-            return False
-        return compares_extremes(Inlined.of(jax.make_jaxpr(gradients)(*operands)))
 
     def __call__(
         self, *operands: Array, kept: Mapping[int, Array] | None = None, is_named: bool = False
@@ -151,13 +162,51 @@ def _run(jaxpr: Any, arguments: list[_Held], finish: Any = lambda _, value: valu
         if call and call.name == _optional_cast.__name__:
             results = [_Held(operands[0].array, *equation.outvars)]
         elif call and call.is_plain_jit:
-            constants = map(_Held, call.body.consts, call.body.jaxpr.constvars)
-            results = _run(call.body.jaxpr, [*constants, *operands])
+            results = _run_closed(call.body, operands)
+        elif call and call.kind is CallKind.CUSTOM_JVP and _can_be_widened(call):
+            wide = _widened_with_its_rule(jaxpr, equation, call.body)(*(x.wide for x in operands))
+            results = list(map(_Held, wide, equation.outvars))
         else:
             with equation.ctx.manager:
                 results = _apply(jaxpr, equation, operands)
         known |= {var: finish(var, y) for var, y in zip(equation.outvars, results, strict=True)}
     return list(map(read, jaxpr.outvars))
+
+
+def _run_closed(body: Any, operands: Iterable[_Held]) -> list[_Held]:
+    return _run(body.jaxpr, [*map(_Held, body.consts, body.jaxpr.constvars), *operands])
+
+
+def _can_be_widened(call: Call) -> bool:
+    """An op made with `differentiable` has its own precision, which its rule must match."""
+    has_halves = any(like.dtype in HALVES for like in call.body.in_avals)
+    return has_halves and not uses(call.body, ["mapped_with"])
+
+
+def _widened_with_its_rule(jaxpr: Any, equation: Any, body: Any) -> Callable[..., list[Array]]:
+    """Return a function such as `logsumexp`, with it and its derivative computed in float32."""
+
+    def widened(trace: Any, arrays: Sequence[Array]) -> list[Array]:
+        return [y.wide for y in _run_closed(trace, map(_Held, arrays, trace.jaxpr.invars))]
+
+    @jax.custom_jvp
+    def call(*arrays: Array) -> list[Array]:
+        return widened(body, arrays)
+
+    @functools.partial(call.defjvp, symbolic_zeros=True)
+    def rule(arrays: Sequence[Array], tangents: Sequence[Any]) -> Any:
+        moving = perturbed(tangents)
+
+        def as_written(arrays: Sequence[Array], own: dict[int, Array]) -> Any:
+            given = [own.get(i, tangent) for i, tangent in enumerate(tangents)]
+            return jvp_of_perturbed(lambda *a: bind(jaxpr, equation, a), arrays, given)
+
+        types = body.in_avals
+        trace = jax.make_jaxpr(as_written)(types, {i: types[i] for i in moving})
+        outputs = widened(trace, [*arrays, *moving.values()])
+        return outputs[: len(body.out_avals)], outputs[len(body.out_avals) :]
+
+    return call
 
 
 def _apply(jaxpr: Any, equation: Any, operands: list[_Held]) -> list[_Held]:

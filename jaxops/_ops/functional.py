@@ -1,9 +1,10 @@
 """Ops that take a function."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
@@ -16,6 +17,7 @@ from jaxops._core import checks
 from jaxops._core.autodiff.rule import jitted_op
 from jaxops._core.compat import vary, varying_axes
 from jaxops._core.dtypes import cast, compute_dtype, widen
+from jaxops._core.jaxprs import closed, program_key
 from jaxops._core.sharding import replicated
 from jaxops._kernels.call import call_fused
 from jaxops._kernels.choice import Implementation, check_name
@@ -41,12 +43,12 @@ def fuse(function: Any = None, /, *, implementation: Implementation | None = Non
 
     The function takes arrays, or `None`, by position and hashable settings by keyword, and returns
     one array or several. It may use elementwise operations, broadcasting, `sum`, `mean`, `max` and
-    `min` over the last axis, jaxops' ops of those kinds, and ops made with `differentiable`. An
-    array may have the full shape, or vary only by channel, by row or by example.
+    `min` over the last axis, `arange`, `one_hot`, `take_along_axis` with one label for each row,
+    jaxops' ops of those kinds, and ops made with `differentiable`.
 
-    The result is jitted. It gets float16 and bfloat16 arrays as float32, and rounds each result
-    once, to the dtype that the function itself would give. A full-size result that the function
-    goes on to use, such as a residual sum, is used as it is returned.
+    The result is jitted, and means what the function means: it sees the dtypes that it is given,
+    and its casts and constants stay as they are. A kernel does its half-precision arithmetic in
+    float32. So does XLA for float16, and for the likes of a norm.
 
     Args:
         function: The formula. Without it, `fuse` returns a decorator.
@@ -54,7 +56,8 @@ def fuse(function: Any = None, /, *, implementation: Implementation | None = Non
             name. With `None`, such a function runs through XLA.
 
     Gradient: JAX's derivative of the function, with any written-out rules in it. Between the
-    passes it keeps at most the arguments, such reused results and the rows' sums.
+    passes, a kernel keeps at most the arguments, a few values for each row, and any result that
+    the function goes on to use, such as a residual sum.
 
     >>> @jaxops.fuse
     ... def centred(x, gain):
@@ -133,7 +136,10 @@ def reduce(fn: Callable[..., ArrayLike], *arrays: ArrayLike, init: ArrayLike) ->
     if any(isinstance(const, jax.core.Tracer) for const in traced.consts):
         with jax.named_scope("reduce"):
             return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, init, *operands)[0]
-    return _compiled(_Program(traced.jaxpr, fn))(traced.consts, init, *operands)[0]
+    jaxpr = traced.jaxpr.replace(
+        constvars=(), invars=[*traced.jaxpr.constvars, *traced.jaxpr.invars]
+    )
+    return _compiled(_TracedFold.of(jaxpr, fn))(*traced.consts, init, *operands)[0]
 
 
 def _fold(fn: Callable[..., ArrayLike], dtype: Any, init: Array, *operands: Array) -> Array:
@@ -153,35 +159,28 @@ def _fold(fn: Callable[..., ArrayLike], dtype: Any, init: Array, *operands: Arra
     return held_in(dtype)
 
 
-class _Program:
+@dataclasses.dataclass(frozen=True)
+class _TracedFold:
     """Equal where one function was traced to the same equations."""
 
-    def __init__(self, jaxpr: Any, fn: Any) -> None:
-        self.jaxpr, self.fn = jaxpr, fn  # While it is held, no other function can take its id.
+    function: Any
+    """Its identity, for its gradient rules, which the equations do not show."""
+    equations: Hashable
+    jaxpr: Any = dataclasses.field(compare=False)
+    held: Any = dataclasses.field(compare=False)
+    """While the function is held, no other can take its identity."""
+
+    @classmethod
+    def of(cls, jaxpr: Any, fn: Any) -> "_TracedFold":
         # Each look-up of a method makes a new object.
         identity = (id(fn.__self__), id(fn.__func__)) if inspect.ismethod(fn) else id(fn)
-        hidden = map(id, _inner_constants(jaxpr))
-        self.key = (identity, str(jaxpr), *(v.aval for v in jaxpr.invars), *hidden)
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Program) and self.key == other.key
-
-
-def _inner_constants(jaxpr: Any) -> Iterator[Any]:
-    """Yield the arrays that inner jitted functions close over, which a jaxpr's text leaves out."""
-    for param in jax.tree.leaves([equation.params for equation in jaxpr.eqns]):
-        if hasattr(param, "eqns"):
-            yield from getattr(param, "consts", ())
-            yield from _inner_constants(param)
+        return cls(identity, program_key(closed(jaxpr)), jaxpr, fn)
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled(program: _Program) -> Callable[..., list[Array]]:
-    def reduce(consts: list[Array], *args: Array) -> list[Array]:
-        return jax.core.eval_jaxpr(program.jaxpr, consts, *args)
+def _compiled(program: _TracedFold) -> Callable[..., list[Array]]:
+    def reduce(*args: Array) -> list[Array]:
+        return jax.core.eval_jaxpr(program.jaxpr, (), *args)
 
     return jax.jit(reduce)
 

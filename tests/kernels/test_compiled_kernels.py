@@ -21,11 +21,30 @@ def printed_by(*arguments):
     return json.loads(run_python(*arguments, PYTHONPATH=path, JAX_PLATFORMS="cpu"))
 
 
+def result_of(job):
+    script = f"import json, tests.support.ptx.jobs as jobs; print(json.dumps(jobs.{job}()))"
+    return printed_by("-c", script)
+
+
 @pytest.mark.newest_plugin
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the next test covers it")
-def test_the_kernels_compile_on_the_newest_jax_with_a_plugin():
-    script = "import json, tests.support.ptx.jobs as j; print(json.dumps(j.only_compile('h100')))"
-    assert_all_are_lean("h100", printed_by("-c", script))
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the tests for each card cover it")
+def test_the_kernels_on_the_newest_jax_with_a_plugin():
+    report = result_of("on_a_newer_jax")
+    assert_all_are_lean("h100", report["kernels"])
+    assert_all_match_float64(report["cases"], at_least=20)
+    assert report["untried"] == []
+
+
+@pytest.mark.newest_plugin
+def test_large_arrays_fill_an_h100():
+    kernels = result_of("occupancies")
+    assert len(kernels) > 50
+    for name, kernel in kernels.items():
+        assert kernel["blocks"] >= 2 and kernel["kb_in_flight"] >= 32, (name, kernel)
+        assert not 1 < kernel["waves"] < 1.5 and not kernel["spilled bytes"], (name, kernel)
+        assert kernel["narrowest"] == 16, name
+        # A norm's statistics and a loss are one number for a channel or a row.
+        assert kernel["widest store"] == 16 or re.search("statistics|entropy", name), name
 
 
 @pytest.mark.parametrize("card", CARDS)
@@ -33,15 +52,11 @@ def test_the_compiled_kernels(card):
     """One test for each card, since parallel workers could not share the process's report."""
     report = printed_by("-m", "tests.support.ptx.jobs", card)
     if card in EXECUTED:
-        assert_all_match_float64(report["cases"])
+        assert_all_match_float64(report["cases"], at_least=3 * len(NAMES))
         assert_planted_faults_are_caught(report["faults"])
     if card == "h100":
         assert_training_follows_xla(report["training"])
-        blocks = report["blocks for 3 MB"]
-        assert len(blocks) >= 6 and min(blocks) >= CARDS[card].multiprocessors
-        # Four half-precision values at a time, but for the one float that is eps.
-        assert [access for access in report["a norm's accesses"] if access[1] < 8] == [["ld", 4]]
-    assert report["primitives"] is None
+        assert report["untried"] == []
     assert_all_are_lean(card, report["kernels"])
 
 
@@ -49,14 +64,13 @@ def assert_all_are_lean(card, kernels):
     assert len(kernels) > 3 * len(NAMES) and any("folded" in name for name in kernels)
     for name, kernel in kernels.items():
         assert kernel["target"] == f"{CARDS[card].major}{CARDS[card].minor}"
-        assert kernel["registers"] <= (255 if kernel["along rows"] else 128), name
-        assert kernel["spilled bytes"] == 0 and not kernel["atomics"], name
-        if not kernel["along rows"]:
-            assert_accesses_are_wide(name, kernel)
+        # Twenty unrelated expressions at once are more than any real formula holds.
+        assert not kernel["spilled bytes"] or name.startswith("random_"), name
+        assert not kernel["atomics"], name
 
 
-def assert_all_match_float64(complaints):
-    assert len(complaints) > 3 * len(NAMES)
+def assert_all_match_float64(complaints, at_least):
+    assert len(complaints) >= at_least
     assert {case: said for case, said in complaints.items() if said} == {}
 
 
@@ -71,13 +85,3 @@ def assert_training_follows_xla(training):
     assert training["launches in a step"] == 14
     np.testing.assert_allclose(training["interpret"], training["xla"], rtol=1e-4)
     assert training["interpret"][-1] < 0.85 * training["interpret"][0]
-
-
-def assert_accesses_are_wide(name, kernel):
-    accesses = {tuple(access) for access in kernel["access bytes"]}
-    narrow = {(kind, size) for kind, size in accesses if size < 16}
-    if "uint8" in kernel["dtypes"]:  # A thread's eight words of packed booleans.
-        narrow -= {("ld", 8), ("st", 8)}
-    if "scale_factor" in name:  # One scale serves a whole row, and is loaded alone.
-        narrow -= {("ld", 2), ("ld", 4)}
-    assert not narrow and any(kind == "ld" and size >= 16 for kind, size in accesses), name

@@ -117,6 +117,16 @@ class TestDefault:
             assert has_kernel(relu, X)
         assert not has_kernel(relu, X)
 
+    def test_an_argument_takes_the_same_names(self):
+        def kernels(rows, name):
+            norm = functools.partial(jaxops.rms_norm, scale=None, implementation=name)
+            return kernels_in(norm, ShapeDtypeStruct((rows, 1024), jnp.bfloat16))
+
+        assert kernels(2048, "pallas-large") and kernels(1, "pallas-unfolded")
+        assert not kernels(2047, "pallas-large") and not kernels(2048, "auto")
+        with pytest.raises(ValueError, match="'plain' is for a whole program"):
+            kernels(1, "plain")
+
     def test_an_argument_comes_first(self):
         with jaxops.default_implementation("pallas"):
             assert not kernels_in(functools.partial(jaxops.relu, implementation="xla"), X)

@@ -219,3 +219,129 @@ def test_a_norms_parameters_sum_over_rows_that_no_short_run_divides():
     ones = np.ones(C, "f")
     _, pullback = jax.vjp(functools.partial(jaxops.layer_norm, np.float32(x)), ones, ones)
     assert_close(pullback(np.float32(g)), ((g * x_hat).sum((0, 1)), g.sum((0, 1))))
+
+
+def _masked_softmax(x, mask):
+    return jax.nn.softmax(jnp.where(mask, x, jnp.finfo(x.dtype).min))
+
+
+_THIRDS = np.full((2, 8), 1 / 3, np.float32)
+AS_WRITTEN = {
+    "a limit": (_masked_softmax, _THIRDS.astype(jnp.bfloat16), _THIRDS > 1),
+    "nan_to_num": (jnp.nan_to_num, np.full((2, 8), np.inf, np.float16)),
+    "a cast": (lambda a, b: a.astype(b.dtype).astype(a.dtype), _THIRDS, np.float16(_THIRDS)),
+    "a cast in a norm": (
+        lambda x: (x.astype("float32") / 3).astype(x.dtype).astype("float32").sum(-1),
+        np.ones((2, 8), jnp.bfloat16),
+    ),
+    "a view": (lambda x: x.view(jnp.uint16), np.float16(_THIRDS)),
+    "a typed constant": (
+        lambda x: jax.lax.select(x > 1, x, jnp.full(x.shape, 0.1, jnp.bfloat16)),
+        _THIRDS.astype(jnp.bfloat16),
+    ),
+}
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize("default", ["xla", *KERNELS])
+@pytest.mark.parametrize("name", AS_WRITTEN)
+def test_a_fused_function_means_what_it_means_without_fuse(name, default):
+    function, *args = AS_WRITTEN[name]
+    exactly = {"xla_allow_excess_precision": False}
+    with jaxops.default_implementation(default):
+        got = jax.jit(jaxops.fuse(function), compiler_options=exactly)(*args)
+    want = jax.jit(function, compiler_options=exactly)(*args)
+    np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.parametrize("default", ["xla", *KERNELS[:1]])
+def test_a_function_is_traced_once_in_the_dtypes_that_it_is_given(default):
+    seen = []
+
+    def function(x):
+        seen.append(x.dtype)
+        return x / x.sum(-1, keepdims=True)
+
+    with jaxops.default_implementation(default):
+        jax.eval_shape(both_passes(jaxops.fuse(function)), ShapeDtypeStruct(FULL, "bfloat16"))
+    assert seen == [jnp.bfloat16]
+
+
+@pytest.mark.every_jax
+def test_a_function_with_its_own_derivative_is_widened_with_it():
+    x = np.zeros((2, 70_000), np.float16)  # The sum of its exponentials is beyond float16.
+    total, gradient = jax.value_and_grad(lambda x: jaxops.fuse(jax.nn.logsumexp)(x, axis=-1)[0])(x)
+    assert total == np.float16(np.log(70_000)) and gradient[0, 0] == np.float16(1 / 70_000)
+
+
+@needs_kernels
+@pytest.mark.every_jax
+@pytest.mark.next_jax
+@pytest.mark.usefixtures("without_the_interpreter")
+@pytest.mark.parametrize(
+    "make",
+    [
+        formula_checks.with_an_unused_result,
+        functools.partial(formula_checks.exact_geglu, "float32"),
+        functools.partial(formula_checks.modulate, (2, 3, 256), "bfloat16"),
+        *(functools.partial(formula_checks.loss, n, (3, 260)) for n in formula_checks.LOSSES),
+    ],
+)
+def test_losses_and_other_formulas_are_a_kernel_in_each_pass(make):
+    check = make()
+    with jaxops.default_implementation("interpret"):
+        assert len(kernels_in(check.function, *check.args)) == 2
+        function = jax.jit(check.function, compiler_options={"xla_allow_excess_precision": False})
+        check.verify(jax.device_get(function(*check.args)))
+
+
+@needs_kernels
+@pytest.mark.usefixtures("without_the_interpreter")
+@pytest.mark.parametrize("mode", ["fill", "clip"])
+def test_a_label_beyond_the_row_picks_what_it_does_without_fuse(mode):
+    def picked(x, labels):
+        return jnp.take_along_axis(x, labels[:, None], -1, mode=mode)
+
+    args = normal("x", (5, C)), np.int32([0, -1, C, -C - 1, 2])
+    fused = jaxops.fuse(picked, implementation="interpret")
+    np.testing.assert_array_equal(fused(*args), picked(*args))
+
+
+@needs_kernels
+def test_a_gradient_starts_from_the_rows_statistics_and_vmap_sums_inside_it():
+    def loss(gain, x):
+        return jax.vmap(jaxops.layer_norm, (0, None, None))(x, gain, None).sum()
+
+    with jaxops.default_implementation("pallas"):
+        traced = jax.jit(jax.grad(loss, (0, 1))).trace(normal("gain", 256), normal("x", (9, 256)))
+    forward, backward = kernels_of(traced.jaxpr)
+    reductions = [sum(s.is_reduction for s in k.program.steps) for k in (forward, backward)]
+    assert reductions == [4, 2]
+    assert sorted(like.shape for like in backward.output_types) == [(1, 256), (9, 256)]
+
+
+@needs_kernels
+def test_a_formula_that_would_take_minutes_to_compile_is_refused_or_left_to_xla():
+    def long(x):
+        return functools.reduce(lambda x, _: jnp.sin(x), range(60), x)
+
+    x = ShapeDtypeStruct(FULL, "float32")
+    with pytest.raises(ValueError, match="instructions for each element"):
+        jax.eval_shape(jaxops.fuse(long, implementation="pallas"), x)
+    with jaxops.default_implementation("pallas"):
+        assert not kernels_in(jaxops.fuse(long), x)
+
+
+@needs_kernels
+@pytest.mark.every_jax
+def test_the_interpreter_runs_inside_a_checkpoint():
+    x, op = normal("x", (4, 8)), functools.partial(jaxops.rms_norm, scale=None)
+    interpreted = jax.checkpoint(functools.partial(op, implementation="interpret"))
+    assert_close(both_passes(interpreted)(x), both_passes(op)(x), 1e-4)
+
+
+@needs_kernels
+def test_glu_of_small_operands_that_make_a_huge_result():
+    gate, x = ShapeDtypeStruct((160_000, 1), "bfloat16"), ShapeDtypeStruct((14_336,), "bfloat16")
+    with jaxops.default_implementation("pallas"):
+        assert jax.eval_shape(jaxops.glu, gate, x).shape == (160_000, 14_336)

@@ -3,13 +3,17 @@
 They run under the default implementation, so the interpreter and the executed PTX share them.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from scipy import special
 
 import jaxops
 from tests.support import reference
+from tests.support.basics import x64
 from tests.support.elementwise_checks import expect
 from tests.support.ptx.checks import Check, normal, with_gradients
 from tests.support.reference import f64, summed_to
@@ -130,3 +134,107 @@ def whole_numbers(shape, dtype):
         (a, n, flag),
         lambda y: np.testing.assert_array_equal(f64(y), want),
     )
+
+
+def _against_float64(formula, args, size=1.0, of_first=False):
+    """Check a formula and its gradients against JAX's own, in float64 and without `fuse`."""
+
+    def both(function, *args):
+        floats = [i for i, a in enumerate(args) if jnp.issubdtype(a.dtype, jnp.floating)]
+
+        def of_floats(*values):
+            new = dict(zip(floats, values, strict=True))
+            y = function(*(new.get(i, a) for i, a in enumerate(args)))
+            return y[0] if of_first else y
+
+        y, pullback = jax.vjp(of_floats, *(args[i] for i in floats))
+        return y, *pullback((1 + jnp.arange(y.size).reshape(y.shape) % 3).astype(y.dtype))
+
+    def verify(outputs):
+        with x64():
+            wide = [f64(a) if jnp.issubdtype(a.dtype, jnp.floating) else a for a in args]
+            wanted = jax.device_get(jax.jit(both, static_argnums=0)(formula, *wide))
+        for i, (got, want) in enumerate(zip(outputs, wanted, strict=True)):
+            expect(f"output {i}", got, want, size * args[0].size / min(want.size, args[0].size))
+
+    return Check(functools.partial(both, jaxops.fuse(formula)), args, verify)
+
+
+def truth_of_integers(dtype):
+    ids = np.resize(np.int32([101, 2023, 1038, 0]), (8, 16))
+    args = (normal(0, ids.shape, dtype), ids)
+    return _against_float64(lambda x, ids: jnp.where(ids.astype(bool), x, 0), args)
+
+
+def masked_softmax(dtype):
+    mask = np.resize(np.int32([2, 0, 1]), (8, 40))
+    args = (normal(0, mask.shape, dtype), mask)
+    return _against_float64(lambda x, mask: jax.nn.softmax(x, where=mask.astype(bool)), args, 4)
+
+
+def largest_after_a_norm(width):
+    """Its gradient goes to the value that equals the maximum, so each thread needs the same sum."""
+
+    def formula(x):
+        return (x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True))).max(-1)
+
+    return _against_float64(formula, (normal(0, (256, width)),), 64)
+
+
+def with_an_unused_result():
+    x = normal(0, (6, 16))
+    x[2] = 0
+
+    def formula(x, gain):
+        return x * gain, x / jnp.sqrt((x * x).sum(-1, keepdims=True))
+
+    return _against_float64(formula, (x, np.ones((1, 16), "float32")), of_first=True)
+
+
+def exact_geglu(dtype):
+    args = (normal(0, (9, 24), dtype), normal(1, (9, 24), dtype))
+    return _against_float64(lambda a, b: jax.nn.gelu(a, approximate=False) * b, args, 16)
+
+
+def _focal(logits, labels):
+    p = (jax.nn.softmax(logits) * jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype)).sum(
+        -1
+    )
+    return -((1 - p) ** 2) * jnp.log(p)
+
+
+def _by_arange(logits, labels):
+    is_label = jnp.arange(logits.shape[-1])[None] == labels[:, None]
+    return -jnp.where(is_label, jax.nn.log_softmax(logits), 0).sum(-1)
+
+
+LOSSES = {
+    "optax": optax.softmax_cross_entropy_with_integer_labels,
+    "focal": _focal,
+    "arange": _by_arange,
+    "indexed": jax.vmap(lambda row, label: jax.nn.logsumexp(row) - row[label]),
+    "jaxops": functools.partial(jaxops.cross_entropy, label_smoothing=0.1, z_loss=0.01),
+}
+
+
+def loss(name, shape, dtype="float32"):
+    labels = np.random.default_rng(1).integers(0, shape[-1], shape[:-1], np.int32)
+    return _against_float64(LOSSES[name], (normal(0, shape, dtype), labels), 16)
+
+
+def cross_entropy(shape, dtype):
+    """Its kernel writes the gradient over the logits."""
+    logits = normal(0, shape, dtype, 3)
+    labels = np.random.default_rng(1).integers(0, shape[-1], shape[:-1], np.int32)
+
+    def function(logits, labels):
+        losses, pullback = jax.vjp(lambda z: jaxops.cross_entropy(z, labels), logits)
+        return losses, *pullback(jnp.ones_like(losses))
+
+    def verify(outputs):
+        log_p = special.log_softmax(f64(logits), -1)
+        is_label = np.arange(shape[-1]) == labels[..., None]
+        expect("loss", outputs[0], -(log_p * is_label).sum(-1), 16)
+        expect("dlogits", outputs[1], np.exp(log_p) - is_label, 16 * np.exp(log_p) + is_label)
+
+    return Check(function, (logits, labels), verify)

@@ -71,10 +71,11 @@ def _flat(kernel: Kernel, operands: list[Array]) -> list[Array] | None:
     those rows sees the same channel in each register, and so keeps its values and its sums there.
     """
     # Rows of eight, whose booleans are packed into a byte, are one thread's elements already.
-    in_eights = kernel.reduces and kernel.shape[-1] == 8
+    rank, specs = len(kernel.shape), kernel.operands + kernel.outputs
+    has_row_values = kernel.reduces or any(x.axes and rank - 1 not in x.axes for x in specs)
+    in_eights = has_row_values and kernel.shape[-1] == 8
     if kernel.reduces and not in_eights:
         return None
-    rank = len(kernel.shape)
     if rank == 2 and (in_eights or kernel.shape[0] == 1):  # It has no channels.
         axis, rank = 0 if in_eights else 1, rank + in_eights
         kernel = kernel.reshaped([kernel.shape[axis], 1, 8][:rank], [axis, axis, 1][:rank])
@@ -96,6 +97,7 @@ def _flat(kernel: Kernel, operands: list[Array]) -> list[Array] | None:
         or any(spec.summed and row not in spec.summed for spec in kernel.outputs)
         or (fold > 1 and folds < _LEAST_FOLDS)
         or (left and not has_tail)
+        or (examples and not in_eights)  # Each would have its own tile of sums in every block.
     ):
         return None
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jaxops._kernels.kernel import ArraySpec
-from jaxops._kernels.mosaic.layouts import Layouts, rounded
+from jaxops._kernels.mosaic.layouts import Layouts
 from jaxops._kernels.mosaic.phases import Phase
 from jaxops._kernels.mosaic.primitives import SUBSTITUTES
 from jaxops._kernels.mosaic.tiling import Tiling
@@ -222,7 +222,7 @@ class ThreadBlock:
                     operands = [known[operand] for operand in node.operands]
                     adds = node.primitive.name in ("add", "add_any", "sub")
                     if adds and i in self.schedule.compared and node.dtype == jnp.float32:
-                        operands = list(map(rounded, operands))
+                        operands = list(map(self.layouts.rounded, operands))
                     known[i] = node.apply(operands, SUBSTITUTES)
 
     def load(self, nodes: list[int], at: Position) -> Known:

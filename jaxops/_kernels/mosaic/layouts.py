@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
@@ -87,13 +88,24 @@ class Layouts:
         if not self.interpret:
             plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
+    def rounded(self, values: Array) -> Array:
+        """Keep the product that made `values` from being fused into the addition that follows.
+
+        The compilers may do that in one place and not in another. This adds a -0.0 that they cannot
+        see through, which is fused in its stead.
+        """
+        if self.interpret:
+            return values
+        sign = ~(lax.optimization_barrier(lax.axis_index("block")) << 1) & np.int32(-(2**31))
+        return values + lax.bitcast_convert_type(lax.optimization_barrier(sign), jnp.float32)
+
     def along_rows(self, primitive: Any, tile: Array) -> Array:
         """Apply a reduction to each row. Every thread of the row gets the same bits."""
         tile, is_float = self.cast(tile, self.tile), tile.dtype == jnp.float32
         if is_float and primitive is lax.reduce_sum_p:
             # A lone product would be fused into the first addition, unrounded on this thread only.
             is_alone = tile.shape[1] == self.lanes
-            return lax.reduce_sum(rounded(tile) if is_alone else tile, (1,))
+            return lax.reduce_sum(self.rounded(tile) if is_alone else tile, (1,))
         if self.interpret:
             return getattr(lax, primitive.name)(tile, (1,))
         result = plgpu.ShapeDtypeStruct(tile.shape[:1], tile.dtype, layout=self.rows)
@@ -125,11 +137,3 @@ class Layouts:
             self.barrier()
 
         return pl.run_scoped(through, plgpu.SMEM(tile.shape, tile.dtype))
-
-
-def rounded(values: Array) -> Array:
-    """Keep the compilers from fusing the product that made `values` into the addition that follows.
-
-    They may do that in one place and not in another. Adding zero is fused in its stead.
-    """
-    return values + 0.0

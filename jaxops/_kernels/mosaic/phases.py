@@ -94,6 +94,8 @@ class Schedule:
     def live_values(self) -> int:
         """Estimate the most float32 values that an element has at once, if its row is held."""
         program, done, most = self.kernel.program, set[int](), 0
+        if self.kernel.reduces:  # Going by what ptxas takes for norms and their gradients.
+            most = 2 + any(spec.summed for spec in self.kernel.outputs)
         for index, phase in enumerate(self.phases, 1):
             needed = self.needed_for(phase)
             working = min(sum(self._length(i) > 1 for i in needed - done), 4)

@@ -1,5 +1,6 @@
 """Which primitives a kernel can use: those that Mosaic GPU lowers, and those built from them."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from jaxops._kernels.program import REDUCTIONS, Input, Program, Substitutes
 NATIVE = frozenset(
     {"add", "sub", "mul", "div", "neg", "abs", "square", "rsqrt"}
     | {"exp", "exp2", "log", "logistic", "tanh", "sin", "cos", "erf", "round"}
-    | {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not"}
+    | {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not", "bitcast_convert_type"}
 )
 
 
@@ -39,6 +40,10 @@ def _convert(x: Array, dtype: Any) -> Array:
     if dtype == jnp.bool_:
         return x != 0
     return (x.astype(jnp.float32) if is_float(dtype) else x).astype(dtype)
+
+
+def _polynomial(x: Array, *coefficients: Array, **_: Any) -> Array:
+    return functools.reduce(lambda total, coefficient: total * x + coefficient, coefficients[::-1])
 
 
 def _shift_left(x: Array, by: Array) -> Array:
@@ -87,6 +92,8 @@ SUBSTITUTES: Substitutes = {
     "select_n": select_n,
     "convert_element_type": _convert,
     "shift_left": _shift_left,
+    "polynomial": _polynomial,
+    "log2": lambda x, **_: jnp.log(x) * (1 / math.log(2)),
     # JAX 0.11.1 has no lowering for it.
     "sqrt": _sqrt,
     "add_any": lax.add,

@@ -22,6 +22,7 @@ _MOST_REGISTERS = 240  # For a thread, by our estimate. It can have 255, and the
 _BASE_REGISTERS = 40  # For addresses and for each row's values.
 _MOST_CODE = 6000  # Instructions in a loop. Much more takes minutes to compile.
 _MANY_WAVES = 32  # Blocks for each multiprocessor, from which the last wave matters little.
+_CHEAP_SUMS = 0.015  # Of the bytes that a kernel reads, what its blocks may write as sums.
 _LONG_SUM = 32  # Rows. Over fewer, a block's float32 sums are not much smaller than its input.
 
 
@@ -134,7 +135,9 @@ class Tiling:
             others = math.prod(self.steps) // self.steps[self.inner_axis]
             steps = self.steps[self.inner_axis] * others // (2 * self.kernel.tuning.multiprocessors)
             steps = min(steps, self.steps[self.inner_axis])
-        wanted = ceil_div(self.kernel.tuning.kb_per_block << 10, self._bytes_in_a_step)
+        # ptxas may put off some of the first step's loads, until it has used the others.
+        late = self._bytes_in_a_step // 2 * any(spec.summed for spec in self.kernel.outputs)
+        wanted = ceil_div((self.kernel.tuning.kb_per_block << 10) + late, self._bytes_in_a_step)
         return max(filter(self._fits, range(1, min(wanted, steps, 8) + 1)), default=1)
 
     @property
@@ -150,7 +153,7 @@ class Tiling:
         Either all of them run at once, or there are so many that the last wave matters little.
         """
         steps, tuning = self.steps, self.kernel.tuning
-        sums = sum(bool(spec.summed) for spec in self.kernel.outputs)
+        sums = [spec for spec in self.kernel.outputs if spec.summed]
         # A block that walks should see a whole sum, unless that leaves too few blocks.
         shared = self.tile_axis
         if self.walk_axis is not None:
@@ -161,15 +164,22 @@ class Tiling:
         rounds = ceil_div(steps[shared], unroll if shared == self.inner_axis else 1)
 
         wanted = ceil_div(tuning.kb_per_multiprocessor << 10, self.unroll * self._bytes_in_a_step)
-        if math.prod(steps) < 100 * sums * wanted * tuning.multiprocessors:
+        written = sum(self._sum_bytes(spec) for spec in sums) * wanted * tuning.multiprocessors
+        if (
+            written
+            > _CHEAP_SUMS * math.prod(steps) * self._bytes_in_a_step * self.stretches[0].count
+        ):
             wanted = ceil_div(wanted, 2)
-        resident = _REGISTERS // self._registers(self.unroll)
-        wave = max(2, min(wanted, resident, 8)) * tuning.multiprocessors
-        parts = wave // others
+        room = max(2, _REGISTERS // self._registers(self.unroll)) * tuning.multiprocessors
+        wave = min(room, max(2, min(wanted, 8)) * tuning.multiprocessors)
+        one_wave = min(ceil_div(wave, others), room // others)
+        few_waves = (n * room // others for n in (2, 3) if n * room % others <= n * room / 10)
         if not sums and others * rounds >= 2 * _MANY_WAVES * tuning.multiprocessors:
             parts = ceil_div(rounds, 2)
-        elif others * parts < max(0.9 * wave, 2 * tuning.multiprocessors):
-            parts = ceil_div(4 * wave, others)
+        elif others * one_wave >= max(0.9 * wave, 2 * tuning.multiprocessors):
+            parts = one_wave
+        else:
+            parts = next(few_waves, ceil_div(4 * room, others))
         grid[shared] = min(parts, steps[shared])
         return grid
 
@@ -180,6 +190,10 @@ class Tiling:
             return self.height
         # What is left must give every thread an element.
         return min(self.height, math.lcm(period, THREADS // math.gcd(THREADS, width)))
+
+    def _sum_bytes(self, spec: ArraySpec) -> int:
+        channels = self.kernel.shape[-1] if len(self.kernel.shape) - 1 in spec.axes else 1
+        return 4 * channels * self.sum_rows(spec, self.stretches[0].width)
 
     def buffer_types(self, spec: ArraySpec) -> list[jax.ShapeDtypeStruct]:
         """Return what the blocks write for an output. Sums have one for each `Stretches`."""
@@ -216,11 +230,18 @@ class Tiling:
         sums = sum(bool(spec.summed) for spec in self.kernel.outputs)
         loaded, kept = self._bytes(moving=True) / 4, sums + table_bytes / 4
         each = unroll * loaded + kept if self.holds_rows else unroll * (loaded + kept) + 1
-        return _BASE_REGISTERS + math.ceil(self.share * (each + self.schedule.live_values))
+        last = len(self.kernel.shape) - 1
+        by_row = sum(last not in x.axes and self.inner_axis in x.axes for x in self.kernel.operands)
+        return (
+            _BASE_REGISTERS
+            + (unroll if self.holds_rows else 1) * by_row
+            + math.ceil(self.share * (each + self.schedule.live_values))
+        )
 
     def _fits(self, unroll: int) -> bool:
         is_short = unroll * self.share * self.schedule.instructions <= _MOST_CODE
-        return is_short and self._registers(unroll) <= _MOST_REGISTERS
+        spare = 16 * (unroll > 1)  # Further loads are not worth a risk of spilling.
+        return is_short and self._registers(unroll) + spare <= _MOST_REGISTERS
 
     def _cost(self) -> float:
         """Estimate the work for each element, with repeats, shuffles and short runs of memory."""

@@ -52,8 +52,7 @@ class LogitPasses:
     def run(self, formula: Callable[..., Any], *arrays: Any) -> Any:
         if self.choice == "xla":
             return formula(*arrays, passes=self)
-        leaves, tree = jax.tree.flatten(arrays)
-        return _kernel(*leaves, formula=formula, tree=tree, passes=self, choice=self.choice)
+        return _KERNELS[formula](*arrays, passes=self, choice=self.choice)
 
     def filled(self, value: Any) -> LogitStats:
         """Return `value` in every wanted field."""
@@ -145,11 +144,10 @@ def _both(
     return stats, _gradient(logits, bias, labels, stats, g, passes=passes)
 
 
-def _on_leaves(*leaves: Array, formula: Callable[..., Any], tree: Any, passes: LogitPasses) -> Any:
-    return formula(*tree.unflatten(leaves), passes=passes)
-
-
-_kernel = as_kernels("cross_entropy", _on_leaves, overwrites=0)
+_KERNELS = {
+    formula: as_kernels("cross_entropy", formula, overwrites=0)
+    for formula in (_statistics, _gradient, _both)
+}
 
 
 def _value(*arrays: Any, passes: LogitPasses) -> LogitStats:

@@ -12,7 +12,7 @@ _FLOATS = {"f32": np.float32, "f16": np.float16, "bf16": jax.dtypes.bfloat16}
 APPROXIMATE: dict[str, tuple[Callable[..., Values], float]] = {  # With the relative error.
     "ex2.approx": (np.exp2, 2**-22),
     "rcp.approx": (np.reciprocal, 2**-23),
-    "rsqrt.approx": (lambda x: x**-0.5, 2**-22),
+    "rsqrt.approx": (lambda x: 1 / np.sqrt(x), 2**-22),
     "tanh.approx": (np.tanh, 2**-11),
     "div.full": (np.divide, 2**-22),
 }
@@ -26,6 +26,7 @@ COMPARE: dict[str, Callable[..., Values]] = {
     "num": lambda a, b: (a == a) & (b == b),
     "nan": lambda a, b: (a != a) | (b != b),
 }
+WHOLE = {"cvt.rni": np.rint, "cvt.rzi": np.trunc, "cvt.rmi": np.floor, "cvt.rpi": np.ceil}
 INTEGER: dict[str, Callable[..., Values]] = {
     "add": np.add,
     "sub": np.subtract,

@@ -6,16 +6,17 @@
 from functools import partial
 
 from jaxops._kernels.formulas.activation_table import ACTIVATIONS
+from tests.support import formula_checks
 from tests.support.elementwise_checks import FUSED, alone
 from tests.support.formula_checks import glu, modulate, norm, softmax, whole_numbers
 from tests.support.ptx.checks import activation, batch_norm, conv_batch_norm, scale_factor
+from tests.support.ptx.random_formulas import PARTS, random_formula, random_layout
 
 F32, BF16, F16 = DTYPES = "float32", "bfloat16", "float16"
 
 ALIGNED, RAGGED, WIDE, TINY = (4, 10, 16, 64), (19, 37, 29, 3), (141, 1000), (5, 3)
-THREE_MB = (11_719, 64)  # In float32. Its blocks take four rows each.
-EIGHT_TILES = (128, 64)  # As one group, ptxas would unroll them into too many registers.
-LONG = (29 * 1024 + 9, 73)  # About the smallest with 16 rows to a word.
+THREE_MB = (11_719, 64)  # In float32.
+LONG = (2089, 200)  # Packed gates, in 25 columns of tiles, and a tail.
 
 NAMES = [*ACTIVATIONS, "mish"]
 NORM_OPTIONS = ["", "residual", "residual mask fork", "eval residual"]
@@ -55,7 +56,6 @@ def _on_every_card(turn):
 
 def to_compile(turn):
     yield from _on_every_card(turn)
-    yield partial(batch_norm, "relu", EIGHT_TILES, F32)
     yield from (_with_bias(i, name) for i, name in enumerate(NAMES[turn % 3 :: 3], turn))
 
 
@@ -64,6 +64,23 @@ def to_execute(turn):
     yield from _on_every_card(turn)
     yield from (_with_bias(i, name) for i, name in enumerate(NAMES, turn))
     yield from list(_shared())[turn % 2 :: 2]
+    yield from of_users(turn)
+
+
+def of_users(turn):
+    """Formulas such as users write: those that were once compiled wrongly, and random ones."""
+    yield partial(formula_checks.truth_of_integers, BF16)
+    yield partial(formula_checks.masked_softmax, F32)
+    yield from (
+        partial(formula_checks.largest_after_a_norm, n) for n in (3, 5, 7, 13)[turn % 2 :: 2]
+    )
+    yield partial(formula_checks.with_an_unused_result)
+    yield partial(formula_checks.exact_geglu, F32)
+    for name in list(formula_checks.LOSSES)[turn % 2 :: 2]:
+        yield partial(formula_checks.loss, name, (6, 300))
+    yield partial(formula_checks.cross_entropy, ((3, 20_001), (16, 1000))[turn % 2], BF16)
+    yield from (partial(random_formula, turn * PARTS + i) for i in range(PARTS))
+    yield from (partial(random_layout, turn * 6 + i) for i in range(6))
 
 
 def _shared():
@@ -87,15 +104,15 @@ def _shared():
 
 
 WITH_SHARED_MEMORY = partial(norm, "rms_norm", (4, 2048), F32)
-WITH_FAULTS = partial(scale_factor, (1622, 37), F32)
+WITH_FAULTS = partial(scale_factor, (1622, 40), F32)
 # What to replace in its PTX, with what, and what the complaint must then say.
 FAULTS = [
     (r"\bmul(\.rn)?\.f32", "add.f32", "y: .* wrong"),
     (r"cvt\.rn\.f32\.s32", "cvt.rn.f32.u32", "y: .* wrong"),
-    (r"st\.global.*", "", "is nan"),
-    (r"(ld\.global\.v4.*\[%rd\d+)\]", r"\1+4]", "not aligned"),
-    (r"(st\.global.*\[%rd\d+)\]", r"\1+-16]", "before its buffer|another thread"),
+    (r"\bst\.(global\.)?v4.*", "", "is nan"),
+    (r"(ld\.(?:global\.)?v4.*\[%rd\d+)\]", r"\1+4]", "not aligned"),
+    (r"(st\.(?:global\.)?v4.*\[%rd\d+)\]", r"\1+-16]", "before its buffer|another thread"),
     (r"%ctaid\.x", "0", "another thread"),
-    (r"(min\.[su]32.*), 57;", r"\1, 58;", "past its buffer"),  # The last whole tile is 57.
-    (r"st(\.global\S*)\s+(\[.*\]), (.*);", r"ld\1 \3, \2;", "never written"),
+    (r"(min\.[su]32.*), 1558;", r"\1, 1559;", "past its buffer"),  # The last tile's first row.
+    (r"\bst(\.(?:global\.)?v4\S*)\s+(\[.*\]), (.*);", r"ld\1 \3, \2;", "never written"),
 ]

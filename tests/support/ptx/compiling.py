@@ -9,8 +9,6 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-import jax
-
 from benchmarks.measuring import offline
 from tests.support.ptx.errors import Unsupported
 
@@ -19,6 +17,8 @@ from tests.support.ptx.errors import Unsupported
 class Kernel:
     name: str
     ptx: str
+    sass: str
+    """The machine code, if it was asked for."""
     registers: int
     spilled_bytes: int
     blocks: int
@@ -26,13 +26,13 @@ class Kernel:
     shared_bytes: int
     arguments: tuple[int, ...]
     """For each PTX parameter, its position among the inputs and then the outputs."""
-    dtypes: frozenset[str]
-    """Those of its inputs and outputs."""
 
 
-def compile_kernel(card: str, name: str, function: Callable[..., Any], args: Any) -> Kernel:
+def compile_kernel(
+    card: str, name: str, function: Callable[..., Any], args: Any, *, sass: bool = False
+) -> Kernel:
     """Return the one kernel that `function` launches."""
-    compiled, dump = _with_dump(lambda: offline.compile_for(card, function, *args))
+    _, dump = _with_dump(lambda: offline.compile_for(card, function, *args), sass)
     host = find(r"(?s)\ndefine (.*?)\n}", dump)
     call = find(r"@mosaic_gpu_(?:launch_kernel|build_kernel_spec)\((.*)\)", host)
     blocks, *others = map(int, re.findall(r"i32 (\d+)", call))
@@ -46,14 +46,21 @@ def compile_kernel(card: str, name: str, function: Callable[..., Any], args: Any
     ptx = find(r"(?s)(\.version .*?\n})", dump)
     registers = int(find(r"Used (\d+) registers", dump))
     spilled = int(find(r"(\d+) bytes spill stores", dump))
-    dtypes = frozenset(a.dtype.name for a in jax.tree.leaves((args, compiled.out_info)))
     sizes = (registers, spilled, blocks, threads, others[8])
-    return Kernel(name, ptx, *sizes, order, dtypes)
+    return Kernel(
+        name,
+        ptx,
+        "\n".join(re.findall(r"(?m)^\s*(?:/\*\w{4,}\*/.*;|\.L_x_\d+:)", dump)),
+        *sizes,
+        order,
+    )
 
 
-def _with_dump(compile_it: Callable[[], Any]) -> tuple[Any, str]:
+def _with_dump(compile_it: Callable[[], Any], sass: bool) -> tuple[Any, str]:
     """Collect what Mosaic prints. MOSAIC_GPU_DUMP_TO would also dump every pass, slowly."""
-    flags = {f"MOSAIC_GPU_DUMP_{what}": "1" for what in ("PTX", "PTXAS", "HOST_LLVM")}
+    flags = {
+        f"MOSAIC_GPU_DUMP_{what}": "1" for what in ["PTX", "PTXAS", "HOST_LLVM"] + ["SASS"] * sass
+    }
     with mock.patch.dict(os.environ, flags), tempfile.TemporaryFile("w+") as file:
         os.environ.pop("MOSAIC_GPU_DUMP_TO", None)
         sys.stdout.flush()

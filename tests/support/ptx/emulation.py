@@ -28,6 +28,8 @@ class Emulator:
     edit: Callable[[str], str] = str
     """Applied to the PTX at each launch, to plant faults."""
     compiled: list[Kernel] = dataclasses.field(default_factory=list)
+    inputs: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+    """The bytes of each compiled kernel's inputs, by its name."""
     launched: list[Kernel] = dataclasses.field(default_factory=list)
 
     def launch(self, kernel: Kernel, call: Any, *inputs: Any) -> list[Values]:
@@ -49,7 +51,7 @@ class Emulator:
 
 
 @contextlib.contextmanager
-def emulate(card: str) -> Iterator[Emulator]:
+def emulate(card: str, *, sass: bool = False) -> Iterator[Emulator]:
     """In the block, `"interpret"` runs compiled code. One process can target one card."""
     from jaxops._kernels.mosaic import launch
 
@@ -61,8 +63,11 @@ def emulate(card: str) -> Iterator[Emulator]:
         name = f"{call.tiling.kernel.name}_{next(_serial)}"
         renamed = dataclasses.replace(call.tiling.kernel, name=name)
         call = dataclasses.replace(call, tiling=dataclasses.replace(call.tiling, kernel=renamed))
-        kernel = compile_kernel(card, name, functools.partial(launch.compiled, call), inputs)
+        kernel = compile_kernel(
+            card, name, functools.partial(launch.compiled, call), inputs, sass=sass
+        )
         emulator.compiled.append(kernel)
+        emulator.inputs[name] = [a.size * a.dtype.itemsize for a in inputs]
         run = functools.partial(emulator.launch, kernel, call)
         return jax.pure_callback(run, list(call.out_types), *inputs)
 

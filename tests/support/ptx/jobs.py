@@ -4,6 +4,7 @@
 """
 
 import functools
+import itertools
 import json
 import logging
 import re
@@ -16,16 +17,20 @@ from jax import lax
 
 import jaxops
 from benchmarks.measuring import offline
-from jaxops._kernels.mosaic.primitives import NATIVE
-from jaxops._ops.activation_lookup import lookup
+from jaxops._kernels.kernel import kernels_in
+from jaxops._kernels.mosaic.primitives import NATIVE, STORED, SUBSTITUTES, missing_primitive
+from jaxops._kernels.program import REDUCTIONS, Input, Program, Step
 from tests.support.forced_fold import forced_fold
 from tests.support.ptx import cases
 from tests.support.ptx.emulation import emulate
+from tests.support.ptx.large_calls import LARGE_CALLS
+from tests.support.ptx.occupancy import occupancy
+from tests.support.ptx.random_formulas import PARTS, random_formula
 
 EXECUTED = ("h100", "t4")
 # Only the kernels are on trial, and optimising the CPU code around them is slow.
 QUICKLY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
-_ACCESS = r"\b(ld|st)(?!\.shared|\.param|\.local)[.\w]*?(?:\.v(\d))?\.[a-z]+(\d+)\s"
+_STORE = r"\bst(?!\.shared|\.param|\.local)[.\w]*?(?:\.v(\d))?\.[a-z]+(\d+)\s"
 
 
 def label(case):
@@ -105,47 +110,72 @@ def train(emulator, steps=6):
     return found | {"launches in a step": len(emulator.launched) / steps}
 
 
-def compile_every_primitive():
-    """Whatever passes for having no obstacle must compile."""
+def untried_by_the_random_formulas():
+    """Return the primitives and conversions that kernels accept, and that one round leaves out."""
+    tried = set()
+    for check in map(random_formula, range(PARTS)):
+        (kernel,) = kernels_in(jax.make_jaxpr(check.function)(*check.args))
+        nodes = kernel.program.nodes
+        dtypes = [
+            kernel.operands[n.position].dtype if isinstance(n, Input) else n.dtype for n in nodes
+        ]
+        tried |= {step.primitive.name for step in kernel.program.steps}
+        tried |= {
+            (dtypes[s.operands[0]].name, s.dtype.name)
+            for s in kernel.program.steps
+            if s.is_conversion
+        }
 
-    def activation(z):
-        a, b = z > 0, jnp.isfinite(z)
-        flags = [a & b, a | b, a ^ b, ~a, z == 1, z != 2, z < 3, z <= 4, z >= 5]
-        unary = [lax.neg, lax.abs, lax.square, lax.sqrt, lax.rsqrt, lax.exp, lax.exp2, lax.log]
-        unary += [lax.logistic, lax.tanh, lax.sin, lax.cos, lax.sign, lax.log1p, lax.expm1]
-        unary += [lax.erf, lax.erfc, lax.round, jnp.round, lax.floor, lax.ceil, lambda z: z**1.5]
-        others = [z**-2, 1 / z - z, lax.clamp(0.0, z, 1.0), jnp.clip(z, 2, 3), z.astype(int)]
-        return sum([*(jnp.where(f, z, 1) for f in flags), *(f(z) for f in unary), *others])
+    def is_accepted(old, new):
+        step = Step(lax.convert_element_type_p, (0,), (), jnp.dtype(new))
+        return not missing_primitive(Program((Input(0), step), (1,)), [jnp.dtype(old)])
 
-    row = lookup("activation", activation)
-    used = {step.primitive.name for f in (row.value, row.slope) for step in f.programs[0].steps}
-    assert used >= NATIVE, f"not tried: {NATIVE - used}"
-    op = functools.partial(
-        jaxops.bias_activation, activation=activation, implementation="interpret"
-    )
-    jax.jit(jax.grad(lambda x: op(x, x[0]).sum())).lower(np.ones((1, 8), "float32"))
+    conversions = {pair for pair in itertools.permutations(STORED, 2) if is_accepted(*pair)}
+    names = {name for name in {*NATIVE, *SUBSTITUTES, *REDUCTIONS} if hasattr(lax, f"{name}_p")}
+    return sorted(map(str, (names | conversions) - tried))
 
 
 def describe(kernel):
-    accesses = re.findall(_ACCESS, kernel.ptx)
+    stores = re.findall(_STORE, kernel.ptx)
     return {
         "target": re.search(r"\.target sm_(\d+)", kernel.ptx)[1],
         "registers": kernel.registers,
-        "along rows": "shfl.sync.bfly" in kernel.ptx,
         "spilled bytes": kernel.spilled_bytes,
         "atomics": bool(re.search(r"\b(atom|red)\.", kernel.ptx)),
-        "access bytes": sorted({(k, int(n or 1) * int(bits) // 8) for k, n, bits in accesses}),
-        "dtypes": sorted(kernel.dtypes),
+        "widest store": max(int(n or 1) * int(bits) // 8 for n, bits in stores),
     }
 
 
-def only_compile(card):
-    """Return the kernels that every card gets, without executing them."""
-    offline.devices(card)
-    with emulate(card) as emulator, forced_fold("interpret"):
+def on_a_newer_jax():
+    """Compile every card's kernels for an H100, and execute the users' formulas."""
+    offline.devices("h100")
+    np.seterr(all="ignore")
+    with emulate("h100") as emulator, forced_fold("interpret"):
         for check in (case() for case in cases.to_compile(0)):
             jax.jit(check.function).lower(*check.args)
-    return {kernel.name: describe(kernel) for kernel in emulator.compiled}
+        kernels = {kernel.name: describe(kernel) for kernel in emulator.compiled}
+        complaints = execute_cases(emulator, cases.of_users(2))
+        return {
+            "kernels": kernels,
+            "cases": complaints,
+            "untried": untried_by_the_random_formulas(),
+        }
+
+
+def occupancies():
+    """Return how full each kernel of the large calls keeps an H100."""
+    offline.devices("h100")
+    found = {}
+    with emulate("h100", sass=True) as emulator, jaxops.default_implementation("interpret"):
+        for call in LARGE_CALLS:
+            function, args = call()
+            emulator.compiled.clear()
+            jax.jit(function).lower(*args)
+            for kernel in emulator.compiled:
+                sizes = emulator.inputs[kernel.name]
+                filled = occupancy(kernel, sizes, large=max(sizes) // 4)._asdict()
+                found[f"{kernel.name} of {call.args}"] = filled | describe(kernel)
+    return found
 
 
 def main(card, pattern=""):
@@ -167,17 +197,9 @@ def main(card, pattern=""):
                 report["faults"] = plant_faults(emulator)
         if card == "h100" and re.search(pattern, "training"):
             report["training"] = train(emulator)
-        if card == "h100" and re.search(pattern, "blocks"):
-            check = cases.batch_norm("relu", cases.THREE_MB, cases.F32, "residual")
-            known = len(emulator.compiled)
-            jax.jit(check.function).lower(*check.args)
-            check = cases.norm("layer_norm", (2000, 768), cases.BF16)
-            jax.jit(check.function).lower(*check.args)
-            report["blocks for 3 MB"] = [kernel.blocks for kernel in emulator.compiled[known:]]
-            report["a norm's accesses"] = describe(emulator.compiled[-1])["access bytes"]
         report["kernels"] = {kernel.name: describe(kernel) for kernel in emulator.compiled}
-        if re.search(pattern, "primitives"):
-            report["primitives"] = complaint(compile_every_primitive)
+        if card == "h100" and re.search(pattern, "primitives"):
+            report["untried"] = untried_by_the_random_formulas()
     return report
 
 

@@ -26,7 +26,7 @@ def parse(ptx: str) -> tuple[list[Instruction], dict[str, int], dict[str, str]]:
         text = " ".join(statement.lstrip("{} \t\n").split())
         if text.endswith(":"):
             labels[text[:-1]] = len(code)
-        elif match := re.fullmatch(r"\.reg \.(\w+) (%?[a-z]+)(<\d+>)?", text):
+        elif match := re.fullmatch(r"\.reg \.(\w+) (%?[a-zA-Z]+)(<\d+>)?", text):
             families[match[2]] = match[1]
         elif match := re.fullmatch(r"(?:@(\S+) )?([a-z][\w.:]*)(.*)", text):
             parts = match[2].split(".")
@@ -34,6 +34,6 @@ def parse(ptx: str) -> tuple[list[Instruction], dict[str, int], dict[str, str]]:
             operands = re.findall(r"{.*?}|[^,]+", match[3].replace(" ", ""))
             types = tuple(p for p in parts if TYPE.fullmatch(p))
             code.append(Instruction(text, match[1], op, types, tuple(operands)))
-        elif text and not text.startswith((".pragma", ".shared")):
+        elif text and not text.startswith((".pragma", ".shared", ".local")):
             raise Unsupported(text)
     return code, labels, families

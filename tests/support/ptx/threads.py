@@ -12,6 +12,7 @@ from tests.support.ptx.arithmetic import (
     APPROXIMATE,
     COMPARE,
     INTEGER,
+    WHOLE,
     Values,
     bit_count,
     float_type,
@@ -31,15 +32,17 @@ _BLOCKS_AT_ONCE = 64
 def execute(kernel: Kernel, buffers: Sequence[Buffer], *, sloppy: bool) -> None:
     """Run all blocks on the inputs and outputs in `buffers`."""
     code, labels, families = parse(kernel.ptx)
-    starts = set(labels.values())
+    meets = np.array([i.op.startswith(("shfl", "bar.", "elect")) for i in code] + [False])
+    starts = {*labels.values(), *np.flatnonzero(meets).tolist()}
     with np.errstate(all="ignore"):
         for first in range(0, kernel.blocks, _BLOCKS_AT_ONCE):
             blocks = np.arange(first, min(first + _BLOCKS_AT_ONCE, kernel.blocks), dtype=np.uint32)
             state = Threads(kernel, buffers, families, blocks, sloppy)
             # The threads that are furthest behind go first, so that diverged ones meet again.
             waiting = np.zeros(state.ids.size, np.int64)
-            while (position := int(waiting.min())) < len(code):
-                together = waiting == position
+            while (together := _ready(meets, waiting, kernel.threads)).any():
+                position = int(waiting[together].min())
+                together &= waiting == position
                 while True:
                     i, position = code[position], position + 1
                     state.activate(together & state.get(i.guard, "pred") if i.guard else together)
@@ -54,6 +57,15 @@ def execute(kernel: Kernel, buffers: Sequence[Buffer], *, sloppy: bool) -> None:
                     if position in starts:
                         waiting[together] = position
                         break
+            if (waiting < len(code)).any():
+                raise Fault(f"{kernel.name}: threads wait for others that never come")
+
+
+def _ready(meets: Values, waiting: Values, threads: int) -> Values:
+    """Return the threads that can go on. At a shuffle or a barrier, their block must be whole."""
+    by_block = waiting.reshape(-1, threads)
+    is_whole = np.repeat((by_block == by_block[:, :1]).all(1), threads)
+    return (waiting < len(meets) - 1) & (is_whole | ~meets[waiting])
 
 
 class Threads:
@@ -90,7 +102,7 @@ class Threads:
             return self.registers[operand].astype(raw_type(kind), copy=False)
         if operand[0] == "!":
             return ~self.get_bits(operand[1:], kind)
-        if operand.startswith("__dynamic_shmem__"):
+        if operand.startswith(("__dynamic_shmem__", "__local_depot", "__cudart")):
             value = 0
         elif operand[0] in "-0123456789":
             value = int(operand.replace("0f", "0x", 1) if operand[:2] == "0f" else operand, 0)
@@ -132,6 +144,8 @@ class Threads:
             self.put(i.operands[0], np.full(self.ids.size, buffer + 1 << BUFFER_BITS))
         elif re.fullmatch(r"(ld|st)(\.global|\.shared)?(\.nc)?(\.v[248])?", i.op):
             self.memory(i)
+        elif re.fullmatch(r"stmatrix\.sync\.aligned\.m8n8\.x[124]\.shared", i.op):
+            self.store_matrices(i)
         elif not i.types:
             raise Unsupported("unknown instruction")
         elif i.op in ("mov", "cvta.to.global"):
@@ -194,6 +208,16 @@ class Threads:
             for name, column in zip(names, columns.T, strict=True):
                 self.put(name, column)
 
+    def store_matrices(self, i: Instruction) -> None:
+        """Eight threads give the addresses of a matrix's rows, and four hold each row's words."""
+        base, plus, constant = i.operands[0].strip("[]").partition("+")
+        own, starts = np.arange(self.ids.size), self.get(base, "u64")
+        for k, name in enumerate(i.operands[1].strip("{}").split(",")):
+            row = starts[own // 32 * 32 + 8 * k + own % 32 // 4]
+            self.registers["%matrix"] = row + (4 * (own % 4)).astype(row.dtype)
+            operands = (f"[%matrix{plus}{constant}]", name)
+            self.memory(i._replace(op="st.shared", types=("b32",), operands=operands))
+
     def move(self, target: str, source: str, kind: str) -> None:
         targets, sources = (o.strip("{}").split(",") for o in (target, source))
         if len(sources) > 1:
@@ -227,8 +251,12 @@ class Threads:
             self.put(target, x.astype(f"{'i' if to[0] == 's' else 'u'}{bit_count(to) // 8}"))
         elif i.op in ("cvt", "cvt.rn") and float_type(to) and bit_count(of) <= 32:
             self.put_float(target, x.astype(np.float64), to)
-        elif i.op == "cvt.rni" and to == of == "f32":
-            self.put_float(target, np.rint(x), to)
+        elif i.op in WHOLE and float_type(of) and to in ("s32", of):
+            whole = WHOLE[i.op](x)
+            if to == of:
+                self.put_float(target, whole, to)
+            else:
+                self.put(target, np.nan_to_num(whole).clip(-(2**31), 2**31 - 1).astype(np.int32))
         elif i.op == "cvt.sat" and to == of == "f32":
             self.put_float(target, np.where(x > 0, np.minimum(x, 1), 0), to)
         else:
@@ -243,6 +271,11 @@ class Threads:
         match op.removesuffix(".rn"):
             case "add":
                 y = fma(x[0], 1.0, x[1])
+            case "add.rz" | "sub.rz":
+                y = fma(x[0], 1.0, x[1] if op == "add.rz" else -x[1])
+                y = np.copysign(narrow(abs(y), np.float32, down=True).view(np.float32), y).astype(
+                    y.dtype
+                )
             case "sub":
                 y = fma(x[0], 1.0, -x[1])
             case "mul":
@@ -287,9 +320,9 @@ class Threads:
             if i.op == "mad.wide":
                 return product + self.get(sources[2], f"{kind[0]}{2 * bits}")
             return (product >> bits).astype(a.dtype) if i.op == "mul.hi" else product
-        if i.op == "bfe" and kind[0] == "u":
+        if i.op == "bfe":
             start, length = (self.get(s, "u32").astype(a.dtype) & 255 for s in sources[1:])
-            return (a >> start) & ((np.ones_like(a) << length) - 1)
+            return a << (bits - start - length) >> (bits - length)
         if i.op == "prmt" and re.fullmatch(r"0x[0-9a-fA-F]{1,4}U?", sources[2]):
             pool = np.stack([a, self.get(sources[1], kind)], 1).view(np.uint8)
             signs = (pool.view(np.int8) >> 7).view(np.uint8)  # Selectors from 8 on pick these.
