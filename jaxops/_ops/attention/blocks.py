@@ -19,8 +19,10 @@ import jax.numpy as jnp
 from jax import Array, export, lax
 
 from jaxops._core.autodiff.rule import differentiable
+from jaxops._core.autodiff.stand_in import standing_for
 from jaxops._core.barriers import barrier
 from jaxops._core.dtypes import cast, widen
+from jaxops._core.platforms import by_platform
 from jaxops._core.settings import is_plain
 from jaxops._ops.attention.band import Band
 from jaxops._ops.wide_product import wide_product
@@ -90,7 +92,7 @@ def _by_group(x: Array, heads: int) -> Array:
 def _weights(
     q: Array, k: Array, mask: Array | None, bias: Array | None, block: ScoreBlock, scoring: Scoring
 ) -> tuple[Array, Array | float]:
-    """Return a block's weights, in q's dtype, and the slope of its soft cap."""
+    """Return a block's weights, and the slope of its soft cap."""
     subscripts = "nhgqf,nhkf->nhgqk"
     products = (jnp.einsum if scoring.rounds_products else _product)(subscripts, q, k)
     scores = widen(products) * scoring.scale
@@ -104,7 +106,7 @@ def _weights(
         scores = jnp.where(_by_group(mask, k.shape[1]), scores, -jnp.inf)
     top = scores.max(-1, keepdims=True, initial=jnp.finfo(scores.dtype).min)
     weights = jnp.exp(scores - lax.stop_gradient(top))
-    return cast(weights / _row_totals(weights), q.dtype), slope
+    return weights / _row_totals(weights), slope
 
 
 def _row_totals(weights: Array) -> Array:
@@ -124,8 +126,28 @@ def _attention(
         if done:  # Or XLA may hold the scores of all the blocks at once.
             own, done[-1] = barrier((own, done[-1]))
         weights, _ = _weights(own, k[:, :, block.keys], mask, bias, block, scoring)
-        done.append(jnp.einsum("nhgqk,nhkf->nhgqf", weights, v[:, :, block.keys]))
+        done.append(jnp.einsum("nhgqk,nhkf->nhgqf", cast(weights, v.dtype), v[:, :, block.keys]))
     return _ungrouped(jnp.concatenate(done, 3))
+
+
+def _softmax_backward(weights: Array, dweights: Array) -> tuple[Array, Array]:
+    """Return the weights in the dtype of their gradient, and the gradient of the scores."""
+    mean = (weights * widen(dweights)).sum(-1, keepdims=True)
+    return cast(weights, dweights.dtype), weights * (widen(dweights) - mean)
+
+
+def _softmax_backward_in_fewer_bytes(weights: Array, dweights: Array) -> tuple[Array, Array]:
+    """Its steps are not all linear in `dweights`, so the plain form gives its derivatives."""
+    rounded = cast(weights, dweights.dtype)
+    if rounded.dtype != weights.dtype:
+        rounded = barrier(rounded)  # Or XLA reads the float32 scores again for each use.
+    p = widen(rounded)
+    # A row's shift cancels below. It looks like a softmax's, which XLA makes one pass of, not two.
+    dp = jnp.where(p == 0, 0, widen(dweights))
+    dp -= dp.max(-1, keepdims=True, initial=-jnp.inf)
+    # Rounded weights do not add up to 1, but each row of the scores' gradient must add up to 0.
+    dscores = p * (dp - (p * dp).sum(-1, keepdims=True) / _row_totals(p))
+    return standing_for(_softmax_backward, lax.stop_gradient((rounded, dscores)), weights, dweights)
 
 
 class _BlockGradients(NamedTuple):
@@ -146,16 +168,11 @@ def _block_gradients(
     scoring: Scoring,
 ) -> _BlockGradients:
     """Given the block's own part of q, k, v and g, return their gradients and the bias's."""
-    rounded, slope = _weights(q, k, mask, bias, block, scoring)
-    # Or XLA reads the float32 scores again for each use.
-    rounded = barrier(rounded) if q.dtype.itemsize < 4 else rounded
-    weights, dweights = widen(rounded), widen(jnp.einsum("nhgqf,nhkf->nhgqk", g, v))
-    # A row's shift cancels below. It looks like a softmax's, which XLA makes one pass of, not two.
-    dweights = jnp.where(weights == 0, 0, dweights)
-    dweights -= lax.stop_gradient(dweights.max(-1, keepdims=True, initial=-jnp.inf))
-    # Rounded weights do not add up to 1, but each row of the scores' gradient must add up to 0.
-    mean = (weights * dweights).sum(-1, keepdims=True) / _row_totals(weights)
-    dscores = weights * (dweights - mean)
+    weights, slope = _weights(q, k, mask, bias, block, scoring)
+    dweights = jnp.einsum("nhgqf,nhkf->nhgqk", g, v)
+    rounded, dscores = by_platform(
+        weights, dweights, default=_softmax_backward, cuda=_softmax_backward_in_fewer_bytes
+    )
     dproducts = cast(dscores * slope, q.dtype)
     dbias = None
     if bias is not None:

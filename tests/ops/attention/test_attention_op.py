@@ -11,6 +11,7 @@ from jax import NamedSharding, P
 from jax.sharding import AxisType
 
 import jaxops
+from jaxops._ops.attention import blocks
 from jaxops._ops.attention.band import Band
 from jaxops._ops.attention.blocks import score_blocks
 from tests.support import attention_reference as reference
@@ -49,6 +50,14 @@ def test_half_precision_has_float32_scores(dtype, tolerance):
     y = jax.jit(jaxops.attention)(q, k, v)
     assert_close(y, reference.attention(q, k, v), tolerance)
     assert_matches_float64(operands(40, 40, dtype), tolerance, causal=True)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 5e-3)])
+def test_the_form_for_a_gpu_is_right_too(dtype, tolerance, monkeypatch):
+    monkeypatch.setattr(blocks, "by_platform", lambda *args, default, cuda: cuda(*args))
+    jax.clear_caches()
+    assert_matches_float64(operands(12, 12, dtype), tolerance, mask=np.tri(12, k=-1, dtype=bool))
+    jax.clear_caches()
 
 
 def test_a_query_that_sees_one_key_has_no_gradient_in_half_precision():
