@@ -216,9 +216,10 @@ def _apply(jaxpr: Any, equation: Any, operands: list[_Held]) -> list[_Held]:
         if var.aval.dtype in HALVES and var.aval.dtype in (x.dtype, x.sum_of):
             return [_Held(x.array, var)]
         before_a_sum = x.dtype in HALVES and _is_only_summed(jaxpr, var)
-        return [
-            _Held(equation.primitive.bind(x.wide, **params), var, x.dtype if before_a_sum else None)
-        ]
+        result = equation.primitive.bind(
+            x.wide if var.aval.dtype == "float32" else x.array, **params
+        )
+        return [_Held(result, var, x.dtype if before_a_sum else None)]
     if name in _ARITHMETIC and not params.get("out_dtype"):
         carries_on = name in REARRANGING or name in ("reduce_sum", "div")
         result = equation.primitive.bind(*(x.wide for x in operands), **params)

@@ -56,7 +56,7 @@ def test_the_compiled_kernels(card):
         assert_planted_faults_are_caught(report["faults"])
     if card == "h100":
         assert_training_follows_xla(report["training"])
-        assert report["untried"] == []
+        assert report["untried"] == [] and report["reach"] == [1] * 4
     assert_all_are_lean(card, report["kernels"])
 
 

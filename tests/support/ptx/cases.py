@@ -113,6 +113,6 @@ FAULTS = [
     (r"(ld\.(?:global\.)?v4.*\[%rd\d+)\]", r"\1+4]", "not aligned"),
     (r"(st\.(?:global\.)?v4.*\[%rd\d+)\]", r"\1+-16]", "before its buffer|another thread"),
     (r"%ctaid\.x", "0", "another thread"),
-    (r"(min\.[su]32.*), 1558;", r"\1, 1559;", "past its buffer"),  # The last tile's first row.
+    (r"(min\.[su](?:16|32).*, \d+);", r"\g<1>0;", "past its buffer"),  # The last tile steps back.
     (r"\bst(\.(?:global\.)?v4\S*)\s+(\[.*\]), (.*);", r"ld\1 \3, \2;", "never written"),
 ]

@@ -28,8 +28,8 @@ class Emulator:
     edit: Callable[[str], str] = str
     """Applied to the PTX at each launch, to plant faults."""
     compiled: list[Kernel] = dataclasses.field(default_factory=list)
-    inputs: dict[str, list[int]] = dataclasses.field(default_factory=dict)
-    """The bytes of each compiled kernel's inputs, by its name."""
+    sizes: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+    """The bytes of each compiled kernel's inputs and outputs, by its name."""
     launched: list[Kernel] = dataclasses.field(default_factory=list)
 
     def launch(self, kernel: Kernel, call: Any, *inputs: Any) -> list[Values]:
@@ -67,7 +67,7 @@ def emulate(card: str, *, sass: bool = False) -> Iterator[Emulator]:
             card, name, functools.partial(launch.compiled, call), inputs, sass=sass
         )
         emulator.compiled.append(kernel)
-        emulator.inputs[name] = [a.size * a.dtype.itemsize for a in inputs]
+        emulator.sizes[name] = [a.size * a.dtype.itemsize for a in (*inputs, *call.out_types)]
         run = functools.partial(emulator.launch, kernel, call)
         return jax.pure_callback(run, list(call.out_types), *inputs)
 

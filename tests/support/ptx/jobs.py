@@ -24,8 +24,10 @@ from tests.support.forced_fold import forced_fold
 from tests.support.ptx import cases
 from tests.support.ptx.emulation import emulate
 from tests.support.ptx.large_calls import LARGE_CALLS
+from tests.support.ptx.memory import Probe
 from tests.support.ptx.occupancy import occupancy
 from tests.support.ptx.random_formulas import PARTS, random_formula
+from tests.support.ptx.threads import execute
 
 EXECUTED = ("h100", "t4")
 # Only the kernels are on trial, and optimising the CPU code around them is slow.
@@ -135,6 +137,18 @@ def untried_by_the_random_formulas():
     return sorted(map(str, (names | conversions) - tried))
 
 
+def reach_in_huge_arrays(emulator):
+    """Return how far the last block gets into arrays whose offsets do not fit in 32 bits."""
+    x, found = jax.ShapeDtypeStruct((2**22, 4096), "bfloat16"), []
+    for op in (jaxops.tanh, lambda x: jaxops.fuse(jax.nn.softmax)(x)):
+        jax.jit(op).lower(x)
+        kernel = emulator.compiled[-1]
+        probes = list(map(Probe, emulator.sizes[kernel.name]))
+        execute(kernel, probes, sloppy=False, start=kernel.blocks - 1)
+        found += [probe.reach / probe.size for probe in probes]
+    return found
+
+
 def describe(kernel):
     stores = re.findall(_STORE, kernel.ptx)
     return {
@@ -172,7 +186,7 @@ def occupancies():
             emulator.compiled.clear()
             jax.jit(function).lower(*args)
             for kernel in emulator.compiled:
-                sizes = emulator.inputs[kernel.name]
+                sizes = emulator.sizes[kernel.name]
                 filled = occupancy(kernel, sizes, large=max(sizes) // 4)._asdict()
                 found[f"{kernel.name} of {call.args}"] = filled | describe(kernel)
     return found
@@ -200,6 +214,7 @@ def main(card, pattern=""):
         report["kernels"] = {kernel.name: describe(kernel) for kernel in emulator.compiled}
         if card == "h100" and re.search(pattern, "primitives"):
             report["untried"] = untried_by_the_random_formulas()
+            report["reach"] = reach_in_huge_arrays(emulator)
     return report
 
 

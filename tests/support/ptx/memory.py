@@ -93,6 +93,19 @@ class Buffer:
         return memory[index]
 
 
+@dataclasses.dataclass
+class Probe:
+    """Stands for a buffer that is too large to hold. It reads as zeros, and notes how far."""
+
+    size: int
+    reach: int = 0
+
+    def access(self, offsets: Values, size: int, who: Visit, data: Values | None) -> Values:
+        _require((offsets >= 0) & (offsets < self.size), who.thread - 1, offsets, "is outside")
+        self.reach = max(self.reach, int(offsets.max()) + size)
+        return np.zeros((offsets.size, size), np.uint8)
+
+
 def _rows(flat: Values, length: int) -> Values:
     return flat[: flat.size // length * length].reshape(-1, length)
 

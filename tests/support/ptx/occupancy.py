@@ -22,13 +22,12 @@ class Occupancy(NamedTuple):
 
 
 def occupancy(kernel, sizes, large):
-    """`sizes` are the bytes of the kernel's inputs, which count from `large` bytes on."""
+    """`sizes` are the bytes of the kernel's arrays, which count from `large` bytes on."""
     by_registers = 65536 // (kernel.threads * -(-kernel.registers // 8) * 8)
     by_memory = (_CARD.shared_kib << 10) // (kernel.shared_bytes + 1024)
     room = min(by_registers, by_memory, 2048 // kernel.threads)
     blocks = min(room, kernel.blocks / _CARD.multiprocessors)
-    places = [*sizes, *[0] * len(kernel.arguments)]
-    counted = {i for i, place in enumerate(kernel.arguments) if places[place] >= large}
+    counted = {i for i, place in enumerate(kernel.arguments) if sizes[place] >= large}
     peak, narrowest = _loads_in_flight(kernel.sass, counted)
     waves = kernel.blocks / (room * _CARD.multiprocessors)
     return Occupancy(blocks, blocks * kernel.threads * peak / 1024, waves, narrowest)

@@ -5,6 +5,7 @@ There is no TMA, tensor core or atomic. Anything unknown raises `Unsupported`.
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -29,13 +30,13 @@ from tests.support.ptx.parsing import Instruction, parse
 _BLOCKS_AT_ONCE = 64
 
 
-def execute(kernel: Kernel, buffers: Sequence[Buffer], *, sloppy: bool) -> None:
-    """Run all blocks on the inputs and outputs in `buffers`."""
+def execute(kernel: Kernel, buffers: Sequence[Any], *, sloppy: bool, start: int = 0) -> None:
+    """Run the blocks from `start` on, with the inputs and outputs in `buffers`."""
     code, labels, families = parse(kernel.ptx)
     meets = np.array([i.op.startswith(("shfl", "bar.", "elect")) for i in code] + [False])
     starts = {*labels.values(), *np.flatnonzero(meets).tolist()}
     with np.errstate(all="ignore"):
-        for first in range(0, kernel.blocks, _BLOCKS_AT_ONCE):
+        for first in range(start, kernel.blocks, _BLOCKS_AT_ONCE):
             blocks = np.arange(first, min(first + _BLOCKS_AT_ONCE, kernel.blocks), dtype=np.uint32)
             state = Threads(kernel, buffers, families, blocks, sloppy)
             # The threads that are furthest behind go first, so that diverged ones meet again.
