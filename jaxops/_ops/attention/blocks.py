@@ -189,7 +189,7 @@ def _block_gradients(
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Part:
+class _KeyRangeGradient:
     """A gradient for a range of the keys."""
 
     array: Any
@@ -209,9 +209,9 @@ def _backward(saved: Any, g: Array, *, scoring: Scoring) -> tuple[Array | None, 
     blocks = score_blocks(q.shape[1], keys, features, scoring.band)
     q, k, v, g = _grouped(q, heads), k.swapaxes(1, 2), v.swapaxes(1, 2), _grouped(g, heads)
     dq: list[Array] = []
-    dk: list[_Part] = []
-    dv: list[_Part] = []
-    dbias: list[_Part] = []
+    dk: list[_KeyRangeGradient] = []
+    dv: list[_KeyRangeGradient] = []
+    dbias: list[_KeyRangeGradient] = []
     for block in blocks:
         own_q, own_g = q[..., block.queries, :], g[..., block.queries, :]
         if len(blocks) > 1:  # Or XLA may keep the forward pass's scores, or those of every block.
@@ -221,13 +221,17 @@ def _backward(saved: Any, g: Array, *, scoring: Scoring) -> tuple[Array | None, 
         own_k, own_v = k[:, :, block.keys], v[:, :, block.keys]
         found = _block_gradients(own_q, own_k, own_v, mask, bias, own_g, block, scoring)
         dq.append(found.q)
-        dbias.append(_Part(found.bias, block.keys.start))
+        dbias.append(_KeyRangeGradient(found.bias, block.keys.start))
         dk, dv = (
-            [*parts, _Part(x, block.keys.start)] for parts, x in [(dk, found.k), (dv, found.v)]
+            [*parts, _KeyRangeGradient(x, block.keys.start)]
+            for parts, x in [(dk, found.k), (dv, found.v)]
         )
         # Adding after each block would cost more passes, and only at the end more memory.
         if len(blocks) > 1 and sum(part.array.shape[2] for part in dk) >= _MOST_UNADDED * keys:
-            dk, dv = ([_Part(_total(p.padded(2, keys) for p in parts), 0)] for parts in (dk, dv))
+            dk, dv = (
+                [_KeyRangeGradient(_total(p.padded(2, keys) for p in parts), 0)]
+                for parts in (dk, dv)
+            )
     return (
         _ungrouped(jnp.concatenate(dq, 3)),
         *(_total(part.padded(2, keys) for part in parts).swapaxes(1, 2) for parts in (dk, dv)),
@@ -240,7 +244,7 @@ def _total(parts: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, map(widen, parts))
 
 
-def _bias_gradient(parts: list[_Part], shape: Any) -> Array:
+def _bias_gradient(parts: list[_KeyRangeGradient], shape: Any) -> Array:
     padded = [part.padded(3, shape[3]) for part in parts]
     return _total(padded) if shape[2] == 1 else jnp.concatenate(padded, 2)
 
