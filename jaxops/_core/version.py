@@ -1,3 +1,3 @@
 """The release, for the package's metadata and for the files that it writes."""
 
-VERSION = "0.4.0"
+VERSION = "0.5.0"

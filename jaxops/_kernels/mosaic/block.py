@@ -179,7 +179,9 @@ class ThreadBlock:
                 tiles = visit(place, known, None)
             else:
                 neutral = [self.filled(_neutral(step), place) for step in steps]
-                tiles = self.along(place, load, visit, neutral)
+                # Every other phase goes back, and so starts with what the cache has seen last.
+                is_odd = self.schedule.phases.index(phase) % 2 == 1
+                tiles = self.along(place, load, visit, neutral, backwards=is_odd)
             pairs = zip(steps, tiles, strict=True)
             found.append([self.layouts.along_rows(step.primitive, tile) for step, tile in pairs])
         reduced = functools.reduce(functools.partial(_joined, steps), found)
@@ -189,14 +191,13 @@ class ThreadBlock:
         stretches = enumerate(self.tiling.stretches)
         return [at._replace(stretches=j, channel=own.start) for j, own in stretches]
 
-    def along(
-        self, at: Any, load: Callable[..., Any], visit: Callable[..., Any], carry: Any
-    ) -> Any:
+    def along(self, at: Any, load: Any, visit: Any, carry: Any, *, backwards: bool = False) -> Any:
         """Loop over the stretches that begin at a position, for a row that is not held."""
         start, width, count, _ = self.tiling.stretches[at.stretches]
 
         def located(i: Array) -> Any:
-            return (place := at._replace(channel=start + i * width)), load(place)
+            place = at._replace(channel=start + (count - 1 - i if backwards else i) * width)
+            return place, load(place)
 
         unroll = min(self.tiling.unroll, count)
         return _repeat(np.int32(count), unroll, located, lambda own, c: visit(*own, c), carry)
