@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxops._core import checks
 from jaxops._core.dtypes import cast, widen
 from jaxops._core.sharding import explicit_sharding
-from jaxops._kernels.choice import Choice, Implementation, choose, insists, refusal
+from jaxops._kernels.choice import Choice, Implementation, choose, insists, refusal, verdicts
 from jaxops._ops.attention.band import Band
 from jaxops._ops.attention.blocks import Scoring, attention_in_blocks
 from jaxops._ops.attention.flash import FlashCall
@@ -116,6 +116,8 @@ def choose_route(
     obstacle = call.obstacle()
     if obstacle and insists(requested):
         raise refusal(_OP, str(requested), obstacle)
+    if obstacle and (log := verdicts.get()):
+        log[-1] = f"cuDNN {obstacle}"
     return "xla" if obstacle else choice
 
 

@@ -17,6 +17,7 @@ from jaxops._core.autodiff.label import label
 from jaxops._core.autodiff.mapping import mapped_with
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.autodiff.stand_in import standing_for
+from jaxops._core.dtypes import widen
 from jaxops._kernels.library_calls import LibraryCall
 from jaxops._ops.attention.band import Band
 from jaxops._ops.attention.blocks import Scoring, attention_in_blocks
@@ -105,13 +106,22 @@ class FlashCall(LibraryCall):
         return None
 
 
+def _in_cudnn(*arrays: Any, **options: Any) -> Any:
+    return jax.nn.dot_product_attention(*arrays, implementation="cudnn", **options)
+
+
+def _in_float32(q: Array, k: Array, v: Array, *others: Any, **options: Any) -> Any:
+    """Some versions of JAX cannot run their own float16 attention on a CPU."""
+    y = jax.nn.dot_product_attention(widen(q), widen(k), widen(v), *others, **options)
+    return y.astype(q.dtype)
+
+
 def _through_jax(call: FlashCall, q: Array, k: Array, v: Array, mask: Any, bias: Any) -> Array:
     band, positions = call.scoring.band, (q.shape[1], k.shape[1])
     attend: Any = functools.partial(
-        jax.nn.dot_product_attention,
+        _in_float32 if call.interpret else _in_cudnn,
         scale=call.scoring.scale,
         is_causal=call.is_causal,
-        implementation="xla" if call.interpret else "cudnn",
     )
     if not call.has_table:
         return attend(q, k, v, local_window_size=None if band.before is None else (band.before, 0))

@@ -24,7 +24,7 @@ PADDING = np.arange(T) >= np.array([[2], [0]])  # On the left, so two causal row
 @pytest.fixture
 def any_size(monkeypatch):
     """Replace attention even where it is too small to gain."""
-    monkeypatch.setattr(gain, "of_blocks", lambda *_: ("cpu", "cuda"))
+    monkeypatch.setattr(gain, "require_of_blocks", lambda *_: None)
     yield
     jax.clear_caches()
 
@@ -216,6 +216,14 @@ def test_long_causal_attention_is_replaced_and_others_are_left():
     reasons = []
     jax.eval_shape(lambda *a: reasons.extend(outcome(attend, *a)[1]), *long, causal(1024))
     assert "no fewer bytes" in reasons[0]
+
+
+def test_on_a_gpu_small_blocks_are_left(monkeypatch):
+    monkeypatch.setattr(gain, "default_platform", lambda: "cuda")
+    attend = functools.partial(jax.nn.dot_product_attention, is_causal=True)
+    few, many = (np.zeros((1, 1024, heads, 64), jnp.bfloat16) for heads in (2, 64))
+    assert "so few sequences and heads" in outcome(attend, few, few, few)[1][0]
+    assert outcome(attend, many, many, many) == ({"attention, causal": 1}, [])
 
 
 @needs_kernels

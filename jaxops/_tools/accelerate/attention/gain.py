@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxops._ops.attention.band import Band
 from jaxops._ops.attention.blocks import Scoring, score_blocks
-from jaxops._tools.accelerate.matching import MEASURED_PLATFORMS
+from jaxops._tools.accelerate.matching import default_platform
 from jaxops._tools.accelerate.report import Mismatch
 
 _FEWEST_QUERIES = 128  # With fewer, the scores are hardly larger than the keys.
@@ -16,8 +16,8 @@ _MARGIN = 0.98
 _FILLS_A_CARD, _BYTES_OF_SPLIT_SUMS = 1 << 21, 110e6
 
 
-def of_blocks(q: Array, k: Array, has_mask: bool, scoring: Scoring) -> tuple[str, ...]:
-    """Return the platforms on which they gain, or raise a `Mismatch` if there is none."""
+def require_of_blocks(q: Array, k: Array, has_mask: bool, scoring: Scoring) -> None:
+    """Raise a `Mismatch` unless they gain."""
     (batch, queries, heads, features), (keys, kv_heads) = q.shape, k.shape[1:3]
     if queries < _FEWEST_QUERIES:
         raise Mismatch(f"with {queries} queries, its scores are too few to matter")
@@ -42,4 +42,5 @@ def of_blocks(q: Array, k: Array, has_mask: bool, scoring: Scoring) -> tuple[str
             f"blocks would move no fewer bytes, as {share} of its scores are known to be hidden; "
             "cuDNN, which autotune can choose on a recent card, may still gain"
         )
-    return MEASURED_PLATFORMS if moved + split < allowed else ("cpu",)
+    if moved + split >= allowed and default_platform() != "cpu":
+        raise Mismatch("with so few sequences and heads, blocks would move more bytes on a GPU")

@@ -24,7 +24,7 @@ from jaxops._tools.accelerate.attention.softmax import may_be_in_a_softmax
 from jaxops._tools.accelerate.attention.steps import ON_WEIGHTS, follows_a_product, source
 from jaxops._tools.accelerate.dataflow import Arrays, Dataflow, Equation, Value
 from jaxops._tools.accelerate.first_order import FirstOrder
-from jaxops._tools.accelerate.matching import MEASURED_PLATFORMS, Candidate, Op
+from jaxops._tools.accelerate.matching import Candidate, Op
 from jaxops._tools.accelerate.report import Mismatch
 from jaxops._tools.accelerate.views import Labels, View, is_usual_float, typed_as
 
@@ -44,8 +44,8 @@ def candidates(flow: Dataflow) -> Iterator[Candidate]:
 
 def _read(flow: Dataflow, product: Equation, side: int) -> Op:
     found = FoundAttention.of(flow, product, side)
-    platforms = found.platforms_that_gain()
-    return FirstOrder(flow, found, also_forward=True, platforms=platforms)
+    jax.make_jaxpr(found.require_a_gain)(*(value.aval for value in found.inputs))
+    return FirstOrder(flow, found, also_forward=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,19 +157,10 @@ class FoundAttention:
             y = jnp.where(sees[..., None], y, jnp.nan if -np.inf in self.scores.fills else mean)
         return self.axes.restored(y, self.labels, self.result.aval.shape)
 
-    def platforms_that_gain(self) -> tuple[str, ...]:
-        found = []
-
-        def decide(*given: Array) -> None:
-            q, k, v, mask, bias = self._operands(*given)
-            is_flash = choose_route(q, k, v, mask, bias, self.scoring, None) != "xla"
-            has_mask = mask is not None
-            found.extend(
-                MEASURED_PLATFORMS if is_flash else gain.of_blocks(q, k, has_mask, self.scoring)
-            )
-
-        jax.make_jaxpr(decide)(*(value.aval for value in self.inputs))
-        return tuple(found)
+    def require_a_gain(self, *given: Array) -> None:
+        q, k, v, mask, bias = self._operands(*given)
+        if choose_route(q, k, v, mask, bias, self.scoring, None) == "xla":
+            gain.require_of_blocks(q, k, mask is not None, self.scoring)
 
 
 def _checked_dtype(products: list[Any], operands: tuple[Value, ...]) -> Any:
