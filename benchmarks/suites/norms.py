@@ -28,6 +28,7 @@ ON_A_CPU = [
     ("instance norm", (2, 128, 128, 64)),
 ]
 COUNTED = (256, 56, 56, 64)
+SMALL = [(5461, 768), (1024, 4096)]  # 8 MiB in bfloat16.
 OTHER_WIDTHS = [(2**20, 16), (256, 197, 768), (25_001, 1000), (8, 4096, 8192)]
 
 
@@ -83,11 +84,19 @@ def _counted(name: str) -> list[str]:
     return [name, *(f"{n:.2f}" for n in counts), *["-"] * (4 - len(counts))]
 
 
+def _counted_small(name: str, shape: Shape) -> list[str]:
+    works = [per_example_norm(name, shape, "bfloat16", function=flax_norms.NORMS[name])]
+    works += [per_example_norm(name, shape, "bfloat16", way) for way in ("xla", "pallas")]
+    return [f"{name}, {shape}", *(f"{passes(work):.2f}" for work in works)]
+
+
 def count() -> None:
     offline.devices("h100")
     print(f"JAX {jax.__version__}, h100. These are counts, not times.")
     header = ["passes of a norm", "Flax", "xla", "pallas", "pallas, worst width"]
     timing.print_table(header, map(_counted, workloads.NORMS))
+    small = (_counted_small(name, shape) for name in workloads.ROW_NORMS[:2] for shape in SMALL)
+    timing.print_table(["passes at 8 MiB", *header[1:4]], small)
 
 
 def main() -> None:
