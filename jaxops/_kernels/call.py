@@ -75,7 +75,7 @@ def _as_kernel(
     whatever_it_saves: bool = True,
 ) -> Any:
     """Return the function's results, or `NotImplemented` to leave it to XLA."""
-    if options.choice == "xla" or not all(a.size for a in arrays):
+    if options.choice == "xla":
         return NotImplemented
     # Under shard_map, this is what sums the gradient of a replicated argument.
     arrays = vary(list(arrays), varying_axes(arrays))

@@ -73,6 +73,13 @@ class Kernel:
     def output_types(self) -> list[jax.ShapeDtypeStruct]:
         return [spec.type_in(self.shape) for spec in self.outputs]
 
+    def as_operands(self, arrays: Sequence[Array]) -> list[Array]:
+        """Give arrays of the right sizes the operands' shapes and dtypes."""
+        return list(map(retyped, arrays, self.operand_types))
+
+    def as_outputs(self, arrays: Sequence[Array]) -> list[Array]:
+        return list(map(retyped, arrays, self.output_types))
+
     @property
     def reduces(self) -> bool:
         return any(step.is_reduction for step in self.program.steps)
@@ -115,6 +122,10 @@ class Kernel:
             {name: functools.partial(spread, reducer) for name, reducer in reducers.items()},
         )
         return list(map(stored, outputs, self.outputs))
+
+
+def retyped(array: Array, like: Any) -> Array:
+    return cast(jnp.asarray(array), like.dtype).reshape(like.shape)
 
 
 def kernels_in(jaxpr: Any) -> list[Kernel]:

@@ -20,6 +20,10 @@ Flat = Callable[..., list[Array]]
 
 
 class Rules(Protocol):
+    @property
+    def portable(self) -> Flat | None:
+        """What `jax.export` gets in place of a kernel that a default chose, which it refuses."""
+
     def jvp(self, arrays: Sequence[Array], tangents: Sequence[Any]) -> tuple[Any, Any]:
         """Return the results and their tangents. `None` is a tangent that is known to be zero."""
 
@@ -77,7 +81,12 @@ def _batch(arrays: Sequence[Array], dims: Sequence[Any], *, body: Any, rules: Ru
     return results, [0] * len(results)
 
 
-mlir.register_lowering(_call_p, mlir.lower_fun(_run, multiple_results=True))
+def _lower(ctx: Any, *arrays: Any, body: Any, rules: Rules) -> Any:
+    portable = ctx.module_context.lowering_parameters.for_export and rules.portable
+    return mlir.lower_fun(portable or jaxpr_as_fun(body), multiple_results=True)(ctx, *arrays)
+
+
+mlir.register_lowering(_call_p, _lower)
 ad.primitive_jvps[_call_p] = _jvp
 ad.primitive_transposes[_call_p] = _transpose
 batching.primitive_batchers[_call_p] = _batch

@@ -41,6 +41,10 @@ class NotAFormulaError(ValueError):
     """Its message says what the function does instead, as in "uses reduce_sum"."""
 
 
+class NothingToDoError(NotAFormulaError):
+    """An array is empty. That is never a reason to refuse a call."""
+
+
 class Input(NamedTuple):
     position: int
 
@@ -242,6 +246,8 @@ def _scalar(value: InlinedValue) -> Any:
         raise NotAFormulaError("closes over a traced value")
     if value.sizes:
         raise NotAFormulaError(f"closes over an array of shape {value.aval.shape}")
+    if value.aval.dtype == "int64" and abs(int(np.asarray(value.constant).item())) >= 2**31:
+        raise NotAFormulaError("uses an integer of 64 bits")
     return value.constant
 
 

@@ -20,7 +20,7 @@ from jaxops._core.dtypes import is_float
 from jaxops._kernels.choice import Choice, in_formula, refusal
 from jaxops._kernels.inlining import InlinedValue
 from jaxops._kernels.primitive import Flat, with_rules
-from jaxops._kernels.program import NotAFormulaError
+from jaxops._kernels.program import NotAFormulaError, NothingToDoError
 from jaxops._kernels.row_statistics import row_statistics
 from jaxops._kernels.split import Split
 
@@ -50,7 +50,7 @@ class KernelOptions:
         )
 
     def give_way(self, error: NotAFormulaError, what: str = "function") -> None:
-        if self.insists:
+        if self.insists and not isinstance(error, NothingToDoError):
             name = "interpret" if self.choice == "interpret" else "pallas"
             reason = f"cannot run this {what}, since it {error}; rewrite that"
             raise refusal(self.op, name, reason) from None
@@ -72,6 +72,10 @@ class KernelCall:
             run = self.fallback
         return run(*arrays)
 
+    @property
+    def portable(self) -> Flat | None:
+        return self.fallback if self.options.choice == "pallas_on_cuda" else None
+
     def jvp(self, arrays: Sequence[Array], tangents: Sequence[Any]) -> Any:
         return jvp_of_perturbed(self.fallback, arrays, tangents)
 
@@ -89,6 +93,10 @@ class FusedCall:
     """It takes `kept=`, as a `TracedFunction` does."""
     reused: Sequence[int]
     """The results that the gradient may start from."""
+
+    @property
+    def portable(self) -> Flat | None:
+        return self.function if self.options.choice == "pallas_on_cuda" else None
 
     def split(self, arrays: Sequence[Array]) -> Split:
         named = dataclasses.replace(self.options, name=f"{self.options.name}_forward")
@@ -133,6 +141,8 @@ class _Gradient:
 
     It takes what the forward pass saved, and then the tangents.
     """
+
+    portable = None
 
     def __init__(
         self, call: FusedCall, arrays: list[Any], results: list[Any], wanted: list[int]

@@ -5,14 +5,13 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.compat import vary, varying_axes_of_type
-from jaxops._core.dtypes import cast, is_float
+from jaxops._core.dtypes import is_float
 from jaxops._core.sharding import reshard_like
 from jaxops._kernels.inlining import Inlined, InlinedValue
-from jaxops._kernels.kernel import ArraySpec, Kernel
+from jaxops._kernels.kernel import ArraySpec, Kernel, retyped
 from jaxops._kernels.mosaic.phases import MOST_INSTRUCTIONS, Schedule
 from jaxops._kernels.mosaic.primitives import missing_primitive
 from jaxops._kernels.mosaic.tuning import MOST_INDEX
@@ -20,6 +19,7 @@ from jaxops._kernels.partitioning import partitioned
 from jaxops._kernels.program import (
     Axes,
     NotAFormulaError,
+    NothingToDoError,
     Program,
     axes_by_dimension,
     stored_dtype,
@@ -55,6 +55,8 @@ class Split:
         """
         inlined = Inlined.of(closed)
         values = inlined.needed_for(inlined.outputs)
+        if any(0 in value.sizes for value in values):
+            raise NothingToDoError
         shape = max((value.sizes for value in values), key=math.prod, default=())
         if max(shape, default=0) > MOST_INDEX:
             raise NotAFormulaError(f"has an axis of more than {MOST_INDEX:,} elements")
@@ -71,6 +73,9 @@ class Split:
         program, uses = reader.read([(source.value, source.axes) for source in sources.values()])
         if missing := missing_primitive(program, [stored_dtype(x.aval) for x, _ in uses]):
             raise NotAFormulaError(f"uses {missing}, which kernels lack")
+
+        if any(x.position is not None and x.aval.dtype == "int64" for x, _ in uses):
+            raise NotAFormulaError("takes an integer of 64 bits, which kernels lack")
 
         last = (len(shape) - 1,)
         operands = tuple(
@@ -114,9 +119,9 @@ class Split:
                 lax.iota(like.dtype, like.size) if x.position is None else arguments[x.position]
                 for x, like in zip(self.operands, kernel.operand_types, strict=True)
             ]
-            outputs = partitioned(kernel, list(map(_retyped, operands, kernel.operand_types)))
+            outputs = partitioned(kernel, kernel.as_operands(operands))
             for value, place in self.places.items():
-                output = reshard_like(_retyped(outputs[place], value.aval), value.aval)
+                output = reshard_like(retyped(outputs[place], value.aval), value.aval)
                 known[value] = vary(output, varying_axes_of_type(value.aval))
         return self.inlined.evaluate(self.inlined.outputs, arguments, known)
 
@@ -129,10 +134,6 @@ class Split:
     @property
     def bytes_read(self) -> int:
         return sum(like.size * like.dtype.itemsize for like in self.kernel.operand_types)
-
-
-def _retyped(array: Array, like: Any) -> Array:
-    return cast(jnp.asarray(array), like.dtype).reshape(like.shape)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -111,7 +111,7 @@ def _as_kernel(
         return jax.tree.leaves((stored, {name: a.sum(others) for name, a in terms.items()}))
 
     leaves = KernelCall(options, function, function)(*operands.values())
-    results, sums = jax.tree.structure(outputs).unflatten(leaves)
+    results, sums = jax.tree.unflatten(jax.tree.structure(outputs), leaves)
     return (
         {name: a if a.dtype == jnp.uint8 else a.reshape(shape) for name, a in results.items()},
         {name: a.reshape(shape[-1:] if by_channel else ()) for name, a in sums.items()},

@@ -23,7 +23,9 @@ from jaxops._kernels.row_statistics import EXTREMES
 in_fused_function = jax.make_user_context(False)
 """Whether one is being traced. Its values are then worked out on the way, and not in memory."""
 
-_ARITHMETIC = (ELEMENTWISE | REARRANGING | REDUCTIONS | {"stop_gradient"}) - ON_BITS
+# They see rounded values, so that a guard against overflow, such as `nan_to_num`, still holds.
+_TESTS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "is_finite"})
+_ARITHMETIC = (ELEMENTWISE | REARRANGING | REDUCTIONS | {"stop_gradient"}) - ON_BITS - _TESTS
 _CHEAP = REARRANGING | frozenset(
     """
     abs add add_any and convert_element_type div eq ge gt integer_pow le lt max min mul ne neg
@@ -159,8 +161,8 @@ def _run(jaxpr: Any, arguments: list[_Held], finish: Any = lambda _, value: valu
 
     for equation in jaxpr.eqns:
         operands, call = list(map(read, equation.invars)), call_of(equation)
-        if call and call.name == _optional_cast.__name__:
-            results = [_Held(operands[0].array, *equation.outvars)]
+        if call and call.name == "_optional_cast":
+            results = [_Held(operands[0].array, equation.outvars[0])]
         elif call and call.is_plain_jit:
             results = _run_closed(call.body, operands)
         elif call and call.kind is CallKind.CUSTOM_JVP and _can_be_widened(call):
@@ -223,11 +225,11 @@ def _apply(jaxpr: Any, equation: Any, operands: list[_Held]) -> list[_Held]:
     if name in _ARITHMETIC and not params.get("out_dtype"):
         carries_on = name in REARRANGING or name in ("reduce_sum", "div")
         result = equation.primitive.bind(*(x.wide for x in operands), **params)
-        return [_Held(result, *equation.outvars, operands[0].sum_of if carries_on else None)]
+        return [_Held(result, equation.outvars[0], operands[0].sum_of if carries_on else None)]
     if name == "gather" and in_formula.value:
         picked = picked_from_rows(equation, operands[0].wide, operands[1].array)
         if picked is not None:
-            return [_Held(picked, *equation.outvars)]
+            return [_Held(picked, equation.outvars[0])]
     results = bind(jaxpr, equation, [x.as_written for x in operands])
     return list(map(_Held, results, equation.outvars))
 

@@ -239,7 +239,7 @@ def test_the_interpreter_reports_overlapping_stores():
     script = """
 import jax.numpy as jnp, jaxops
 from jaxops._kernels.mosaic.block import ThreadBlock
-ThreadBlock.moved = lambda self, at, *_: at._replace(index=(0,) * len(at.index))
+ThreadBlock.moved = lambda self, at, *_: at._replace(leading=(0,) * len(at.leading))
 try:
     x = jnp.ones((1024, 3))
     jaxops.bias_activation(x, x[0], "tanh", implementation="interpret").block_until_ready()

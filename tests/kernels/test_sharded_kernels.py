@@ -83,3 +83,13 @@ def test_where_no_kernel_can_run_it_is_refused_or_left_to_xla(kinds, op, message
             jax.eval_shape(functools.partial(op, implementation="pallas"), x, None)
         with jaxops.default_implementation("pallas"):
             assert not kernels_in(jax.make_jaxpr(op)(x, None))
+
+
+@needs_kernels
+def test_an_export_leaves_out_the_kernels_that_a_default_chose():
+    mesh, x = make_mesh(AxisType.Auto, AxisType.Auto), np.asarray(normal("x", (8, 16)))
+    gradient = jax.grad(lambda x: (jaxops.rms_norm(x, None) ** 3).sum())
+    sharded = jax.device_put(x, jax.NamedSharding(mesh, P("data")))
+    with jaxops.default_implementation("pallas"):
+        exported = jax.export.export(jax.jit(gradient), platforms=["cpu", "cuda"])(sharded)
+    assert_close(exported.call(sharded), gradient(x))

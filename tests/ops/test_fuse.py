@@ -229,6 +229,7 @@ _THIRDS = np.full((2, 8), 1 / 3, np.float32)
 AS_WRITTEN = {
     "a limit": (_masked_softmax, _THIRDS.astype(jnp.bfloat16), _THIRDS > 1),
     "nan_to_num": (jnp.nan_to_num, np.full((2, 8), np.inf, np.float16)),
+    "a guard against overflow": (lambda x: jnp.nan_to_num(x * x), np.full((2, 8), 300, np.float16)),
     "a cast": (lambda a, b: a.astype(b.dtype).astype(a.dtype), _THIRDS, np.float16(_THIRDS)),
     "a cast in a norm": (
         lambda x: (x.astype("float32") / 3).astype(x.dtype).astype("float32").sum(-1),
@@ -345,3 +346,12 @@ def test_glu_of_small_operands_that_make_a_huge_result():
     gate, x = ShapeDtypeStruct((160_000, 1), "bfloat16"), ShapeDtypeStruct((14_336,), "bfloat16")
     with jaxops.default_implementation("pallas"):
         assert jax.eval_shape(jaxops.glu, gate, x).shape == (160_000, 14_336)
+
+
+@needs_kernels
+def test_an_empty_batch_and_a_long_integer_are_left_to_xla():
+    scaled = jaxops.fuse(lambda x, factor: centred(x) * factor)
+    with jaxops.default_implementation("pallas"):
+        assert jax.vmap(scaled)(np.zeros((0, 3, 2), "f"), np.zeros(0, "f")).shape == (0, 3, 2)
+        with x64():
+            assert scaled(np.float32([[1, 3]]), 2**33).tolist() == [[-(2**33), 2**33]]

@@ -27,7 +27,7 @@ _JOINS = {"reduce_sum": lax.add, "reduce_max": SUBSTITUTES["max"], "reduce_min":
 class Position(NamedTuple):
     """Where a block is in the arrays."""
 
-    index: tuple[Any, ...]
+    leading: tuple[Any, ...]
     """Along each axis before the channels. On the tile's axis, it is the tile's first row."""
     first_new_row: Any = 0
     stretches: int | None = None
@@ -47,7 +47,9 @@ class ThreadBlock:
         self.inputs = {
             i: self.kernel.operands[x.position] for i, x in nodes if isinstance(x, Input)
         }
-        block, self.origin = lax.axis_index("block"), []
+        self.origin: list[Array] = []
+        """The block's place in the grid."""
+        block = lax.axis_index("block")
         for count in reversed(tiling.grid):
             self.origin.insert(0, lax.rem(block, np.int32(count)))
             block = lax.div(block, np.int32(count))
@@ -86,7 +88,7 @@ class ThreadBlock:
             step = _at_most(at.first_new_row, tiling.shape[axis] - tiling.height)
         elif self.kernel.backwards and self.kernel.tuning.reverse_second_sweeps:
             step = tiling.steps[axis] - 1 - step
-        return at._replace(index=(*at.index[:axis], step, *at.index[axis + 1 :]))
+        return at._replace(leading=(*at.leading[:axis], step, *at.leading[axis + 1 :]))
 
     def summing(self, sums: list[int], at: Position, run: Callable[[Totals], Totals]) -> Totals:
         """Start these sums at zero, `run`, and store them. Return the other totals."""
@@ -253,7 +255,7 @@ class ThreadBlock:
         term = self.unrepeated(values.astype(jnp.float32), np.float32(0), at)
         if self.tiling.tile_axis in spec.summed and self.tiling.rows % self.tiling.height:
             rows = self.layouts.cast(lax.iota(jnp.int32, self.tiling.height), self.layouts.rows)
-            rows += at.index[self.tiling.tile_axis]
+            rows += at.leading[self.tiling.tile_axis]
             is_new = (rows >= at.first_new_row) & (rows < self.tiling.rows)
             term = jnp.where(self.spread(is_new, at), term, 0)
         if (key := (output, at.stretches or 0)) in totals:
@@ -270,7 +272,7 @@ class ThreadBlock:
             self.layouts.barrier()
 
     def view(self, ref: Any, spec: ArraySpec, at: Position, rows: int | None = None) -> Any:
-        index: list[Any] = [i if axis in spec.axes else 0 for axis, i in enumerate(at.index)]
+        index: list[Any] = [i if axis in spec.axes else 0 for axis, i in enumerate(at.leading)]
         if (axis := self.tiling.tile_axis) in spec.axes:
             index[axis] = pl.ds(index[axis], rows or self.tiling.height)
         channels = 0 if at.stretches is None else pl.ds(at.channel, self.shape_at(at)[1])
@@ -278,14 +280,14 @@ class ThreadBlock:
 
     def sum_at(self, output: int, at: Position) -> Any:
         """Return the part of a sum's buffer that is this block's alone."""
-        tiling, spec, index = self.tiling, self.kernel.outputs[output], list(at.index)
+        tiling, spec, index = self.tiling, self.kernel.outputs[output], list(at.leading)
         rows = tiling.sum_rows(spec, self.shape_at(at)[-1])
         if tiling.walk_axis is not None:
             index[tiling.walk_axis] = self.origin[tiling.walk_axis]
         if tiling.tile_axis in spec.summed:
             index[tiling.tile_axis] = self.origin[tiling.tile_axis] * rows
         start = tiling.stretches[at.stretches or 0].start
-        at = at._replace(index=tuple(index), channel=at.channel - start)
+        at = at._replace(leading=tuple(index), channel=at.channel - start)
         return self.view(self.outputs[output][at.stretches or 0], spec, at, rows)
 
     def clear_sum(self, output: int, at: Position, *_: Any) -> None:

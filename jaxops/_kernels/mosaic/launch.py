@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._kernels.mosaic.block import ThreadBlock
+from jaxops._kernels.mosaic.partial_sums import finished
 from jaxops._kernels.mosaic.tiling import Tiling
 
 _interpreter_lock = threading.Lock()  # The interpreter has one state for the whole process.
@@ -22,8 +23,8 @@ _interpreter_lock = threading.Lock()  # The interpreter has one state for the wh
 
 def launch(
     tiling: Tiling, operands: Sequence[Array], tables: Sequence[int] = (), whole: Sequence[Any] = ()
-) -> list[list[Array]]:
-    """Return the arrays that `tiling.buffer_types` lists for each output.
+) -> list[Array]:
+    """Run the kernel, and return its outputs.
 
     An operand may be longer than the kernel's shape, which then covers its start, and so may the
     results, whose `whole` types are then given. The operands at the places `tables` are joined into
@@ -50,7 +51,7 @@ def launch(
     stored = tuple(jax.ShapeDtypeStruct(like.shape, _in_memory(like.dtype)) for like in leaves)
     call = MosaicCall(tiling, tuple(sources.items()), stored)
     run = interpreted if kernel.implementation == "interpret" else compiled
-    return tree.unflatten(run(call, *inputs))
+    return finished(tiling, jax.tree.unflatten(tree, run(call, *inputs)))
 
 
 def _in_memory(dtype: Any) -> Any:
@@ -79,7 +80,9 @@ class MosaicCall:
 
     def run(self, operands: dict[int, Any], outputs: Sequence[Any], *, interpret: bool) -> None:
         types, tree = jax.tree.flatten(self.seen_types)
-        refs = tree.unflatten(_part(ref, 0, like) for ref, like in zip(outputs, types, strict=True))
+        refs = jax.tree.unflatten(
+            tree, (_part(ref, 0, like) for ref, like in zip(outputs, types, strict=True))
+        )
         ThreadBlock(self.tiling, operands, refs, interpret).run()
 
     def mosaic_kernel(self, body: Any, out_types: Sequence[Any], interpret: Any = None) -> Any:

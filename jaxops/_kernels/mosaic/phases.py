@@ -33,9 +33,10 @@ class Schedule:
         for position, node in enumerate(self.kernel.program.nodes):
             if isinstance(node, Step):
                 is_one = node.is_reduction or found.issuperset(node.operands)
+            elif isinstance(node, Input):
+                is_one = last not in self.kernel.operands[node.position].axes
             else:
-                is_input = isinstance(node, Input)
-                is_one = not is_input or last not in self.kernel.operands[node[0]].axes
+                is_one = True
             if is_one:
                 found.add(position)
         return frozenset(found)

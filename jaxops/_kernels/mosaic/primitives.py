@@ -112,7 +112,8 @@ SUBSTITUTES: Substitutes = {
 _ON_BOOLEANS = frozenset({"and", "or", "xor", "not", "eq", "ne", "select_n"})
 _NOT_ON_INTEGERS = frozenset({"div", "integer_pow"})
 COMPUTED = ("float32", "int32", "bool")
-STORED = (*COMPUTED, "bfloat16", "float16", "int8", "uint8", "int16", "uint16")
+_FROM_FLOATS = (*COMPUTED, "bfloat16", "float16")
+STORED = (*_FROM_FLOATS, "int8", "uint8", "int16", "uint16")
 
 
 def missing_primitive(program: Program, inputs: Sequence[Any] = ("float32",)) -> str | None:
@@ -122,9 +123,9 @@ def missing_primitive(program: Program, inputs: Sequence[Any] = ("float32",)) ->
         name, operands = step.primitive.name, [jnp.dtype(dtypes[i]) for i in step.operands]
         if name not in NATIVE and name not in SUBSTITUTES and name not in REDUCTIONS:
             return name
-        allowed = STORED if step.is_conversion else COMPUTED
+        allowed: Sequence[str] = STORED if step.is_conversion else COMPUTED
         if step.is_conversion and is_float(operands[0]):  # XLA would clamp to a narrow integer.
-            allowed = STORED[:5]
+            allowed = _FROM_FLOATS
         if step.dtype not in allowed:
             return f"{name} with a {step.dtype} result"
         if not step.is_conversion:

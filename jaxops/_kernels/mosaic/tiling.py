@@ -38,11 +38,11 @@ def vector_length(kernel: Kernel) -> int:
 
 
 class Stretches(NamedTuple):
-    """`count` runs of `width` channels, the first of which begins at `start`."""
+    """A `number` of runs of `width` channels, the first of which begins at `start`."""
 
     start: int
     width: int
-    count: int = 1
+    number: int = 1
     repeated: int = 0
     """How many of the first channels the stretches before have covered."""
 
@@ -130,7 +130,7 @@ class Tiling:
     @functools.cached_property
     def unroll(self) -> int:
         """How many tiles, or else stretches, a block loads before it computes on the first."""
-        steps = self.stretches[0].count
+        steps = self.stretches[0].number
         if self.holds_rows:
             others = math.prod(self.steps) // self.steps[self.inner_axis]
             steps = self.steps[self.inner_axis] * others // (2 * self.kernel.tuning.multiprocessors)
@@ -167,7 +167,7 @@ class Tiling:
         written = sum(self._sum_bytes(spec) for spec in sums) * wanted * tuning.multiprocessors
         if (
             written
-            > _CHEAP_SUMS * math.prod(steps) * self._bytes_in_a_step * self.stretches[0].count
+            > _CHEAP_SUMS * math.prod(steps) * self._bytes_in_a_step * self.stretches[0].number
         ):
             wanted = ceil_div(wanted, 2)
         room = max(2, _REGISTERS // self._registers(self.unroll)) * tuning.multiprocessors

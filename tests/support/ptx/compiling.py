@@ -40,6 +40,8 @@ def compile_kernel(
     if others[:8] != [1, 1, 0, 0, 0, threads, 1, 1]:
         raise Unsupported(f"{name}: needs a 1D launch without clusters: {call}")
     slots = dict(re.findall(r"(%\d+) = getelementptr ptr, ptr %\d+, i32 (\d+)", host))
+    in_bytes = re.findall(r"(%\d+) = getelementptr i8, ptr %\d+, i64 (\d+)", host)  # From 0.12.2.
+    slots |= {value: int(offset) // 8 for value, offset in in_bytes}
     loads = re.findall(r"(%\d+) = load ptr, ptr (%\d+)", host)
     buffers = {value: int(slots.get(slot, 0)) for value, slot in loads}
     order = tuple(buffers[v] for v in re.findall(r"store ptr (%\d+)", host) if v in buffers)
