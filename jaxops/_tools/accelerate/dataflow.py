@@ -79,7 +79,9 @@ class Equation:
 
     @property
     def has_effects(self) -> bool:
-        return bool(self.eqn.effects) and self.name not in _PURE
+        # Under `jax_scan3`, a scan does not declare that it writes to references.
+        has_references = any(isinstance(v.aval, jax.ref.AbstractRef) for v in self.inputs)
+        return has_references or (bool(self.eqn.effects) and self.name not in _PURE)
 
     @property
     def path(self) -> str:

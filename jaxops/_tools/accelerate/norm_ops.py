@@ -155,7 +155,7 @@ class _NormOperands:
 
     def alone(self, residual: Array | None) -> tuple[Any, RunningStats]:
         (x,) = self.operands
-        options = self.options | {"channel_axis": self.axis, "eps": self.eps}
+        options: Any = self.options | {"channel_axis": self.axis, "eps": self.eps}
         norm = _Unaveraged.checked("batch_norm", x, *self.parameters(), **options)
         y, moments = norm.apply(x, residual)
         return y, norm.stats_after(moments)

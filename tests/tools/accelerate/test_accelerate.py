@@ -53,7 +53,7 @@ def test_it_looks_inside_a_checkpoint_and_a_scan_of_any_jax():
         return jax.checkpoint(lambda x: jax.nn.standardize(unit(x, w, SCALE, BIAS)))(x)
 
     def stack(x, w):
-        return lax.scan(lambda x, w: (block(x, w), x.sum()), x, jnp.stack([w, -w]))
+        return lax.scan(lambda x, w: (block(x, w), None), x, jnp.stack([w, -w]))[0]
 
     check(block, X, W, replaced=[UNIT, "layer_norm"])
     assert outcome(stack, X, W) == ({UNIT: 1, "layer_norm": 1}, [])
