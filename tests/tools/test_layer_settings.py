@@ -1,5 +1,6 @@
 """A checkpoint refuses a model that has its shapes but computes something else."""
 
+import dataclasses
 import functools
 
 import jax
@@ -16,6 +17,16 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 class Own(nn.Flatten):
     setting: object = nn.static(None)
     rate: float = nn.static(0.0, saved=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    heads: int
+    other: object = dataclasses.field(default_factory=object)
+
+
+def padded(padding):
+    return pointwise("w").replace(padding=padding)
 
 
 def attention(heads=2, **options):
@@ -43,6 +54,17 @@ DIFFERENT = {
         nn.Sequential([]),
     ),
     r"/setting is \[1, 2\] in the file and \[2, 1\]": lambda: (Own((1, 2)), Own((2, 1))),
+    r"/setting is \[2, 2\] in the file": lambda: (Own((2, 2)), Own((2, 2, 2))),
+    r"/padding is \[0, 1\] in the file": lambda: (padded((0, 1)), padded(((0, 1), (0, 1)))),
+    "/setting is {'heads': 2} in the file": lambda: (Own(Config(2)), Own(Config(4))),
+    "/name is .*'approximate': False} in the file and 'gelu'": lambda: (
+        nn.Activation(functools.partial(jax.nn.gelu, approximate=False)),
+        nn.Activation("gelu"),
+    ),
+    "/activation is 'relu' in the file and None": lambda: (
+        resnet(),
+        resnet().replace(add="after"),
+    ),
 }
 
 
@@ -65,6 +87,9 @@ def test_what_changes_no_prediction_may_differ(tmp_path):
         (pointwise("w").replace(stride=(2, 2)), pointwise("w").replace(stride=2)),
         (nn.Sequential([nn.Dropout(0.1), nn.Dropout(0.1)]), nn.Sequential([nn.DropPath(0.2)])),
         (Own(functools.partial(abs), 0.1), Own(functools.partial(abs), 0.2)),
+        (resnet(drop_path=0.1), resnet()),
+        (nn.MaxPool(2), nn.MaxPool((2, 2), stride=2)),
+        (Own(Config(2)), Own(Config(2))),
         (Own(np.nan), Own(float("nan"))),
         (nn.Dense(np.ones((2, 2))), {"weight": np.ones((2, 2))}),
     ]

@@ -108,6 +108,10 @@ class Layer(AnyLayer, abc.ABC):
         saved = (f.name for f in _fields(self) if f.metadata.get("saved"))
         return {name: getattr(self, name) for name in saved}
 
+    def _canonical(self) -> Self:
+        """Return the one that a checkpoint records, of several ways to write this layer."""
+        return self
+
     def replace(self, **changes: Any) -> Self:
         """Return a copy with other values in some fields."""
         names = [field.name for field in _fields(self)]

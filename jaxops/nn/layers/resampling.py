@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +27,9 @@ class _PoolLayer(Stateless):
         axes = _axes_of(self.window, self.stride, self.padding)
         check.windows(self, axes, self.window, self.window if self.stride is None else self.stride)
         checks.flag(check.name(self), "ceil_mode", self.ceil_mode)
+
+    def _canonical(self) -> Self:
+        return self.replace(stride=self.window) if self.stride is None else self
 
     @property
     def options(self) -> dict[str, Any]:

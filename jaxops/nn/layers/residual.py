@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from inspect import Parameter
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from jax import Array
 
@@ -11,11 +11,13 @@ from jaxops._ops.activation_lookup import ActivationLike
 from jaxops.nn.layers import checks as check
 from jaxops.nn.layers.base import AxisName, static
 from jaxops.nn.layers.calls import draws_nothing
+from jaxops.nn.layers.conv_norm import ConvNorm
 from jaxops.nn.layers.convolution import ConvLayer
 from jaxops.nn.layers.dense import Dense
 from jaxops.nn.layers.normalization import BatchNorm, FoldedNorm, GroupNorm
 from jaxops.nn.layers.parts import is_layer, walk
 from jaxops.nn.layers.plan import Plan, Planned, run
+from jaxops.nn.layers.pytree import filled
 
 _NORMS = BatchNorm | FoldedNorm | GroupNorm
 
@@ -127,6 +129,19 @@ class ResidualBlock(Block):
 
     def _plan(self) -> Plan:
         return self._residual_plan(self.path, self.shortcut, self.activation)
+
+    def _canonical(self) -> Self:
+        """A ResNet's last activation is the norm's, or the block's if a `DropPath` follows."""
+        *first, last = self.path
+        ends_in_a_norm = type(last) is ConvNorm and isinstance(last.norm, _NORMS)
+        if not ends_in_a_norm or self.add == "after" or self.activation is not None:
+            return self
+
+        def changed(layer: Any, **fields: Any) -> Any:  # No checks: the leaves may be anything.
+            return filled(type(layer), vars(layer) | fields)
+
+        bare = changed(last, norm=changed(last.norm, activation=None))
+        return changed(self, path=(*first, bare), activation=last.norm.activation, add=None)
 
 
 def _is_last_norm_activated(path: Sequence[Any]) -> bool:
