@@ -162,6 +162,18 @@ def test_an_ignored_row_may_hold_anything_and_no_rows_give_zero(chunk_bytes):
         assert not any(a.any() for a in jax.tree.leaves(nothing))
 
 
+@pytest.mark.parametrize("chunk_bytes", [2**30, 1100])
+def test_a_row_of_no_weight_may_have_a_forbidden_class(chunk_bytes):
+    x, w, bias, _ = head_arguments()
+    both = jax.value_and_grad(jaxops.linear_cross_entropy, (0, 1, 3))
+    bias = jnp.asarray(bias).at[7].set(-np.inf)
+    with in_chunks(chunk_bytes):
+        got = jax.jit(both)(x, w, LABELS, bias, weights=LABELS != 7)
+        want = jax.jit(both)(x, w, np.where(LABELS == 7, -1, LABELS), bias, weights=LABELS != 7)
+    assert np.isfinite(got[0])
+    assert_close(got, want)
+
+
 @pytest.mark.parametrize(("dtype", "scale"), [("float16", 2.0**14), ("bfloat16", 1.0)])
 def test_a_half_precision_head_is_as_accurate_as_optax_in_float32(dtype, scale):
     """Divided by the rows, most of the logits' gradient is below float16's smallest number."""

@@ -212,7 +212,9 @@ def _of_head(
         shares = jnp.where(total == 0, 0, shares / jnp.where(total == 0, 1, total))
 
     def reduced(stats: LogitStats) -> Array:
-        losses = shares * _losses(stats, labels, classes, *terms)
+        losses = _losses(stats, labels, classes, *terms)
+        # A row of no weight may well have a class that -inf forbids, such as that of padding.
+        losses = shares * jnp.where((shares == 0) & jnp.isinf(losses), 0, losses)
         return losses if reduction == "none" else losses.sum()
 
     if head.count == 1:
