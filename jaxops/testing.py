@@ -151,19 +151,22 @@ def assert_op(
 
 
 def _with_traced_floats(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Make an array of each Python float, except those that are settings and cannot be traced."""
+    """Make an array of each Python float, except the settings.
+
+    Those cannot be traced, or have no values beside them, as the 2.0 in `(-1) ** 2.0`.
+    """
     numbers = Leaves.of((args, kwargs), float)
 
     def as_argument(i: int, number: Any) -> Any:
-        def call(traced: Any) -> None:
+        def call(traced: Any) -> list[Any]:
             args, kwargs = numbers.filled([*numbers.arrays[:i], traced, *numbers.arrays[i + 1 :]])
-            op(*args, **kwargs)
+            return [traced, *filter(_is_float_array, jax.tree.leaves(op(*args, **kwargs)))]
 
         try:
-            jax.eval_shape(call, number)
-        except (TypeError, ValueError):
+            nearby = jax.jit(call)(0.97 * float(number))
+        except Exception:  # The op may refuse a tracer in any way.
             return number
-        return jnp.asarray(float(number))
+        return jnp.asarray(float(number)) if all(np.isfinite(a).all() for a in nearby) else number
 
     return numbers.filled([as_argument(*pair) for pair in enumerate(numbers.arrays)])
 

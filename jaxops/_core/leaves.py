@@ -24,10 +24,6 @@ class Leaves(NamedTuple):
     def arrays(self) -> list[Any]:
         return [self.leaves[i] for i in self.places]
 
-    def emptied(self) -> "Leaves":
-        places = set(self.places)
-        return self._replace(leaves=[None if i in places else a for i, a in enumerate(self.leaves)])
-
     def filled(self, arrays: Sequence[Any]) -> Any:
         """Return a copy of the pytree with other arrays in it."""
         new = dict(zip(self.places, arrays, strict=True))

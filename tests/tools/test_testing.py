@@ -174,6 +174,14 @@ def test_a_python_floats_gradient_is_checked(by_name):
         assert_op(lambda a, b: product(2.0)(a, b), X[0], *args, **kwargs)
 
 
+def test_floats_that_are_settings_need_no_gradient():
+    def op(x, power, most, gain):
+        assert isinstance(gain, float)
+        return gain * jnp.minimum(x**power, most)
+
+    assert_op(op, np.float32([-0.5]), 2.0, np.inf, 3.0)
+
+
 def test_an_overflow_in_half_precision_is_caught():
     def length(x, dtype):
         wide = x.astype(jnp.promote_types(x.dtype, dtype))
