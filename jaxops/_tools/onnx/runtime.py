@@ -6,7 +6,7 @@ still fail. And JAX answers `n == 1` with no for a free size n, so a file holds 
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 import onnxruntime
+from jax.experimental import checkify
 
 from jaxops._core.dtypes import is_float
 from jaxops._core.jaxprs import equations_in
@@ -38,11 +39,21 @@ def check_against_jax(
         onnx.checker.check_model(data, full_check=True)
         session = onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"])
     for program, types in trials:
-        reference = _Reference(program, types, rng)
-        pairs = zip(inputs, reference.inputs, strict=True)
-        with _naming_the_operation(origins):
-            results = session.run(None, {x.options["name"]: a.astype(x.dtype) for x, a in pairs})
-        if difference := reference.difference(results, [y.name for y in session.get_outputs()]):
+        reference = _Reference(program, rng)
+        # Positive inputs are for a model that takes a root or a logarithm of them.
+        for draw in rng.standard_normal, rng.random:
+            reference.evaluate([_drawn(t, draw, rng) for t in types])
+            feed = {
+                x.options["name"]: a.astype(x.dtype)
+                for x, a in zip(inputs, reference.inputs, strict=True)
+            }
+            with _naming_the_operation(origins):
+                results = session.run(None, feed)
+            difference = reference.difference(results, [y.name for y in session.get_outputs()])
+            is_conclusive = not reference.makes_a_nan() if difference else reference.is_finite
+            if is_conclusive:
+                break
+        if difference:
             raise ValueError(
                 f"export_onnx: the file must compute what JAX does, but for random inputs of shape "
                 f"{', '.join(str(t.shape) for t in types)}, {difference}. Most often the model "
@@ -50,24 +61,28 @@ def check_against_jax(
             )
 
 
-class _Reference:
-    """Random inputs, and what JAX gives for them."""
+def _drawn(like: Any, draw: Callable[..., Any], rng: np.random.Generator) -> np.ndarray:
+    values = draw(like.shape) if is_float(like.dtype) else rng.integers(2, size=like.shape)
+    return np.asarray(values).astype(like.dtype)
 
-    def __init__(self, program: Any, types: Sequence[Any], rng: np.random.Generator) -> None:
+
+class _Reference:
+    """What JAX gives for the inputs that it last evaluated."""
+
+    def __init__(self, program: Any, rng: np.random.Generator) -> None:
         dtypes = {getattr(v.aval, "dtype", None) for e in equations_in(program) for v in e.outvars}
         self._is_coarse = bool(dtypes & _FEW_BITS)
         self._rng, self._weights = rng, program.consts
         self._run = jax.jit(lambda *a: jax.core.eval_jaxpr(program.jaxpr, *a))
-        # Positive ones are for a model that takes a root or a logarithm of its input.
-        for draw in rng.standard_normal, rng.random:
-            self.inputs = [
-                np.asarray(draw(t.shape) if is_float(t.dtype) else rng.integers(2, size=t.shape))
-                for t in types
-            ]
-            self.inputs = [a.astype(t.dtype) for a, t in zip(self.inputs, types, strict=True)]
-            self._results = self._results_for(self._weights, self.inputs)
-            if all(np.isfinite(y).all() for y in self._results):
-                break
+
+    def evaluate(self, inputs: Sequence[np.ndarray]) -> None:
+        self.inputs, self._results = inputs, self._results_for(self._weights, inputs)
+        self.is_finite = all(np.isfinite(y).all() for y in self._results)
+
+    def makes_a_nan(self) -> bool:
+        """Even one that an argmax or a comparison hides, each runtime in its own way."""
+        checked = jax.jit(checkify.checkify(self._run, checkify.nan_checks))
+        return checked(self._weights, *self.inputs)[0].get() is not None
 
     def difference(self, results: Sequence[np.ndarray], names: Sequence[str]) -> str | None:
         """Describe a result that is further from JAX's than rounding explains."""

@@ -52,6 +52,14 @@ def test_a_branch_on_another_free_size_is_refused(path, function):
         nn.export_onnx(path, as_model(function), None, IMAGE, any_size=True)
 
 
+@pytest.mark.every_jax
+@pytest.mark.next_jax
+def test_a_model_for_positive_inputs_is_not_refused_for_a_hidden_nan(path):
+    model = as_model(lambda x: jnp.log(x).argmax(-1))
+    nn.export_onnx(path, model, None, normal(2, 8))
+    assert_same(path, model, None, abs(normal(3, 8)))
+
+
 def test_len_of_the_batch_is_refused_with_its_remedy(path):
     with pytest.raises(ValueError, match=r"x\.shape\[0\] in place of len\(x\)"):
         nn.export_onnx(path, as_model(lambda x: x.reshape(len(x), -1)), None, IMAGE)
