@@ -1,4 +1,4 @@
-"""Every kind of file that release 0.3.0 saved opens whole, and computes as it did."""
+"""Every kind of file that releases 0.3.0 and 0.4.0 saved opens whole, and computes as it did."""
 
 import re
 import runpy
@@ -15,12 +15,20 @@ from tests.support.basics import DATA, assert_close
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 SCRIPT = runpy.run_path(str(DATA / "make_release_files.py"))
+LATER_SCRIPT = runpy.run_path(str(DATA / "make_release_0_4_0_files.py"))
+
+reads_stored_exports = pytest.mark.skipif(
+    jax.__version_info__[:3] != (0, 11, 1),
+    reason="JAX reads an export for only six months, so the version that wrote these reads them",
+)
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     with zipfile.ZipFile(DATA / "release_0_3_0.zip") as archive:
         archive.extractall(folder := tmp_path_factory.mktemp("release"))
+    with zipfile.ZipFile(DATA / "release_0_4_0.zip") as archive:
+        archive.extractall(folder / "0.4.0")
     return folder
 
 
@@ -45,10 +53,7 @@ def test_a_pretrained_folder_gives_its_logits(folder, form):
 
 
 @pytest.mark.every_jax
-@pytest.mark.skipif(
-    jax.__version_info__[:3] != (0, 11, 1),
-    reason="JAX reads an export for only six months, so the version that wrote these reads them",
-)
+@reads_stored_exports
 @pytest.mark.parametrize("form", ["small", "floats", "int8"])
 def test_an_export_takes_todays_models(folder, small_models, form):
     trees = small_models if form == "small" else nn.load_pretrained(folder / form)[:2]
@@ -61,3 +66,17 @@ def test_todays_exports_name_the_classes_as_the_stored_ones_do(folder, small_mod
     stored = (folder / "small.export").read_bytes()
     ours, theirs = (set(re.findall(rb"jaxops\.[\w.]+\0", bytes(data))) for data in (today, stored))
     assert len(theirs) > 30 and ours == theirs
+
+
+def test_a_checkpoint_of_the_later_layers_gives_its_results(folder):
+    models = jaxops.load(folder / "0.4.0/small.safetensors", LATER_SCRIPT["small_models"](seed=1))
+    got = jax.jit(LATER_SCRIPT["results"])(*models)
+    assert_close(got, jaxops.load(folder / "0.4.0/results.safetensors", got), 1e-4)
+
+
+@pytest.mark.every_jax
+@reads_stored_exports
+def test_an_export_takes_layers_that_have_gained_settings(folder):
+    trees = LATER_SCRIPT["small_models"](seed=1)
+    program = jax.export.deserialize(bytearray((folder / "0.4.0/small.export").read_bytes()))
+    np.testing.assert_array_equal(program.call(*trees), jax.tree.leaves(trees)[0])
