@@ -8,6 +8,7 @@ import collections
 import contextlib
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -19,10 +20,13 @@ from jaxops._tools.accelerate.recipes import is_tracer
 
 Contents = dict[Any, Any]
 
-_HOLD_NOTHING = (jax.core.Tracer, np.ndarray, np.generic, int, float, str, bytes, type(None))
-_HOLD_NOTHING += (type, types.ModuleType)  # type: ignore[assignment]
 _SEQUENCES = (list, collections.deque)
 _IMMUTABLE = (tuple, types.MethodType, functools.partial)
+_SPECIAL_ATTRIBUTES = {
+    types.FunctionType: ("__closure__", "__defaults__", "__kwdefaults__"),
+    types.MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+}
 
 
 def contents(holder: Any) -> Contents:
@@ -41,13 +45,6 @@ def contents(holder: Any) -> Contents:
     state: Any = object.__getstate__(holder)
     dicts = state if isinstance(state, tuple) else [state]  # The second has the slots.
     return {name: value for part in dicts if part for name, value in part.items()}
-
-
-_SPECIAL_ATTRIBUTES = {
-    types.FunctionType: ("__closure__", "__defaults__", "__kwdefaults__"),
-    types.MethodType: ("__func__", "__self__"),
-    functools.partial: ("func", "args", "keywords"),
-}
 
 
 def assign(holder: Any, new: Contents) -> None:
@@ -85,12 +82,20 @@ def _reachable(roots: Iterable[Any], skipped: Container[int] = ()) -> dict[int, 
     queue = collections.deque((root, True) for root in roots)
     while queue:
         holder, is_in_pytree = queue.popleft()
-        if id(holder) in found or id(holder) in skipped or issubclass(type(holder), _HOLD_NOTHING):
+        if id(holder) in found or id(holder) in skipped or _holds_nothing(type(holder)):
             continue
         is_in_pytree &= issubclass(type(holder), _IMMUTABLE) or not _is_leaf(holder)
         found[id(holder)] = snapshot = _Snapshot(holder, contents(holder), is_in_pytree)
-        queue += [(child, is_in_pytree) for child in snapshot.contents.values()]
+        children = snapshot.contents.values()
+        if not all(map(_holds_nothing, {*map(type, children)})):  # A data set is passed quickly.
+            queue += [(child, is_in_pytree) for child in children]
     return found
+
+
+@functools.lru_cache(1024)
+def _holds_nothing(kind: type) -> bool:
+    arrays = (jax.Array, jax.core.Tracer, np.ndarray, np.generic)
+    return issubclass(kind, (*arrays, int, float, str, bytes, type(None), type, types.ModuleType))
 
 
 def _is_leaf(value: Any) -> bool:
@@ -137,8 +142,8 @@ class Watch:
             if id(holder) in skipped:
                 continue
             now = contents(holder)
-            new = _differing(now, before)
-            if new or [*now] != [*before]:
+            if [*now] != [*before] or not all(map(operator.is_, now.values(), before.values())):
+                new = _differing(now, before)
                 inside = map(contents, self.new_objects(new.values()))
                 if is_in_pytree or any(is_tracer(v) for c in [new, *inside] for v in c.values()):
                     assign(holder, before)
