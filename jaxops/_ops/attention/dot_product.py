@@ -74,7 +74,7 @@ def attention(
         q, scale = cast(wide * cast(checks.scalar(_OP, "scale", scale), wide.dtype), q.dtype), 1
     if soft_cap is not None:
         soft_cap = positive_number(_OP, "soft_cap", soft_cap)
-    scoring = Scoring(float(scale), soft_cap, checked_band(_OP, causal, window))  # type: ignore[arg-type]
+    scoring = Scoring(float(scale), soft_cap, checked_band(_OP, causal, window))
     if q.ndim == 3:
         return attend(q[None], k[None], v[None], mask, bias, scoring, implementation)[0]
     return attend(q, k, v, mask, bias, scoring, implementation)

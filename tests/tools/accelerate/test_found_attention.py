@@ -120,12 +120,14 @@ def test_a_mask_from_outside_a_scan_and_a_checkpoint_is_still_known():
         mask = make(padding)[:, None]
         return lax.scan(lambda x, _: (layer(x, mask), None), q, length=2)[0]
 
-    for make, name in [
-        (lambda padding: padding[:, None] & causal(), "causal, mask"),
-        (lambda padding: padding[:, None] & causal().T, "0 behind, mask"),
-        (lambda padding: padding[:, None] | causal(), "mask"),
-    ]:
-        check(functools.partial(stack, make=make), Q, PADDING, replaced=[f"attention, {name}"])
+    def run(make):
+        return functools.partial(stack, make=lambda padding: make(padding[:, None], causal()))
+
+    usual = run(jnp.logical_and)
+    assert outcome(usual, Q, PADDING)[0] == {"attention, causal, mask": 1}
+    assert_close(*(jax.jit(f)(Q, PADDING) for f in (jaxops.accelerate(usual), usual)))
+    assert outcome(run(lambda a, b: a & b.T), Q, PADDING)[0] == {"attention, 0 behind, mask": 1}
+    assert outcome(run(jnp.logical_or), Q, PADDING)[0] == {"attention, mask": 1}
 
 
 @pytest.mark.usefixtures("any_size")
