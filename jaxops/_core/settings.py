@@ -8,7 +8,13 @@ from typing import Literal
 
 import jax
 
-Implementation = str
+Implementation = Literal[
+    "auto", "auto-folded", "auto-unfolded",
+    "xla", "xla-folded", "xla-unfolded",
+    "pallas", "pallas-folded", "pallas-unfolded",
+    "pallas-large", "pallas-large-folded", "pallas-large-unfolded",
+    "interpret", "interpret-folded", "interpret-unfolded",
+]  # fmt: skip
 """Any name that `default_implementation` takes, except "plain"."""
 Folding = Literal["where it pays", "always", "never"]
 

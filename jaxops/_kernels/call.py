@@ -87,8 +87,6 @@ def _as_kernel(
     call = FusedCall(options, traced, traced.reused)
     try:
         split = call.split(operands)
-        if traced.jaxpr.effects:
-            raise NotAFormulaError("has a side effect, such as a print or a check")
         if not whatever_it_saves and not split.kernel.reduces:  # XLA needs only one pass too.
             return NotImplemented
         run = with_rules(split, call, operands)

@@ -55,6 +55,9 @@ class Kernel:
     """An operand, and the output that may be written over it."""
     backwards: bool = False
     """Start where the kernel before it ended, since that data may still be in the L2 cache."""
+    rounds_products: bool = False
+    """No product may be fused into an addition. The compilers might do that in only one of two
+    places, and a value would then differ from the row's maximum that it is."""
     tuning: Tuning = dataclasses.field(default_factory=lambda: current_tuning.value)
 
     def __repr__(self) -> str:

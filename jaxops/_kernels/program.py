@@ -19,7 +19,9 @@ Substitutes = Mapping[str, Callable[..., Array]]
 Axes = tuple[int, ...]
 """Which axes of a formula's full shape a value varies along, leaving out its axes of size 1."""
 
-REDUCTIONS = frozenset({"reduce_sum", "reduce_max", "reduce_min"})
+EXTREMES = frozenset({"reduce_max", "reduce_min"})
+REDUCTIONS = EXTREMES | {"reduce_sum"}
+COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 REARRANGING = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose", "pvary", "reshard"})
 ELEMENTWISE = frozenset(
     """

@@ -1,17 +1,20 @@
 """Finding the values for each row that a gradient need not work out again, such as a mean."""
 
 from jaxops._kernels.inlining import Inlined, InlinedValue
-from jaxops._kernels.program import REDUCTIONS
+from jaxops._kernels.program import COMPARISONS, EXTREMES, REDUCTIONS
 
-EXTREMES = ("reduce_max", "reduce_min")
 _LEAST_CHANNELS = 256  # With fewer, a row's few floats would add more than 2% to the bytes.
 
 
 def row_statistics(gradient: Inlined, shape: tuple[int, ...], saved: int) -> list[InlinedValue]:
     """Return the last values that it makes from reductions of its first `saved` arguments alone."""
-    if shape[-1] < _LEAST_CHANNELS or len(shape) < 2 or _compares_extremes(gradient):
+    if shape[-1] < _LEAST_CHANNELS or len(shape) < 2:
         return []
     values = gradient.needed_for(gradient.outputs)
+    # A search for the values that equal a maximum needs both from one pass, to the last bit.
+    after_extremes = _following(values, {value for value in values if value.name in EXTREMES})
+    if any(value.name in COMPARISONS and value.sizes == shape for value in after_extremes):
+        return []
     later = _following(
         values, {v for v in values if v.position is not None and v.position >= saved}
     )
@@ -23,17 +26,6 @@ def row_statistics(gradient: Inlined, shape: tuple[int, ...], saved: int) -> lis
             statistics.add(value)
     needed = gradient.needed_for(gradient.outputs, statistics)
     return [value for value in needed if value in statistics]
-
-
-def _compares_extremes(gradient: Inlined) -> bool:
-    """Whether it looks for the values that equal a maximum, which needs them to the last bit."""
-    values = gradient.needed_for(gradient.outputs)
-    after = _following(values, {value for value in values if value.name in EXTREMES})
-    equalities = (value.operands for value in values if value.name == "eq")
-    return any(
-        a.constant is None and b.constant is None and not after.isdisjoint((a, b))
-        for a, b in equalities
-    )
 
 
 def _following(values: list[InlinedValue], starts: set[InlinedValue]) -> set[InlinedValue]:

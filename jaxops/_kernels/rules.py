@@ -17,10 +17,11 @@ from jaxops._core.autodiff.linear import push_forward
 from jaxops._core.autodiff.tangents import jvp_of_perturbed, perturbed, zeros_of
 from jaxops._core.barriers import barrier
 from jaxops._core.dtypes import is_float
+from jaxops._core.jaxprs import uses
 from jaxops._kernels.choice import Choice, in_formula, refusal
 from jaxops._kernels.inlining import InlinedValue
 from jaxops._kernels.primitive import Flat, with_rules
-from jaxops._kernels.program import NotAFormulaError, NothingToDoError
+from jaxops._kernels.program import EXTREMES, NotAFormulaError, NothingToDoError
 from jaxops._kernels.row_statistics import row_statistics
 from jaxops._kernels.split import Split
 
@@ -35,10 +36,14 @@ class KernelOptions:
     overwrites: int | None = None
     """The position of an argument whose memory a result of the same type may take."""
     backwards: bool = False
+    has_extremes: bool = False
+    """Whether some of the arguments come from a maximum or a minimum along the rows."""
 
     def split(self, function: Flat, types: Sequence[Any], *, may_sum: bool) -> Split:
         with in_formula(True):
             closed = jax.make_jaxpr(lambda *a: function(*a))(*types)
+        if closed.effects:
+            raise NotAFormulaError("has a side effect, such as a print or a check")
         return Split.of(
             closed,
             may_sum=may_sum,
@@ -47,6 +52,7 @@ class KernelOptions:
             op=self.op,
             implementation=self.choice,
             backwards=self.backwards,
+            rounds_products=self.has_extremes or uses(closed, EXTREMES),
         )
 
     def give_way(self, error: NotAFormulaError, what: str = "function") -> None:
@@ -178,7 +184,9 @@ class _Gradient:
         )
         position = self.options.overwrites
         moved = self.read.index(position) if position in self.read else None
-        self.options = dataclasses.replace(self.options, overwrites=moved)
+        self.options = dataclasses.replace(
+            self.options, overwrites=moved, has_extremes=self.split.kernel.rounds_products
+        )
 
     def statistics_of(self, known: Sequence[Array]) -> list[Array]:
         """Work them out from the call's arrays and results."""

@@ -172,7 +172,8 @@ class _Reader:
                 return None
             raise
         is_copy = not program.steps and all(own == axes for _, own in operands)
-        return _Origin(value, axes) if operands and not is_copy else None
+        is_small = value.sizes != self.shape and not any(s.is_reduction for s in program.steps)
+        return _Origin(value, axes) if operands and not is_copy and not is_small else None
 
     def as_sum(self, value: InlinedValue) -> _Origin | None:
         """Read a value as a sum over rows, with the casts, reshapes and sums that follow it."""

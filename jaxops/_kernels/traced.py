@@ -17,14 +17,21 @@ from jaxops._core.jaxprs import Call, CallKind, bind, call_of, closed, uses
 from jaxops._kernels.choice import in_formula
 from jaxops._kernels.inlining import Inlined
 from jaxops._kernels.picking import picked_from_rows
-from jaxops._kernels.program import ELEMENTWISE, HALVES, ON_BITS, REARRANGING, REDUCTIONS
-from jaxops._kernels.row_statistics import EXTREMES
+from jaxops._kernels.program import (
+    COMPARISONS,
+    ELEMENTWISE,
+    EXTREMES,
+    HALVES,
+    ON_BITS,
+    REARRANGING,
+    REDUCTIONS,
+)
 
 in_fused_function = jax.make_user_context(False)
 """Whether one is being traced. Its values are then worked out on the way, and not in memory."""
 
 # They see rounded values, so that a guard against overflow, such as `nan_to_num`, still holds.
-_TESTS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "is_finite"})
+_TESTS = COMPARISONS | {"is_finite"}
 _ARITHMETIC = (ELEMENTWISE | REARRANGING | REDUCTIONS | {"stop_gradient"}) - ON_BITS - _TESTS
 _CHEAP = REARRANGING | frozenset(
     """
@@ -139,7 +146,10 @@ class _Held:
 
     def __init__(self, array: Any, var: Any, sum_of: Any = None) -> None:
         self.dtype = var.aval.dtype
-        self.array = array if isinstance(array, Array) else jnp.asarray(array, self.dtype)
+        is_an_array = isinstance(var.aval, jax.core.ShapedArray)  # It could be a reference.
+        self.array = (
+            array if isinstance(array, Array) or not is_an_array else jnp.asarray(array, self.dtype)
+        )
         self.sum_of = sum_of
         """`jnp.sum` and `jnp.mean` cast to float32 and back. Between the two, the dtype to come."""
 

@@ -355,3 +355,21 @@ def test_an_empty_batch_and_a_long_integer_are_left_to_xla():
         assert jax.vmap(scaled)(np.zeros((0, 3, 2), "f"), np.zeros(0, "f")).shape == (0, 3, 2)
         with x64():
             assert scaled(np.float32([[1, 3]]), 2**33).tolist() == [[-(2**33), 2**33]]
+
+
+@needs_kernels
+@pytest.mark.parametrize("default", ["xla", "pallas"])
+def test_side_effects_happen_in_both_passes(default):
+    calls, logged = jax.new_ref(jnp.zeros(())), []
+    log = jax.custom_vjp(lambda x: x)
+    log.defvjp(lambda x: (x, None), lambda _, g: (jax.debug.callback(logged.append, 1), (g,))[1])
+
+    def counting(x):
+        calls[...] += 1
+        return centred(x)
+
+    with jaxops.default_implementation(default):
+        jaxops.fuse(counting)(np.ones(FULL, "float16"))
+        jax.grad(lambda x: jaxops.fuse(lambda x: jnp.exp(log(x)))(x).sum())(np.ones(FULL, "f"))
+    jax.effects_barrier()
+    assert (calls[...], logged) == (1, [1])

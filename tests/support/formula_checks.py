@@ -153,7 +153,7 @@ def _against_float64(formula, args, size=1.0, of_first=False):
     def verify(outputs):
         with x64():
             wide = [f64(a) if jnp.issubdtype(a.dtype, jnp.floating) else a for a in args]
-            wanted = jax.device_get(jax.jit(both, static_argnums=0)(formula, *wide))
+            wanted = jax.device_get(both(formula, *wide))  # Not jitted, or XLA fuses products.
         for i, (got, want) in enumerate(zip(outputs, wanted, strict=True)):
             expect(f"output {i}", got, want, size * args[0].size / min(want.size, args[0].size))
 
@@ -179,6 +179,31 @@ def largest_after_a_norm(width):
         return (x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True))).max(-1)
 
     return _against_float64(formula, (normal(0, (256, width)),), 64)
+
+
+def beside_a_maximum(width):
+    """A product must be rounded alike for the maximum and for what is compared with it."""
+
+    def formula(x, gain, mask):
+        z = x * gain + 0.1
+        kept = jnp.where(z >= z.max(-1, keepdims=True), z, 0)
+        return kept + jax.nn.softmax((x + mask) * 0.1)
+
+    mask = np.zeros((8, 1), "float32")
+    mask[3] = -1e37
+    return _against_float64(formula, (normal(0, (8, width)), normal(1, (1, width)), mask), 16)
+
+
+def masked_by_a_bias():
+    """Its gradient starts from the maximum that the forward kernel has saved."""
+    x = normal(0, (4, 256))
+    x[1] = -1e37
+    return _against_float64(lambda x: jax.nn.softmax(x * 0.1 + x * 0.7), (x,), 16)
+
+
+def with_a_scalar_result():
+    args = (normal(0, 20_000), np.float32(3))
+    return _against_float64(lambda a, b: (a * b, b * 2), args, 4, of_first=True)
 
 
 def with_an_unused_result():

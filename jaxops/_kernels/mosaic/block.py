@@ -17,7 +17,7 @@ from jaxops._kernels.mosaic.tiling import Tiling
 from jaxops._kernels.program import Constant, Input, Step
 
 Known = dict[int, Array]
-"""The values of a program's nodes, by position."""
+"""The values of a program's nodes, by position. Under `~i`, what output i has summed so far."""
 Totals = dict[tuple[int, int], Array]
 """Sums that are held in registers, by the place of their output and of their `Stretches`."""
 
@@ -128,7 +128,35 @@ class ThreadBlock:
             return self.compute_tile(loaded[0], of_rows, held, dict(totals))
 
         unroll = tiling.unroll if tiling.holds_rows else 1
-        return _repeat(self.turns(axis), unroll, load, visit, totals)
+        return self.repeat(self.turns(axis), unroll, load, visit, totals)
+
+    def repeat(
+        self,
+        count: Any,
+        unroll: int,
+        load: Callable[..., Any],
+        visit: Callable[..., Any],
+        carry: Any,
+    ) -> Any:
+        """Run `carry = visit(load(i), carry)` for each i, with `unroll` loads in flight together."""
+
+        def step(first: Array, carry: Any) -> Any:
+            indices = [first * unroll + i for i in range(unroll)]
+            loaded = [load(lax.min(i, count - 1) if unroll > 1 else i) for i in indices]
+            self.layouts.keep_loads_above()
+            for i, values in zip(indices, loaded, strict=True):
+                # The barrier keeps the branch even where it is always taken. Without one, ptxas
+                # interleaves the steps, each in registers of its own.
+                # It is not `cond`, since Mosaic starts ptxas for each boolean that it converts.
+                left = count - lax.optimization_barrier(i)
+                carry = lax.switch(
+                    left, [lambda same: same, functools.partial(visit, values)], carry
+                )
+            return carry
+
+        return lax.fori_loop(
+            np.int32(0), lax.div(count + unroll - 1, np.int32(unroll)), step, carry
+        )
 
     def load_tile(self, nodes: list[int], at: Position) -> list[Known]:
         """Return the inputs that whole rows have, and then those of each of the `Stretches`."""
@@ -202,7 +230,7 @@ class ThreadBlock:
             return place, load(place)
 
         unroll = min(self.tiling.unroll, count)
-        return _repeat(np.int32(count), unroll, located, lambda own, c: visit(*own, c), carry)
+        return self.repeat(np.int32(count), unroll, located, lambda own, c: visit(*own, c), carry)
 
     def for_each_channel(
         self, roots: list[int], of_rows: Known, known: Known, at: Position
@@ -222,11 +250,15 @@ class ThreadBlock:
                 case Constant():
                     known[i] = self.filled(node.value, at)
                 case Step():
-                    operands = [known[operand] for operand in node.operands]
-                    adds = node.primitive.name in ("add", "add_any", "sub")
-                    if adds and i in self.schedule.compared and node.dtype == jnp.float32:
-                        operands = list(map(self.layouts.rounded, operands))
+                    operands = [self.operand_of(node, j, known[j]) for j in node.operands]
                     known[i] = node.apply(operands, SUBSTITUTES)
+
+    def operand_of(self, step: Step, position: int, values: Array) -> Array:
+        adds = step.primitive.name in ("add", "add_any", "sub") and step.dtype == jnp.float32
+        source = self.kernel.program.nodes[position]
+        may_be_a_product = isinstance(source, Step) and not source.is_conversion
+        is_rounded = self.kernel.rounds_products and adds and may_be_a_product
+        return self.layouts.rounded(values) if is_rounded else values
 
     def load(self, nodes: list[int], at: Position) -> Known:
         return {i: self.read(self.kernel.program.nodes[i][0], at) for i in nodes}  # type: ignore[arg-type]
@@ -323,25 +355,6 @@ class ThreadBlock:
         of_rows = self.layouts.cast(of_rows, self.layouts.rows)
         spread = lax.broadcast_in_dim(of_rows, self.shape_at(at), (0,))
         return self.layouts.cast(spread, self.layout_at(at))
-
-
-def _repeat(
-    count: Any, unroll: int, load: Callable[..., Any], visit: Callable[..., Any], carry: Any
-) -> Any:
-    """Run `carry = visit(load(i), carry)` for each i, with `unroll` loads in flight together."""
-
-    def step(first: Array, carry: Any) -> Any:
-        indices = [first * unroll + i for i in range(unroll)]
-        loaded = [load(lax.min(i, count - 1) if unroll > 1 else i) for i in indices]
-        for i, values in zip(indices, loaded, strict=True):
-            # The barrier keeps the branch even where it is always taken. Without one, ptxas
-            # delays some loads, or interleaves the steps, each in registers of its own.
-            # It is not `cond`, since Mosaic starts ptxas for each boolean that it converts.
-            left = count - lax.optimization_barrier(i)
-            carry = lax.switch(left, [lambda same: same, functools.partial(visit, values)], carry)
-        return carry
-
-    return lax.fori_loop(np.int32(0), lax.div(count + unroll - 1, np.int32(unroll)), step, carry)
 
 
 def _at_most(index: Array, limit: int) -> Array:

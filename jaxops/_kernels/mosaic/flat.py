@@ -2,6 +2,9 @@
 
 So many rows are folded into one that it is a whole number of tiles. A block that walks down the
 folded rows sees the same channel in each register, and so keeps its values and its sums there.
+
+For example, (4096, 96) in bfloat16 folds 32 rows into 3 tiles, and runs as (128, 3, 128, 8): folded
+rows, columns of tiles, threads, and a thread's elements.
 """
 
 import math

@@ -88,6 +88,11 @@ class Layouts:
         if not self.interpret:
             plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
+    def keep_loads_above(self) -> None:
+        """ptxas would put some loads off until after a row's first sum, and so wait twice."""
+        if not self.interpret:
+            plgpu.inline_mgpu()(lambda _: mgpu.utils.warp_barrier())()
+
     def rounded(self, values: Array) -> Array:
         """Keep the product that made `values` from being fused into the addition that follows.
 

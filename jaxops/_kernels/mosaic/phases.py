@@ -79,14 +79,6 @@ class Schedule:
         return self.kernel.program.needed_for(self.roots(phase), self.row_nodes) - self.row_nodes
 
     @functools.cached_property
-    def compared(self) -> frozenset[int]:
-        """The nodes that lead to a maximum or minimum, whose gradient tests them for equality."""
-        nodes = self.kernel.program.nodes
-        reductions = (i for phase in self.phases for i in phase.reductions)
-        extremes = [i for i in reductions if nodes[i].primitive.name != "reduce_sum"]  # type: ignore[union-attr]
-        return frozenset(self.kernel.program.needed_for(extremes))
-
-    @functools.cached_property
     def instructions(self) -> int:
         """Estimate the length of the code for one element."""
         return sum(self._length(i) for phase in self.phases for i in self.needed_for(phase))
@@ -99,7 +91,7 @@ class Schedule:
             most = 2 + any(spec.summed for spec in self.kernel.outputs)
         for index, phase in enumerate(self.phases, 1):
             needed = self.needed_for(phase)
-            working = min(sum(self._length(i) > 1 for i in needed - done), 4)
+            working = 2 * min(sum(self._length(i) > 1 for i in needed - done), 3)
             done |= needed
             later = [root for other in self.phases[index:] for root in self.roots(other)]
             kept = done & program.needed_for(later, done | self.row_nodes)

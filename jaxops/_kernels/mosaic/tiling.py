@@ -23,6 +23,7 @@ _BASE_REGISTERS = 40  # For addresses and for each row's values.
 _MOST_CODE = 6000  # Instructions in a loop. Much more takes minutes to compile.
 _MANY_WAVES = 32  # Blocks for each multiprocessor, from which the last wave matters little.
 _CHEAP_SUMS = 0.015  # Of the bytes that a kernel reads, what its blocks may write as sums.
+_LEAST_IN_FLIGHT = 32 << 10  # Bytes, on a multiprocessor.
 _LONG_SUM = 32  # Rows. Over fewer, a block's float32 sums are not much smaller than its input.
 
 
@@ -135,9 +136,7 @@ class Tiling:
             others = math.prod(self.steps) // self.steps[self.inner_axis]
             steps = self.steps[self.inner_axis] * others // (2 * self.kernel.tuning.multiprocessors)
             steps = min(steps, self.steps[self.inner_axis])
-        # ptxas may put off some of the first step's loads, until it has used the others.
-        late = self._bytes_in_a_step // 2 * any(spec.summed for spec in self.kernel.outputs)
-        wanted = ceil_div((self.kernel.tuning.kb_per_block << 10) + late, self._bytes_in_a_step)
+        wanted = ceil_div(self.kernel.tuning.kb_per_block << 10, self._bytes_in_a_step)
         return max(filter(self._fits, range(1, min(wanted, steps, 8) + 1)), default=1)
 
     @property
@@ -249,7 +248,10 @@ class Tiling:
         shuffles = (math.log2(self.lanes) + (8 if self.lanes > 32 else 0)) / self.share
         short_runs = 32 / (self.lanes * self.vector)
         crowding = 2 * self._registers(1) / _MOST_REGISTERS
-        return repeats * (4 + shuffles * self.kernel.reduces + short_runs + crowding)
+        unroll = 2 if self._fits(2) else 1
+        in_flight = _REGISTERS // self._registers(unroll) * unroll * self._bytes_in_a_step
+        waits = 4 * (self.share > self.vector and in_flight < _LEAST_IN_FLIGHT)
+        return repeats * (4 + shuffles * self.kernel.reduces + short_runs + crowding + waits)
 
 
 _schedule = functools.lru_cache(maxsize=16)(Schedule)

@@ -74,6 +74,8 @@ def of_users(turn):
     yield from (
         partial(formula_checks.largest_after_a_norm, n) for n in (3, 5, 7, 13)[turn % 2 :: 2]
     )
+    yield partial(formula_checks.beside_a_maximum, (8, 256)[turn % 2])
+    yield partial((formula_checks.masked_by_a_bias, formula_checks.with_a_scalar_result)[turn % 2])
     yield partial(formula_checks.with_an_unused_result)
     yield partial(formula_checks.exact_geglu, F32)
     for name in list(formula_checks.LOSSES)[turn % 2 :: 2]:

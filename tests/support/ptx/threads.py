@@ -133,7 +133,7 @@ class Threads:
 
     def step(self, i: Instruction) -> None:
         name, *modifiers = i.op.split(".")
-        if i.op in ("bar.sync", "fence.mbarrier_init.release.cluster"):
+        if i.op in ("bar.sync", "bar.warp.sync", "fence.mbarrier_init.release.cluster"):
             by_block = self.active.reshape(-1, self.kernel.threads)
             if (by_block.any(1) != by_block.all(1)).any():
                 raise Unsupported("only part of a block is here")
