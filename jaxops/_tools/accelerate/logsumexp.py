@@ -26,7 +26,9 @@ def logits_of(flow: Dataflow, equation: Equation) -> Value | None:
 def is_logsumexp(flow: Dataflow, equation: Equation) -> bool:
     """Newer JAX gives it a gradient rule. Anyone can write one, so the rule is compared too."""
     call = equation.call
-    if call is None or call.kind is not CallKind.CUSTOM_JVP or not uses(call.body, ["reduce_max"]):
+    if call is None or call.kind is not CallKind.CUSTOM_JVP:
+        return False
+    if not (uses(call.body, ["log"]) and uses(call.body, ["reduce_max"])):  # A softmax has no log.
         return False
     aval = equation.inputs[0].aval
     if len(equation.inputs) != 1 or not aval.ndim or not is_usual_float(aval.dtype):
