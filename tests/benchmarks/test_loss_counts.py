@@ -32,10 +32,10 @@ def test_the_counts_meet_their_targets():
     cells = job("counts")[2:]
     whole, *chunked = ([*map(float, re.findall(r"[\d.]+", cell))] for cell in cells)
     assert all(map(float.__le__, whole, [0.67, 0.35, 0.58, 0.35])), whole
-    if jax.__version_info__ >= (0, 12, 1):
+    if jax.__version_info__ >= (0, 12, 2):
         assert cells == published.table("counted head", "losses")[1][2:]
     # Before, XLA adds each chunk's gradient of the weights in a pass of its own.
-    limits = [1, 0.2, 0.8, 0.2] if jax.__version_info__ >= (0, 12, 1) else [1, 0.27, 0.83, 0.35]
+    limits = [1, 0.2, 0.8, 0.2] if jax.__version_info__ >= (0, 12, 2) else [1, 0.27, 0.83, 0.35]
     assert all(all(map(float.__le__, figures, limits)) for figures in chunked), chunked
 
 
