@@ -47,6 +47,11 @@ def splits_grouped_convolutions_soundly() -> bool:
     return jax.__version_info__ >= (0, 12, 2)
 
 
+def group_norm_gains_on_a_gpu() -> bool:
+    """With a newer XLA, a U-Net moves more bytes through `group_norm` than as Flax writes it."""
+    return jax.__version_info__ < (0, 12, 2)
+
+
 def varying_axes_of_type(aval: Any) -> frozenset[Hashable]:
     kind = getattr(aval, "manual_axis_type", None)
     return frozenset(aval.vma if kind is None else kind.varying)

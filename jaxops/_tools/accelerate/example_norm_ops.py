@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.barriers import barrier
+from jaxops._core.compat import group_norm_gains_on_a_gpu
 from jaxops._core.dtypes import cast, compute_dtype
 from jaxops._kernels.choice import choose
 from jaxops._ops.activation_lookup import ActivationLike, lookup
@@ -20,7 +21,11 @@ from jaxops._tools.accelerate.axes import merged, refined
 from jaxops._tools.accelerate.dataflow import Arrays, Dataflow, Value
 from jaxops._tools.accelerate.example_norms import ExampleNorm
 from jaxops._tools.accelerate.first_order import FirstOrder
-from jaxops._tools.accelerate.matching import require_a_kernel_on_a_gpu, why_no_kernel_in
+from jaxops._tools.accelerate.matching import (
+    default_platform,
+    require_a_kernel_on_a_gpu,
+    why_no_kernel_in,
+)
 from jaxops._tools.accelerate.report import Mismatch
 from jaxops._tools.accelerate.views import View, holds, is_usual_float, typed_as
 
@@ -31,6 +36,10 @@ _MOST_MODULATIONS = 4
 def example_norm_op(flow: Dataflow, norm: ExampleNorm, is_in_loop: bool) -> FirstOrder:
     """Through XLA, a norm along rows gains only in its gradient: on a CPU, or by storing less."""
     span = ExampleSpan.of(flow, norm)
+    if norm.layout.groups and not group_norm_gains_on_a_gpu():
+        if default_platform() != "cpu":
+            raise Mismatch("on a GPU, this version of JAX may move fewer bytes for it as it is")
+        return FirstOrder(flow, span, also_forward=True, platforms=("cpu",))
     if norm.layout.groups or not why_no_kernel_in(span):
         return FirstOrder(flow, span, also_forward=True)
     if not is_in_loop:
