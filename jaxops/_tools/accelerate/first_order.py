@@ -53,7 +53,8 @@ class FirstOrder:
         self.op, self._also_forward, self._platforms = op, also_forward, platforms
         # The steps as written can be transposed if they are linear, as a solver needs.
         options: Any = {"forward": self._forward, "linear": True, "name": "accelerated"}
-        key = (op.name, also_forward, tuple(platforms), self._original.key())
+        # One op may do without a constant, such as a causal mask, that its like has to read.
+        key = (op.name, len(op.inputs), also_forward, tuple(platforms), self._original.key())
         own = differentiable(self._value, self._backward, **options)
         self._shared = _shared.get({}).setdefault(key, own)
 

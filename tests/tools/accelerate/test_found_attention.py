@@ -141,6 +141,17 @@ def test_alike_layers_keep_their_own_constant_masks():
     check(layers, Q, replaced=names)
 
 
+@pytest.mark.usefixtures("any_size")
+def test_alike_layers_keep_their_own_constant_masks_beside_padding():
+    masks = [np.tri(T, k=k, dtype=bool)[None, None] for k in (0, -1)]
+
+    def layers(q, padding):
+        return [by_hand(hidden)(q, K, V, padding[:, None, None] & mask) for mask in masks]
+
+    assert outcome(layers, Q, PADDING)[0] == {"attention, causal, mask": 2}
+    assert_close(*(jax.jit(f)(Q, PADDING) for f in (jaxops.accelerate(layers), layers)))
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("any_size")
 def test_the_layers_of_flax_equinox_and_keras(keras):
@@ -200,6 +211,8 @@ def precisely(q, k, v):
         (by_hand(lambda s: jnp.tanh(hidden(s, causal()))), "a step, select_n"),
         (by_hand(lambda s: s * BIAS), "a step, mul"),
         (by_hand(lambda s: hidden(s, jnp.tri(T, k=-1), -1e8) + BIAS), "unequal weights"),
+        (by_hand(lambda s: hidden(s + hidden(0.0, BIAS > 0), causal())), "a second mask"),
+        (by_hand(lambda s: hidden(s, causal()) + jnp.log(PADDING[:, None, None])), "a second mask"),
         (by_hand(lambda s: s, straight_through), "a gradient rule other than"),
         (precisely, "its own precision"),
     ],

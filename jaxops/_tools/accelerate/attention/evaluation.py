@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxops._core.dtypes import is_float
 from jaxops._tools.accelerate.dataflow import Equation, Value
 
 _MOST_ELEMENTS = 1 << 30
@@ -71,6 +72,18 @@ def evaluated(value: Value, *, literals_only: bool = False) -> np.ndarray | None
             return None
         arrays[output] = np.broadcast_to(result, output.aval.shape)
     return _without_repeats(arrays[value])
+
+
+def largest_constant_in(value: Value) -> float:
+    """Return the largest size of a known number that simple steps take into a float array."""
+    found, largest = [value], 0.0
+    for current in found:
+        if equation := current.equation:
+            inputs = equation.inputs if equation.name in EVALUATED else []
+            found += [v for v in inputs if is_float(v.aval.dtype) and v not in found]
+        elif (array := evaluated(current)) is not None:
+            largest = max(largest, float(np.abs(array).max(initial=0)))
+    return largest
 
 
 def _is_at_hand(array: Any) -> bool:

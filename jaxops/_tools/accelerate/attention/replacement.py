@@ -17,7 +17,7 @@ from jaxops._ops.attention.blocks import Scoring
 from jaxops._ops.attention.dot_product import attend, choose_route, laid_out_by_xla
 from jaxops._tools.accelerate.attention import gain
 from jaxops._tools.accelerate.attention.axes import AttentionAxes, first_product, second_product
-from jaxops._tools.accelerate.attention.evaluation import evaluated
+from jaxops._tools.accelerate.attention.evaluation import evaluated, largest_constant_in
 from jaxops._tools.accelerate.attention.masks import Condition, banded, known_mask
 from jaxops._tools.accelerate.attention.scores import Scores, scores_behind
 from jaxops._tools.accelerate.attention.softmax import may_be_in_a_softmax
@@ -177,6 +177,15 @@ def _checked_dtype(products: list[Any], operands: tuple[Value, ...]) -> Any:
     return dtype
 
 
+def _require_biases_above_the_fill(scores: Scores, axes: AttentionAxes) -> None:
+    """Where a bias sinks all that a row sees to the fill, the original weighs the hidden keys."""
+    fill = max(scores.fills, default=-np.inf)
+    for factor, bias in scores.biases if fill > -np.inf else ():
+        may_be_padding = bias.axes <= {*axes.batch, axes.key}
+        if may_be_padding or abs(factor) * largest_constant_in(bias.value) > -fill / 2:
+            raise Mismatch("its bias may be a second mask, which outweighs the first; join the two")
+
+
 def _hidden_parts(
     scores: Scores, axes: AttentionAxes
 ) -> tuple[Band, list[Condition], list[tuple[float, View]]]:
@@ -184,6 +193,7 @@ def _hidden_parts(
     hidden = _HIDDEN_IN_FLOAT16 if np.dtype("float16") in scores.dtypes else _HIDDEN
     if any(not fill <= hidden for fill in scores.fills):
         raise Mismatch(f"its mask sets scores to {max(scores.fills):g}, which may not hide them")
+    _require_biases_above_the_fill(scores, axes)
     band, visible = banded(scores.visible, axes.query, axes.key)
     queries, keys = axes.sizes[axes.query], axes.sizes[axes.key]
     may_see_nothing = visible or (band.before is not None and queries > keys + band.before)
