@@ -105,6 +105,8 @@ def _is_leaf(value: Any) -> bool:
 def _named_globals(function: Any) -> tuple[Contents, list[Any]]:
     """Return a function's globals, and those that it and its module's other functions name."""
     function = inspect.unwrap(getattr(function, "func", function))
+    if not inspect.isroutine(function):
+        function = inspect.unwrap(type(function).__call__)
     module: Contents = getattr(function, "__globals__", {})
     named: Contents = {}
     codes = [function.__code__] if module else []

@@ -64,6 +64,18 @@ def test_arrays_are_carried_into_nested_objects_closures_and_globals():
     assert_close((KEPT.y, LAST, total), (Y, Y, Y.sum()), 1e-5)
 
 
+OUTPUTS = []
+
+
+def test_arrays_are_carried_into_the_globals_of_a_callable_object():
+    class Model:
+        def __call__(self, x):
+            OUTPUTS.append(conv(x, W))
+
+    accelerate(Model())(X)
+    assert_close(OUTPUTS.pop(), Y, 1e-5)
+
+
 @pytest.mark.parametrize("kind", [dict, FrozenDict, lambda d: collections.defaultdict(list, d)])
 def test_keys_keep_their_order(kind):
     def function(inputs, **more):
