@@ -82,9 +82,10 @@ def _reachable(roots: Iterable[Any], skipped: Container[int] = ()) -> dict[int, 
     queue = collections.deque((root, True) for root in roots)
     while queue:
         holder, is_in_pytree = queue.popleft()
-        if id(holder) in found or id(holder) in skipped or _holds_nothing(type(holder)):
+        kind: type = type(holder)
+        if id(holder) in found or id(holder) in skipped or _holds_nothing(kind):
             continue
-        is_in_pytree &= issubclass(type(holder), _IMMUTABLE) or not _is_leaf(holder)
+        is_in_pytree &= issubclass(kind, _IMMUTABLE) or not _is_leaf(holder)
         found[id(holder)] = snapshot = _Snapshot(holder, contents(holder), is_in_pytree)
         children = snapshot.contents.values()
         if not all(map(_holds_nothing, {*map(type, children)})):  # A data set is passed quickly.
