@@ -2,7 +2,8 @@
 
 from typing import Self
 
-from jax import Array, lax
+import jax.numpy as jnp
+from jax import Array
 from jax.nn.initializers import Initializer
 
 from jaxops._core.dtypes import cast, widen
@@ -44,4 +45,4 @@ class LayerScale(Stateless):
                 f"got shape {x.shape}"
             )
         # Widened before it is broadcast, so that its gradient is summed in float32.
-        return cast(widen(x) * lax.broadcast_to_rank(widen(scale), x.ndim), x.dtype)
+        return x * cast(jnp.broadcast_to(widen(scale), x.shape), x.dtype)
