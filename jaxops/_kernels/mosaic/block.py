@@ -138,7 +138,7 @@ class ThreadBlock:
         visit: Callable[..., Any],
         carry: Any,
     ) -> Any:
-        """Run `carry = visit(load(i), carry)` for each i, with `unroll` loads in flight together."""
+        """Run `carry = visit(load(i), carry)` for each i, with `unroll` loads in flight at once."""
 
         def step(first: Array, carry: Any) -> Any:
             indices = [first * unroll + i for i in range(unroll)]
@@ -146,8 +146,8 @@ class ThreadBlock:
             self.layouts.keep_loads_above()
             for i, values in zip(indices, loaded, strict=True):
                 # The barrier keeps the branch even where it is always taken. Without one, ptxas
-                # interleaves the steps, each in registers of its own.
-                # It is not `cond`, since Mosaic starts ptxas for each boolean that it converts.
+                # interleaves the steps, each in registers of its own. It is not `cond`, since
+                # Mosaic starts ptxas for each boolean that it converts.
                 left = count - lax.optimization_barrier(i)
                 carry = lax.switch(
                     left, [lambda same: same, functools.partial(visit, values)], carry
