@@ -10,7 +10,7 @@ from jax import Array, export
 from jaxops._core import compat
 from jaxops._core.settings import DEFAULTS, Default, Implementation, current_default, default_for
 from jaxops._kernels import recorded
-from jaxops._kernels.formulas.activation_table import Activation
+from jaxops._kernels.formulas.activation_table import ActivationRule
 
 Choice = Literal["xla", "pallas", "interpret", "pallas_on_cuda"]
 """The last is a kernel that gives way to XLA if the program is not compiled for CUDA."""
@@ -105,7 +105,7 @@ def obstacle_to_a_kernel(
     x: Array,
     dtype: Any = None,
     *,
-    activation: Activation | None = None,
+    activation: ActivationRule | None = None,
     others: Sequence[Array] = (),
     sums_rows: bool = False,
 ) -> str | None:

@@ -1,7 +1,7 @@
 """Running a built-in op's formula over large arrays, through XLA or as a kernel."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,18 +12,37 @@ from jaxops._core.barriers import barrier
 from jaxops._core.compat import vary, varying_axes
 from jaxops._core.sums import sum_together
 from jaxops._kernels.choice import Choice
-from jaxops._kernels.formula import Formula, Gate, Named, Results
 from jaxops._kernels.rules import KernelCall, KernelOptions
-from jaxops._kernels.xla import along
-
-__all__ = ["Sweeper", "along"]
 
 _BYTE = 8
+
+Named = dict[str, Array]
+Results = tuple[Named, Named]
+"""What a formula returns: values to store for each element, and terms to sum for each channel."""
+
+Gate = Array
+"""Booleans that one sweep wrote for another to read. A kernel packs eight into a `uint8`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    """A function with its options bound. Its name is that of its kernel."""
+
+    function: Callable[..., Results]
+    options: tuple[tuple[str, Any], ...]
+    name: str
+
+    @classmethod
+    def of(cls, function: Callable[..., Results], **options: Any) -> "Formula":
+        return cls(function, tuple(options.items()), function.__name__.lstrip("_"))
+
+    def __call__(self, **operands: Array) -> Results:
+        return self.function(**operands, **dict(self.options))
 
 
 @dataclasses.dataclass(frozen=True)
 class Sweeper:
-    """A `Sweep` over the arrays of one call of one op."""
+    """Makes passes over the arrays of one call of one op."""
 
     op: str
     implementation: Choice
@@ -40,6 +59,11 @@ class Sweeper:
         *,
         second: bool = False,
     ) -> Results:
+        """Apply `formula`, and return its results and the per-channel sums of its terms.
+
+        `elements` broadcast to `shape`. Operands that are `None` are left out. A boolean result is
+        a `Gate`. `second` says that the previous sweep read the same arrays.
+        """
         axis, rank = self.channel_axis, len(shape)
         operands = {name: a for name, a in elements.items() if a is not None}
         tables = {name: a for name, a in (per_channel or {}).items() if a is not None}
@@ -73,6 +97,11 @@ class Sweeper:
         recompute, and recomputes chains of residual sums, which are cheaper to store.
         """
         return barrier(arrays) if self.implementation == "xla" else arrays
+
+
+def along(vector: Array, axis: int, ndim: int) -> Array:
+    """Shape a per-channel vector to broadcast against arrays with channels on `axis`."""
+    return jnp.expand_dims(vector, [i for i in range(ndim) if i != axis])
 
 
 def _as_kernel(

@@ -12,7 +12,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxops._core.dtypes import widen
 from jaxops._core.jaxprs import CallKind, calls_in
-from jaxops._kernels.formulas.activation_table import Activation
+from jaxops._kernels.formulas.activation_table import ActivationRule
 from jaxops._kernels.mosaic.primitives import missing_primitive
 from jaxops._kernels.program import Constant, Input, NotAFormulaError, Program, Step
 
@@ -20,7 +20,7 @@ from jaxops._kernels.program import Constant, Input, NotAFormulaError, Program, 
 _ANY_LENGTH = export.symbolic_shape("n")
 
 
-def from_function(function: Callable[[Array], Array], dtypes: tuple[str, ...]) -> Activation:
+def from_function(function: Callable[[Array], Array], dtypes: tuple[str, ...]) -> ActivationRule:
     """Trace `function` in each of `dtypes`, float32 first. Functions that trace alike are equal.
 
     Nothing calls it afterwards. A gradient rule is traced late, when a variable that the function
@@ -30,7 +30,7 @@ def from_function(function: Callable[[Array], Array], dtypes: tuple[str, ...]) -
     if not _has_a_slope(value.jaxprs["float32"]):
         raise NotAFormulaError("has a custom_vjp rule that is not the gradient times a slope")
     missing = missing_primitive(value.programs[0]) or missing_primitive(value.slope.programs[0])
-    return Activation(value, value.slope, obstacle=missing)
+    return ActivationRule(value, value.slope, obstacle=missing)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from jax import Array
 from jaxops._core import checks
 from jaxops._core.settings import default_implementation, is_plain
 from jaxops._kernels.formulas import activation_table
-from jaxops._kernels.formulas.activation_table import ACTIVATIONS, Activation, ActivationName
+from jaxops._kernels.formulas.activation_table import ACTIVATIONS, ActivationName, ActivationRule
 from jaxops._kernels.program import NotAFormulaError
 from jaxops._kernels.user_activation import from_function
 
@@ -19,12 +19,12 @@ ActivationLike = ActivationName | Callable[[Array], Array]
 """An activation's name, or an elementwise function of one array."""
 
 
-def as_traced(row: Activation) -> Activation:
+def as_traced(row: ActivationRule) -> ActivationRule:
     """Return the row, with its usual formula under the "plain" implementation."""
     return row._replace(value=row.usual) if row.usual and is_plain() else row
 
 
-def lookup(op: str, activation: ActivationLike) -> Activation:
+def lookup(op: str, activation: ActivationLike) -> ActivationRule:
     if isinstance(activation, str) and activation in ACTIVATIONS:
         return as_traced(ACTIVATIONS[activation])
     if not callable(activation):
@@ -40,7 +40,7 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.integer | np.floating)
 
 
-def _row_of_our_own(function: Callable[..., Array]) -> Activation | None:
+def _row_of_our_own(function: Callable[..., Array]) -> ActivationRule | None:
     """Recognise the activations of jaxops and partials of them, so that they keep their gates."""
     options: dict[str, Any] = {}
     if isinstance(function, functools.partial) and not function.args:
@@ -58,7 +58,7 @@ def _row_of_our_own(function: Callable[..., Array]) -> Activation | None:
     return None
 
 
-def _row_of_function(op: str, function: Callable[[Array], Array]) -> Activation:
+def _row_of_function(op: str, function: Callable[[Array], Array]) -> ActivationRule:
     """Trace anew on each call, since what `function` closes over may have changed."""
     dtypes = ("float32", "float64") if jax.config.jax_enable_x64 else ("float32",)
     name = getattr(function, "__name__", type(function).__name__)

@@ -15,7 +15,7 @@ from jaxops._kernels.call import as_kernels
 from jaxops._kernels.choice import Implementation, check_name, choose, insists
 from jaxops._kernels.formulas import activation_table
 from jaxops._kernels.formulas import activations as kernels
-from jaxops._kernels.formulas.activation_table import ACTIVATIONS, Activation
+from jaxops._kernels.formulas.activation_table import ACTIVATIONS, ActivationRule
 from jaxops._kernels.sweeper import Sweeper
 from jaxops._kernels.traced import as_arithmetic
 from jaxops._ops.activation_lookup import ActivationLike, as_traced, is_number, lookup
@@ -245,12 +245,12 @@ def _glu_operands(gate: Array, x: Array) -> list[Array]:
     return [cast(a, dtype) for a in jnp.broadcast_arrays(gate, x)]
 
 
-def _glu_value(gate: Array, x: Array, *, activation: Activation) -> Array:
+def _glu_value(gate: Array, x: Array, *, activation: ActivationRule) -> Array:
     z, wide = _glu_operands(gate, x)
     return cast(activation.value(z) * wide, float_result_type(gate, x))
 
 
-def _glu_backward(saved: Any, g: Array, *, activation: Activation) -> tuple[Array, Array]:
+def _glu_backward(saved: Any, g: Array, *, activation: ActivationRule) -> tuple[Array, Array]:
     z, x = _glu_operands(*saved)
     return activation.pull_back(widen(g) * x, z), widen(g) * activation.value(z)
 
@@ -301,7 +301,7 @@ def activate(
     x: ArrayLike,
     implementation: Implementation | None,
     keeps_integers: bool = False,
-    row: Activation | None = None,
+    row: ActivationRule | None = None,
 ) -> Array:
     """Apply `row`, or else the activation named `op`, with no bias."""
     row = as_traced(row or ACTIVATIONS[op])
@@ -312,7 +312,7 @@ def activate(
     return as_arithmetic(functools.partial(_activated, row, sweep), x.dtype, x, None)
 
 
-def _activated(row: Activation, sweep: Sweeper, x: Array, bias: Array | None) -> Array:
+def _activated(row: ActivationRule, sweep: Sweeper, x: Array, bias: Array | None) -> Array:
     dtype = x.dtype if bias is None else float_result_type(x, bias)
     return _op(sweep.op)(x, bias, activation=row, dtype=dtype, sweep=sweep)
 
@@ -322,13 +322,13 @@ def _wide_bias(bias: Array | None, dtype: Any) -> Array | None:
 
 
 def _value(
-    x: Array, bias: Array | None, *, activation: Activation, dtype: Any, sweep: Sweeper
+    x: Array, bias: Array | None, *, activation: ActivationRule, dtype: Any, sweep: Sweeper
 ) -> Array:
     return kernels.forward(sweep, x, _wide_bias(bias, dtype), activation, dtype, keep_gate=False)[0]
 
 
 def _forward(
-    x: Array, bias: Array | None, *, activation: Activation, dtype: Any, sweep: Sweeper
+    x: Array, bias: Array | None, *, activation: ActivationRule, dtype: Any, sweep: Sweeper
 ) -> tuple[Array, Any]:
     wide_bias = _wide_bias(bias, dtype)
     if activation.gate:
@@ -340,7 +340,7 @@ def _forward(
 
 
 def _backward(
-    saved: Any, g: Array, *, activation: Activation, sweep: Sweeper, **_: Any
+    saved: Any, g: Array, *, activation: ActivationRule, sweep: Sweeper, **_: Any
 ) -> tuple[Array, Array | None]:
     x, bias, gate = saved
     if gate is None:

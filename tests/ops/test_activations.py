@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._kernels.formulas.activation_table import ACTIVATIONS, Activation
+from jaxops._kernels.formulas.activation_table import ACTIVATIONS, ActivationRule
 from jaxops._kernels.kernel import kernels_in
 from jaxops._kernels.mosaic.primitives import SUBSTITUTES
 from jaxops._ops.activation_lookup import lookup
@@ -80,7 +80,7 @@ def test_two_slopes_keep_one_bit_an_element(name, rows):
 
 
 def test_one_row_adds_an_activation(monkeypatch):
-    monkeypatch.setitem(ACTIVATIONS, "cube", Activation(lambda z: z**3, lambda z: 3 * z * z))
+    monkeypatch.setitem(ACTIVATIONS, "cube", ActivationRule(lambda z: z**3, lambda z: 3 * z * z))
     assert_close(value_and_pullback(fused("cube"), np.ones_like(X), X), (X**3, (3 * X * X,)))
 
 

@@ -15,7 +15,7 @@ from jax import Array
 from jaxops._kernels.special import decay, log1p_below_one, normal_cdf, normal_pdf
 
 
-class Activation(NamedTuple):
+class ActivationRule(NamedTuple):
     """One row of the table. It has either a `slope` or a `gate`."""
 
     value: Callable[[Array], Array]
@@ -99,21 +99,21 @@ def _exact_gelu_slope(z: Array) -> Array:
     return normal_cdf(z) + z * normal_pdf(z)
 
 
-_TANH_GELU = Activation(_tanh_gelu, _tanh_gelu_slope, usual=jax.nn.gelu)
-_EXACT_GELU = Activation(
+_TANH_GELU = ActivationRule(_tanh_gelu, _tanh_gelu_slope, usual=jax.nn.gelu)
+_EXACT_GELU = ActivationRule(
     lambda z: _floored(z) * normal_cdf(z),
     _exact_gelu_slope,
     usual=functools.partial(jax.nn.gelu, approximate=False),
 )
 
 
-def gelu(approximate: bool) -> Activation:
+def gelu(approximate: bool) -> ActivationRule:
     return _TANH_GELU if approximate else _EXACT_GELU
 
 
 @functools.cache  # Equal rows share compiled code.
-def leaky_relu(negative_slope: float) -> Activation:
-    return Activation(
+def leaky_relu(negative_slope: float) -> ActivationRule:
+    return ActivationRule(
         lambda z: jnp.where(z < 0, negative_slope * z if negative_slope else 0, z),
         gate=lambda z: z >= 0,
         leak=negative_slope,
@@ -121,46 +121,46 @@ def leaky_relu(negative_slope: float) -> Activation:
 
 
 ACTIVATIONS = {
-    "relu": Activation(
+    "relu": ActivationRule(
         lambda z: jnp.where(z <= 0, 0, z),
         gate=lambda z: z > 0,
         usual=jax.nn.relu,
         bounds=(0, math.inf),
     ),
-    "sigmoid": Activation(_sigmoid, _sigmoid_slope, usual=jax.nn.sigmoid),
-    "tanh": Activation(jnp.tanh, lambda z: 4 * _sigmoid_slope(2 * z), usual=jnp.tanh),
-    "hard_tanh": Activation(
+    "sigmoid": ActivationRule(_sigmoid, _sigmoid_slope, usual=jax.nn.sigmoid),
+    "tanh": ActivationRule(jnp.tanh, lambda z: 4 * _sigmoid_slope(2 * z), usual=jnp.tanh),
+    "hard_tanh": ActivationRule(
         lambda z: jnp.where(z <= -1, -1, jnp.where(z >= 1, 1, z)),
         gate=lambda z: jnp.abs(z) < 1,
         usual=lambda z: jnp.clip(z, -1, 1),
         bounds=(-1, 1),
     ),
-    "softplus": Activation(
+    "softplus": ActivationRule(
         lambda z: jnp.where(z < 0, 0, z) + log1p_below_one(decay(z)),
         _sigmoid,
         usual=jax.nn.softplus,
     ),
-    "abs": Activation(
+    "abs": ActivationRule(
         lambda z: jnp.where(z == 0, 0, jnp.abs(z)),
         lambda z: jnp.where(z > 0, 1, jnp.where(z < 0, -1, jnp.where(z == 0, 0, z))),
         usual=jnp.abs,
     ),
-    "silu": Activation(lambda z: _floored(z) * _sigmoid(z), _silu_slope, usual=jax.nn.silu),
+    "silu": ActivationRule(lambda z: _floored(z) * _sigmoid(z), _silu_slope, usual=jax.nn.silu),
     "gelu": gelu(True),
     "gelu_exact": gelu(False),
-    "relu6": Activation(
+    "relu6": ActivationRule(
         lambda z: jnp.where(z <= 0, 0, jnp.where(z >= 6, 6, z)),
         gate=lambda z: (z > 0) & (z < 6),
         usual=jax.nn.relu6,
         bounds=(0, 6),
     ),
     "leaky_relu": leaky_relu(0.01),
-    "hard_sigmoid": Activation(
+    "hard_sigmoid": ActivationRule(
         lambda z: jnp.where(z <= -3, 0, jnp.where(z >= 3, 1, (z + 3) * (1 / 6))),
         lambda z: jnp.where(jnp.abs(z) < 3, 1 / 6, jnp.where(jnp.abs(z) >= 3, 0, z)),
         usual=jax.nn.hard_sigmoid,
     ),
-    "hard_swish": Activation(
+    "hard_swish": ActivationRule(
         lambda z: jnp.where(z <= -3, 0, jnp.where(z >= 3, z, z * (z + 3) * (1 / 6))),
         lambda z: jnp.where(z <= -3, 0, jnp.where(z >= 3, 1, (z + 1.5) * (1 / 3))),
         usual=jax.nn.hard_swish,

@@ -5,15 +5,15 @@ from typing import Any
 from jax import Array
 
 from jaxops._core.dtypes import cast, widen
-from jaxops._kernels.formula import Formula, Gate, Results, Sweep
-from jaxops._kernels.formulas.activation_table import Activation
+from jaxops._kernels.formulas.activation_table import ActivationRule
+from jaxops._kernels.sweeper import Formula, Gate, Results, Sweeper
 
 
 def forward(
-    sweep: Sweep,
+    sweep: Sweeper,
     x: Array,
     bias: Array | None,
-    activation: Activation,
+    activation: ActivationRule,
     dtype: Any,
     *,
     keep_gate: bool,
@@ -27,7 +27,7 @@ def forward(
 
 
 def backward_from_gate(
-    sweep: Sweep, g: Array, gate: Gate, activation: Activation, dtype: Any, *, has_bias: bool
+    sweep: Sweeper, g: Array, gate: Gate, activation: ActivationRule, dtype: Any, *, has_bias: bool
 ) -> tuple[Array, Array | None]:
     """Return dx in `dtype`, and dbias."""
     formula = Formula.of(_activation_backward, activation=activation, dtype=dtype, summed=has_bias)
@@ -36,7 +36,7 @@ def backward_from_gate(
 
 
 def backward_from_input(
-    sweep: Sweep, g: Array, x: Array, bias: Array | None, activation: Activation
+    sweep: Sweeper, g: Array, x: Array, bias: Array | None, activation: ActivationRule
 ) -> tuple[Array, Array | None]:
     """Return dx and dbias."""
     formula = Formula.of(
@@ -51,7 +51,7 @@ def _biased(x: Array, bias: Array | None) -> Array:
 
 
 def _activation_forward(
-    x: Array, bias: Array | None = None, *, activation: Activation, dtype: Any, keep_gate: bool
+    x: Array, bias: Array | None = None, *, activation: ActivationRule, dtype: Any, keep_gate: bool
 ) -> Results:
     z = _biased(x, bias)
     results = {"y": cast(activation.value(z), dtype)}
@@ -66,7 +66,7 @@ def _activation_backward(
     bias: Array | None = None,
     gate: Array | None = None,
     *,
-    activation: Activation,
+    activation: ActivationRule,
     dtype: Any,
     summed: bool,
 ) -> Results:

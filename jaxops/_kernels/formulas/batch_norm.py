@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.dtypes import cast, widen
-from jaxops._kernels.formula import Formula, Gate, Results, Sweep
-from jaxops._kernels.formulas.activation_table import Activation
+from jaxops._kernels.formulas.activation_table import ActivationRule
+from jaxops._kernels.sweeper import Formula, Gate, Results, Sweeper
 
 
 class Affine(NamedTuple):
@@ -24,7 +24,7 @@ class Affine(NamedTuple):
 
 
 class Slope(Protocol):
-    """An `Activation`, or another way to write its gradient."""
+    """An `ActivationRule`, or another way to write its gradient."""
 
     def pull_back(self, g: Array, z: Array) -> Array: ...
 
@@ -52,7 +52,7 @@ class GradientSums(NamedTuple):
     dx: Array | None
 
 
-def statistics(sweep: Sweep, x: Array, shift: Array, mask: Array | None) -> tuple[Array, Array]:
+def statistics(sweep: Sweeper, x: Array, shift: Array, mask: Array | None) -> tuple[Array, Array]:
     """Return each channel's sums of `x - shift` and of its square."""
     formula = Formula.of(_batch_norm_statistics)
     _, sums = sweep(formula, x.shape, {"x": x, "mask": mask}, {"shift": shift})
@@ -65,12 +65,12 @@ def _batch_norm_statistics(x: Array, shift: Array, mask: Array | None = None) ->
 
 
 def normalize(
-    sweep: Sweep,
+    sweep: Sweeper,
     x: Array,
     affine: Affine,
     residual: Array | None,
     mask: Array | None,
-    activation: Activation | None,
+    activation: ActivationRule | None,
     *,
     keep_gate: bool,
     after_statistics: bool,
@@ -94,7 +94,7 @@ def _batch_norm_normalize(
     residual: Array | None = None,
     mask: Array | None = None,
     *,
-    activation: Activation | None,
+    activation: ActivationRule | None,
     keep_gate: bool,
 ) -> Results:
     z = _pre_activation(centred(x, shift, mask), gain, offset, residual, mask)
@@ -105,7 +105,7 @@ def _batch_norm_normalize(
 
 
 def gradient_sums(
-    sweep: Sweep,
+    sweep: Sweeper,
     x: Array,
     affine: Affine,
     upstream: Upstream,
@@ -141,7 +141,7 @@ def _batch_norm_gradient_sums(
 
 
 def input_gradient(
-    sweep: Sweep,
+    sweep: Sweeper,
     x: Array,
     affine: Affine,
     upstream: Upstream,
@@ -170,11 +170,11 @@ def _batch_norm_input_gradient(
 
 
 def folded_gradient(
-    sweep: Sweep,
+    sweep: Sweeper,
     g: Array,
     g_fork: Array | None,
     z: Array | None,
-    activation: Activation | None,
+    activation: ActivationRule | None,
     *,
     summed: bool,
 ) -> tuple[Array, Array | None]:
@@ -200,7 +200,7 @@ def _batch_norm_folded_gradient(
     g_fork: Array | None = None,
     z: Array | None = None,
     *,
-    activation: Activation | None,
+    activation: ActivationRule | None,
     stored: bool,
     summed: bool,
 ) -> Results:
@@ -246,7 +246,7 @@ def _dz(
     if activation is None:
         return g
     if gate is not None:
-        assert isinstance(activation, Activation)
+        assert isinstance(activation, ActivationRule)
         return activation.through_gate(gate, g)
     assert offset is not None
     return activation.pull_back(g, _pre_activation(deviation, gain, offset, residual, mask))

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.dtypes import widen
-from jaxops._kernels.formula import Formula, Results, Sweep
+from jaxops._kernels.sweeper import Formula, Results, Sweeper
 
 
-def multiply(sweep: Sweep, acc: Array, scale: Array, multiplier: Array) -> Array:
+def multiply(sweep: Sweeper, acc: Array, scale: Array, multiplier: Array) -> Array:
     """Return `acc * (scale * multiplier)` in `scale`'s dtype, computed in `multiplier`'s."""
     results, _ = sweep(
         Formula.of(_scale_factor, dtype=scale.dtype),

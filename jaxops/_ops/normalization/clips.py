@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._kernels.formulas.activation_table import ACTIVATIONS, Activation
+from jaxops._kernels.formulas.activation_table import ACTIVATIONS, ActivationRule
 
 
 class Clip(NamedTuple):
@@ -26,7 +26,7 @@ class Clip(NamedTuple):
         return _where_positive(margin, g)
 
 
-CLIPS: dict[Activation | None, Clip] = {
+CLIPS: dict[ActivationRule | None, Clip] = {
     row: Clip(*row.bounds) for row in ACTIVATIONS.values() if row.bounds
 }
 

@@ -15,11 +15,10 @@ from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.autodiff.tangents import jvp_of_perturbed
 from jaxops._core.dtypes import cast, compute_dtype, widen
 from jaxops._core.platforms import by_platform
-from jaxops._kernels.formula import Gate
 from jaxops._kernels.formulas import batch_norm as kernels
-from jaxops._kernels.formulas.activation_table import ACTIVATIONS, Activation
+from jaxops._kernels.formulas.activation_table import ACTIVATIONS, ActivationRule
 from jaxops._kernels.formulas.batch_norm import Affine, Upstream
-from jaxops._kernels.sweeper import Sweeper
+from jaxops._kernels.sweeper import Gate, Sweeper
 from jaxops._ops.normalization.clips import CLIPS
 from jaxops._ops.normalization.moments import Moments, batch_moments
 
@@ -32,7 +31,7 @@ class Mode:
     sweep: Sweeper
     training: bool
     axis_name: Hashable | None
-    activation: Activation | None = None
+    activation: ActivationRule | None = None
     fork: bool = False
     zero_on_overflow: bool = False
     """An infinite variance normalises to 0, as in the libraries that `accelerate` stands in for."""

@@ -22,7 +22,7 @@ from jaxops._core.platforms import by_platform
 from jaxops._core.sums import sum_together
 from jaxops._kernels.call import as_kernels
 from jaxops._kernels.choice import Implementation, choose, in_formula
-from jaxops._kernels.formulas.activation_table import Activation
+from jaxops._kernels.formulas.activation_table import ActivationRule
 from jaxops._kernels.traced import as_arithmetic, in_fused_function
 from jaxops._ops.activation_lookup import ActivationLike, lookup
 from jaxops._ops.normalization.clips import CLIPS
@@ -289,7 +289,7 @@ class _Kept(NamedTuple):
 
 
 def _forward(
-    x: Array, *parameters: Any, groups: _Groups, activation: Activation | None
+    x: Array, *parameters: Any, groups: _Groups, activation: ActivationRule | None
 ) -> tuple[Array, _Kept]:
     scale, bias, eps = jax.tree.map(lambda a: cast(a, compute_dtype(x.dtype)), parameters)
     shift = groups.estimate(x) if groups.centred else None
@@ -303,7 +303,7 @@ def _forward(
 
 
 def _backward(
-    kept: _Kept, g: Array, *, groups: _Groups, activation: Activation | None
+    kept: _Kept, g: Array, *, groups: _Groups, activation: ActivationRule | None
 ) -> tuple[Array, ...]:
     slope_of = CLIPS.get(activation, activation)
 
@@ -325,7 +325,7 @@ def _backward(
     return dx * kept.inv_std, dscale, dbias, deps
 
 
-def _normalize(*arrays: Any, groups: _Groups, activation: Activation | None) -> Array:
+def _normalize(*arrays: Any, groups: _Groups, activation: ActivationRule | None) -> Array:
     return _forward(*arrays, groups=groups, activation=activation)[0]
 
 

@@ -13,7 +13,7 @@ from jax.lax import stop_gradient
 from jaxops._core.autodiff.collectives import Names, psum
 from jaxops._core.dtypes import cast, compute_dtype, widen
 from jaxops._core.sharding import replicated
-from jaxops._kernels.xla import along
+from jaxops._kernels.sweeper import along
 from jaxops._ops.normalization import arguments
 from jaxops._ops.normalization.folding import running as folding
 from jaxops._ops.normalization.folding.conditions import pools_first

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxops._core.autodiff.rule import differentiable
 from jaxops._core.barriers import barrier
 from jaxops._core.dtypes import cast, compute_dtype
-from jaxops._kernels.xla import along
+from jaxops._kernels.sweeper import along
 from jaxops._ops.normalization.clips import CLIPS
 from jaxops._ops.normalization.folding.conv_bn import OP
 from jaxops._ops.normalization.folding.ending import finish, gradient_of_z

@@ -11,7 +11,7 @@ from jax.lax import stop_gradient
 
 from jaxops._core.autodiff.label import label
 from jaxops._core.dtypes import cast, compute_dtype
-from jaxops._kernels.xla import along
+from jaxops._kernels.sweeper import along
 from jaxops._ops.normalization.arguments import checked_residual
 from jaxops._ops.normalization.folding import conditions
 from jaxops._ops.normalization.folding.conv_bn import OP, ConvBN

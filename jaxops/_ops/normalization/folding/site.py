@@ -6,7 +6,7 @@ from typing import Any
 from jax import Array
 
 from jaxops._core.autodiff.label import labels
-from jaxops._kernels.formulas.activation_table import Activation
+from jaxops._kernels.formulas.activation_table import ActivationRule
 from jaxops._ops.normalization.folding.conv_bn import ConvBN
 from jaxops._ops.windows.convolving import Convolution
 
@@ -17,7 +17,7 @@ class Site:
     """One, or one and its projection shortcut."""
     dtype: Any
     training: bool
-    activation: Activation | None
+    activation: ActivationRule | None
     has_residual: bool
 
     @classmethod
