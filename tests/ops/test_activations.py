@@ -204,6 +204,8 @@ def test_the_kernels_substitutes_match_numpy():
             (np.ones(5, "i"), np.int32([0, 7, 30, 32, -1])),
             lambda a, by: np.where((by < 0) | (by > 31), 0, a * 2**by),
         ),
+        "log2": ((x,), np.log2),
+        "polynomial": ((abs(x), *np.float32([1, 2, 3])), lambda x, a, b, c: a + b * x + c * x * x),
         "sqrt": ((x,), np.sqrt),
         "floor": ((x,), np.floor),
         "ceil": ((x,), np.ceil),
