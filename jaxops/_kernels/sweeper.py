@@ -1,6 +1,7 @@
 """Running a built-in op's formula over large arrays, through XLA or as a kernel."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -149,9 +150,12 @@ def _as_kernel(
 
 def _can_be_packed(operands: Named, shape: tuple[int, ...]) -> bool:
     """Only a kernel over the flat array is fast on rows of eight, and it takes no value by row."""
-    largest = jax.typeof(max(operands.values(), key=lambda a: a.size))
+    if not shape:
+        return False
+    sharding = jax.typeof(max(operands.values(), key=lambda a: a.size)).sharding
+    devices = math.prod(sharding.mesh.shape[axis] for axis in jax.tree.leaves(sharding.spec[-1]))
     is_flat = all(a.shape == shape or a.size == a.shape[-1] for a in operands.values())
-    return bool(shape) and is_flat and largest.sharding.shard_shape(largest.shape)[-1] % _BYTE == 0
+    return is_flat and shape[-1] % (devices * _BYTE) == 0
 
 
 def _bits(like: Array) -> Array:

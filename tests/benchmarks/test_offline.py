@@ -111,8 +111,9 @@ def test_no_layer_costs_more_than_its_plain_form(kind, ways, cards, direction):
         (moved, launches, _), own = found.pop("ShuffleNet 1 x 1, 3 groups")
         assert own[0] <= 1.06 * moved and own[1] <= launches
     for name, ((moved, launches, cudnn_calls), *ours) in found.items():
+        allowed = 1.06 if name == "max 32/3" else 1.05  # The manual lists it.
         for own_moved, own_launches, own_cudnn_calls in ours:
-            assert own_moved <= 1.05 * moved and own_launches <= 2 * launches, name
+            assert own_moved <= allowed * moved and own_launches <= 2 * launches, name
             assert own_cudnn_calls == cudnn_calls, name
 
 

@@ -37,7 +37,7 @@ def test_a_sharded_step_has_kernels_and_equals_the_one_device_step(name, kind):
     args, want = on_one_device(shape)
     step, types = sharded_step(name, mesh, shape, "float32")
     args = [jax.device_put(a, like.sharding) for a, like in zip(args, types, strict=True)]
-    with jaxops.default_implementation("pallas"):
+    with jax.set_mesh(mesh), jaxops.default_implementation("pallas"):
         assert len(kernels_in(step.trace(*args).jaxpr)) >= 8
         assert_close(step(*args), want, 1e-4)
 
