@@ -30,6 +30,7 @@ def card(monkeypatch):
 
     def pretend(*capability):
         monkeypatch.setattr(flash, "compute_capability", lambda: capability)
+        # JAX asks the installed cuDNN for its version, and has no public way to answer for it.
         monkeypatch.setattr(
             "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000
         )
